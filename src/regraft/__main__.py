@@ -1,0 +1,5 @@
+"""`python -m regraft` and `torchrun -m regraft`."""
+
+from regraft.cli.app import main
+
+main()

@@ -1,0 +1,29 @@
+"""Mistakes that a user can put right. The command line prints them without a traceback and exits with status 2."""
+
+import difflib
+import importlib
+from collections.abc import Iterable
+from types import ModuleType
+
+
+class UserError(Exception):
+    """Bad input or an impossible request. The message names the cause and, where it can, the fix."""
+
+
+def suggest(word: str, choices: Iterable[str]) -> str:
+    """The sentence that follows "unknown `word`": the likely fix, or else every choice."""
+    known = list(choices)
+    if close := difflib.get_close_matches(word.lower(), known, n=1):
+        return f"Did you mean '{close[0]}'?"
+    return f"Choose from: {', '.join(known)}." if known else "There are none to choose from."
+
+
+def import_extra(module: str, extra: str, purpose: str) -> ModuleType:
+    """Import an optional dependency, or say how to install it."""
+    try:
+        return importlib.import_module(module)
+    except ModuleNotFoundError as error:
+        raise UserError(
+            f"{purpose} needs the '{extra}' extra ({error.name} is missing). "
+            f'In a clone of regraft, run: pip install ".[{extra}]"'
+        ) from error

@@ -1,0 +1,86 @@
+"""What a person sees while a job runs. It all goes to standard error, from the first rank alone."""
+
+import functools
+import os
+import re
+import sys
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from datetime import timedelta
+
+from rich.console import Console
+from rich.progress import BarColumn, TextColumn, TimeRemainingColumn
+from rich.progress import Progress as Bars
+
+# Control characters but for tab and line feed, and the marks that reorder a line.
+_CONTROLS = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
+_SECONDS_BETWEEN_LOG_LINES = 20
+
+_console = Console(stderr=True, markup=False, highlight=False, emoji=False, soft_wrap=True)
+
+
+def printable(text: str) -> str:
+    """`text` with its control characters spelled out, so that a file or a model cannot drive the terminal."""
+    return _CONTROLS.sub(lambda match: match[0].encode("unicode_escape").decode(), text)
+
+
+def is_first_rank() -> bool:
+    return os.environ.get("RANK", "0") == "0"
+
+
+def say(message: str) -> None:
+    if is_first_rank():
+        _console.print(printable(message))
+
+
+@functools.cache
+def say_once(message: str) -> None:
+    say(message)
+
+
+class Progress:
+    """A bar on a terminal. In a log, where a bar cannot redraw, a line every so often."""
+
+    def __init__(self, label: str, total: int, unit: str, done: int, bars: Bars) -> None:
+        self._label, self._total, self._unit, self._bars = label, total, unit, bars
+        self._done = self._done_at_start = done
+        self._started = self._logged = time.monotonic()
+        self._note = ""
+        self._task = bars.add_task(label, total=total, completed=done, status="")
+
+    def advance(self, amount: int = 1, note: str | None = None) -> None:
+        self._done += amount
+        self._note = self._note if note is None else printable(note)
+        self._bars.update(self._task, completed=self._done, status=self._status())
+        if self._bars.disable and time.monotonic() - self._logged > _SECONDS_BETWEEN_LOG_LINES:
+            self._logged = time.monotonic()
+            left = max(self._total - self._done, 0) / max(self._rate(), 1e-9)
+            say(f"{self._label}: {self._status()}, {timedelta(seconds=round(min(left, 1e9)))} left")
+
+    def finish(self) -> None:
+        say(f"{self._label}: {self._status()}, took {timedelta(seconds=round(time.monotonic() - self._started))}")
+
+    def _rate(self) -> float:
+        return (self._done - self._done_at_start) / max(time.monotonic() - self._started, 1e-9)
+
+    def _status(self) -> str:
+        rate = self._rate()
+        pace = f"{rate:,.0f}/s" if rate >= 10 else f"{rate:.2g}/s"
+        return ", ".join(filter(None, [f"{self._done:,}/{self._total:,} {self._unit}", pace, self._note]))
+
+
+@contextmanager
+def progress(label: str, total: int, unit: str, done: int = 0) -> Iterator[Progress]:
+    """Show the progress of `total` units of work, `done` of which an earlier run has finished."""
+    columns = (
+        TextColumn("{task.description}", markup=False),
+        BarColumn(bar_width=20),
+        TextColumn("{task.fields[status]}", markup=False),
+        TimeRemainingColumn(),
+    )
+    live = sys.stderr.isatty() and is_first_rank()
+    with Bars(*columns, console=_console, transient=True, redirect_stdout=False, disable=not live) as bars:
+        shown = Progress(printable(label), total, unit, done, bars)
+        yield shown
+    shown.finish()

@@ -1,0 +1,45 @@
+import os
+from pathlib import Path
+
+# The suite runs one process a core, so each takes one thread and none spins while it waits.
+os.environ.setdefault("OMP_NUM_THREADS", "1")
+os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
+
+import pytest
+from hypothesis import settings
+
+settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=25, database=None)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session")
+def shared():
+    """The folder that holds `golden/` and `data/`."""
+    folder = Path(os.environ.get("REGRAFT_SHARED", Path(__file__).parents[2] / "shared"))
+    if not ((folder / "golden").is_dir() and (folder / "data").is_dir()):
+        stop = pytest.fail if os.environ.get("CI") else pytest.skip
+        stop(f"{folder} lacks golden/ and data/; set REGRAFT_SHARED to the folder that has them")
+    return folder
+
+
+@pytest.fixture(scope="session")
+def tiny_llama(tmp_path_factory):
+    """A folder with a stock four-layer chat model. Tests read it and never write to it."""
+    from tests.tiny import save_tiny_llama
+
+    return save_tiny_llama(tmp_path_factory.mktemp("tiny_llama"))
+
+
+@pytest.fixture
+def cli(monkeypatch, capsys):
+    """Run a command in this process: `status, out, err = cli("inspect", folder)`."""
+    from regraft.cli.app import main
+
+    def run(*arguments):
+        monkeypatch.setattr("sys.argv", ["regraft", *map(str, arguments)])
+        capsys.readouterr()
+        with pytest.raises(SystemExit) as stopped:
+            main()
+        return stopped.value.code, *capsys.readouterr()
+
+    return run
