@@ -1,0 +1,60 @@
+"""An attention layer's projections, offered to the mixer that replaces it."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+import numpy as np
+
+from regraft.mixers.attention.spec import AttentionSpec
+from regraft.plan.weight import Weight, take
+from regraft.schema import Invalid
+
+
+@dataclass(frozen=True)
+class Donor:
+    """A channel is a row of Q. It has one row of K, one row of V and one column of O, found through its group."""
+
+    spec: AttentionSpec
+    weights: Mapping[str, Weight]
+
+    @property
+    def width(self) -> int:
+        return self.spec.heads * self.spec.head_size
+
+    def require_width(self, width: int, formula: str, field: str) -> None:
+        if width != self.width:
+            raise Invalid(
+                f"{formula} is {width}, but the attention weights to transfer need {self.width} "
+                f"({self.spec.heads} heads of {self.spec.head_size}). Change it, or add 'init: random'.",
+                field,
+            )
+
+    def spread(self, heads: int, size: int, field: str) -> np.ndarray:
+        """The channels for `heads` heads of `size`: each starts where the attention heads that it replaces start."""
+        if heads * size > self.width:
+            raise Invalid(
+                f"{heads} heads of {size} exceed the {self.width} channels of the attention weights to transfer. "
+                "Lower it, or add 'init: random'.",
+                field,
+            )
+        return (np.arange(heads)[:, None] * self.width // heads + np.arange(size)).ravel()
+
+    def rows(self, projection: str, channels: np.ndarray | None = None) -> Weight:
+        """The rows of "q", "k" or "v" that attention uses for `channels` (all of them by default)."""
+        size = self.spec.head_size
+        head, offset = np.divmod(np.arange(self.width) if channels is None else channels, size)
+        if projection != "q":
+            head //= self.spec.heads // self.spec.head_groups
+        return take(self.weights[f"{projection}_proj.weight"], head * size + offset, size)
+
+    def output(self, channels: np.ndarray | None = None) -> Weight:
+        whole = self.weights["o_proj.weight"]
+        return whole if channels is None else take(whole, channels, self.spec.head_size, axis=1)
+
+    def tiled(self, projection: str, heads: int, size: int, field: str) -> Weight:
+        """Apriel 2's choice: head h takes source head h mod their number, which is not how attention groups them."""
+        whole, stride = self.weights[f"{projection}_proj.weight"], self.spec.head_size
+        rows = (np.arange(heads)[:, None] * stride % whole.shape[0] + np.arange(size)).ravel()
+        if rows.max() >= whole.shape[0]:
+            raise Invalid(f"is too large for the {whole.shape[0]} rows of {projection}_proj. Lower it.", field)
+        return take(whole, rows, stride)

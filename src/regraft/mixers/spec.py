@@ -1,0 +1,159 @@
+"""What every mixer declares without torch: its fields, tensors, cost and starting weights."""
+
+import importlib
+import math
+from abc import abstractmethod
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any, ClassVar, Literal, NamedTuple, Self
+
+from pydantic import model_validator
+
+from regraft.errors import UserError
+from regraft.plan.initialiser import Initialiser
+from regraft.plan.weight import Shape, Weight
+from regraft.schema import Invalid, Size, Strict
+from regraft.schema.merge import merged
+
+if TYPE_CHECKING:
+    from regraft.mixers.attention.donor import Donor
+    from regraft.mixers.attention.spec import AttentionSpec
+
+STATE_ITEMSIZE = 4  # recurrent state is float32 whatever the weights are
+
+
+class Split(NamedTuple):
+    """Along `axis` a tensor is `sections` (sizes) end to end, and each section is cut evenly among the ranks."""
+
+    axis: int
+    sections: tuple[int, ...]
+
+
+class Convolution(Strict):
+    kernel_size: Size = 4
+    activation: Literal["silu"] = "silu"
+
+
+class MixerSpec(Strict):
+    type: str
+
+    layer_name: ClassVar[str]
+    """The class in `layer.py`, beside the spec."""
+    examples: ClassVar[dict[str, dict[str, Any]]]
+    """Surgeries for attention with 4 heads of 8 in 2 groups. The contract tests run on each."""
+    spellings: ClassVar[dict[str, tuple[str, ...]]] = {}
+    """Keys that Apriel 2 has also used, and the field that each stands for."""
+
+    @property
+    def label(self) -> str:
+        return self.type
+
+    @property
+    def choices(self) -> Mapping[str, "MixerSpec"]:
+        """The mixers that a placement may pick in this layer, by name."""
+        return {self.type: self}
+
+    @property
+    def main_name(self) -> str:
+        """The choice that runs unless another is picked."""
+        return self.type
+
+    @property
+    def main(self) -> "MixerSpec":
+        return self.choices[self.main_name]
+
+    def prefix(self, choice: str) -> str:
+        """What the tensor names of one of `choices` start with."""
+        return ""
+
+    def layer_class(self) -> Any:
+        """The torch module, built as `layer_class()(spec, hidden_size)`."""
+        package = type(self).__module__.rpartition(".")[0]
+        return getattr(importlib.import_module(f"{package}.layer"), self.layer_name)
+
+    @abstractmethod
+    def shapes(self, hidden: int) -> dict[str, Shape]: ...
+
+    # Cost
+
+    @property
+    def bounded(self) -> bool:
+        """Whether the cache stops growing."""
+        return True
+
+    @abstractmethod
+    def cache_bytes(self, context: int, itemsize: int) -> int:
+        """What one sequence of `context` tokens keeps between decode steps."""
+
+    def decode_bytes(self, hidden: int, context: int, batch: int, itemsize: int) -> int:
+        """The weights and cache that one decode step reads."""
+        parameters = sum(map(math.prod, self.main.shapes(hidden).values()))
+        return parameters * itemsize + batch * self.cache_bytes(context, itemsize)
+
+    # Tensor parallelism
+
+    @abstractmethod
+    def split(self, ranks: int) -> Self:
+        """One rank's share of the heads. The shares' outputs sum to the whole, if one rank adds the output bias."""
+
+    @abstractmethod
+    def partition(self, hidden: int) -> dict[str, Split]:
+        """How the tensors are cut among ranks. Those not listed are replicated."""
+
+    def _divided(self, ranks: int, *fields: str, unit: int = 1) -> Self:
+        for name in fields:
+            if getattr(self, name) % (ranks * unit):
+                raise UserError(f"{self.label} with {name} {getattr(self, name)} cannot be split among {ranks} ranks.")
+        return self.model_copy(update={name: getattr(self, name) // ranks for name in fields})
+
+    # Surgery
+
+    def changed(self, fields: Mapping[str, Any]) -> dict[str, Any]:
+        """This mixer's config with `fields` merged in."""
+        return merged(self.model_dump(), fields)
+
+    @classmethod
+    def derived(
+        cls, fields: Mapping[str, Any], attention: "AttentionSpec", hidden: int, apriel2: bool
+    ) -> dict[str, Any]:
+        """`fields`, with the sizes that they leave out taken from the attention that this mixer replaces."""
+        return dict(fields)
+
+    @classmethod
+    def resolved(cls, fields: Mapping[str, Any], hidden: int) -> dict[str, Any]:
+        """`fields`, with the defaults that depend on the hidden size filled in."""
+        return dict(fields)
+
+    def random_weights(self, new: Initialiser) -> dict[str, Weight]:
+        return new.defaults()
+
+    def transferred_weights(self, donor: "Donor", new: Initialiser) -> dict[str, Weight]:
+        """The tensors that start differently from `random_weights` when this mixer replaces attention."""
+        raise Invalid(f"{self.type} cannot start from attention's weights. Add 'init: random'.")
+
+    @classmethod
+    def respelled(cls, fields: Mapping[str, Any]) -> dict[str, Any]:
+        """`fields` with each of `spellings` moved to the field that it stands for."""
+        result = {key: value for key, value in fields.items() if key not in cls.spellings}
+        for old in cls.spellings.keys() & fields.keys():
+            *parents, name = cls.spellings[old]
+            holder = result
+            for parent in parents:
+                holder[parent] = dict(holder[parent]) if isinstance(holder.get(parent), Mapping) else {}
+                holder = holder[parent]
+            if holder.setdefault(name, fields[old]) != fields[old]:
+                raise Invalid(f"disagrees with {name}, which means the same. Keep one of them.", old)
+        return result
+
+    @model_validator(mode="before")
+    @classmethod
+    def _respell(cls, data: Any) -> Any:
+        return cls.respelled(data) if isinstance(data, Mapping) else data
+
+
+def require_divisor(spec: MixerSpec, part: str, whole: str) -> None:
+    """Refuse a spec whose field `part` does not divide its field `whole`."""
+    size, total = getattr(spec, part), getattr(spec, whole)
+    if total % size:
+        small = [n for n in range(1, math.isqrt(total) + 1) if total % n == 0]
+        nearest = min([*small, *(total // n for n in small)], key=lambda n: abs(n - size))
+        raise Invalid(f"{size} does not divide {whole} ({total}). The nearest that does is {nearest}.", part)

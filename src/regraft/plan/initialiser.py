@@ -1,0 +1,98 @@
+"""Weights that come from no source: constants and seeded draws."""
+
+import hashlib
+import math
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+
+import numpy as np
+
+from regraft.plan.weight import DTYPES, Shape, Weight
+
+
+@dataclass(frozen=True)
+class Tiled(Weight):
+    """`values` along the last axis, the same everywhere. One value fills the tensor."""
+
+    values: tuple[float, ...]
+    symbol: str
+
+    def rows(self, start: int, stop: int) -> np.ndarray:
+        values = np.array(self.values, DTYPES[self.dtype])
+        return np.broadcast_to(values, self.shape)[start:stop].copy()
+
+    def __str__(self) -> str:
+        return f"{self.symbol}({'×'.join(map(str, self.shape))})"
+
+
+@dataclass(frozen=True)
+class Drawn(Weight):
+    """`quantile(u)` for u uniform on [0, 1). A row has the same values whichever range it is read in."""
+
+    seed: int
+    quantile: Callable[[np.ndarray], np.ndarray]
+    symbol: str
+
+    def rows(self, start: int, stop: int) -> np.ndarray:
+        bits = np.random.PCG64(self.seed).advance(start * math.prod(self.shape[1:]))  # one step a value
+        draws = np.random.Generator(bits).random((stop - start, *self.shape[1:]))
+        return self.quantile(draws).astype(np.float32).astype(DTYPES[self.dtype], copy=False)
+
+    def __str__(self) -> str:
+        return f"{self.symbol}({'×'.join(map(str, self.shape))})"
+
+
+@dataclass(frozen=True)
+class Initialiser:
+    """Makes the tensors of one module, whose names start with `prefix`. Draws depend on the seed and name alone."""
+
+    shapes: Mapping[str, Shape]
+    prefix: str
+    dtype: str
+    seed: int
+    apriel2: bool = False  # start exactly as Apriel 2 does, faults included
+
+    @property
+    def exact_dtype(self) -> str:
+        """For decay rates and step sizes, whose small updates half precision would round away."""
+        return self.dtype if self.apriel2 else "float32"
+
+    def defaults(self) -> dict[str, Weight]:
+        """Biases are 0, other vectors 1, and projections uniform."""
+        return {
+            name: self.zeros(name)
+            if name.endswith("bias")
+            else self.ones(name)
+            if len(shape) == 1
+            else self.uniform(name)
+            for name, shape in self.shapes.items()
+        }
+
+    def zeros(self, name: str, rows: int | None = None, dtype: str | None = None) -> Weight:
+        return Tiled(self._shape(name, rows), dtype or self.dtype, (0.0,), "𝟎")
+
+    def ones(self, name: str) -> Weight:
+        return Tiled(self.shapes[name], self.dtype, (1.0,), "𝟏")
+
+    def last_tap(self, name: str, gain: float) -> Weight:
+        """A convolution that passes the current token, times `gain`."""
+        shape = self.shapes[name]
+        return Tiled(shape, self.dtype, (0.0,) * (shape[-1] - 1) + (gain,), f"{gain:g}·δ".removeprefix("1·"))
+
+    def uniform(self, name: str, rows: int | None = None) -> Weight:
+        """Uniform on ±1/sqrt(fan in)."""
+        shape = self._shape(name, rows)
+        bound = shape[1] ** -0.5
+        return Drawn(shape, self.dtype, self._seed(name), lambda u: (2 * u - 1) * bound, "𝒰")
+
+    def logarithms(self, name: str, values: tuple[float, ...], symbol: str) -> Weight:
+        return Tiled(self.shapes[name], self.exact_dtype, tuple(map(math.log, values)), symbol)
+
+    def drawn(self, name: str, quantile: Callable[[np.ndarray], np.ndarray], symbol: str) -> Weight:
+        return Drawn(self.shapes[name], self.exact_dtype, self._seed(name), quantile, symbol)
+
+    def _shape(self, name: str, rows: int | None) -> Shape:
+        return (rows or self.shapes[name][0], *self.shapes[name][1:])
+
+    def _seed(self, name: str) -> int:
+        return int.from_bytes(hashlib.sha256(f"{self.seed} {self.prefix}{name}".encode()).digest()[:16])

@@ -1,0 +1,151 @@
+"""Weight expressions: how a tensor is made, with its shape known before anything is read.
+
+A plan maps tensor names to expressions. A surgery builds on the expressions of the plan before it, so a chain of
+surgeries is one plan over the original files. Any range of rows can be computed alone, which bounds memory.
+"""
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from itertools import pairwise
+
+import ml_dtypes
+import numpy as np
+
+Shape = tuple[int, ...]
+
+DTYPES: dict[str, np.dtype] = {
+    "float64": np.dtype(np.float64),
+    "float32": np.dtype(np.float32),
+    "float16": np.dtype(np.float16),
+    "bfloat16": np.dtype(ml_dtypes.bfloat16),
+}
+BLOCK_BYTES = 4 * 2**20
+
+
+@dataclass(frozen=True)
+class Weight(ABC):
+    shape: Shape
+    dtype: str
+
+    @abstractmethod
+    def rows(self, start: int, stop: int) -> np.ndarray:
+        """`tensor[start:stop]`, in a new array."""
+
+    @abstractmethod
+    def __str__(self) -> str:
+        """The formula that the plan tree shows."""
+
+    def leaves(self) -> Iterator["Weight"]:
+        """The stored and initialised tensors that this one is made from."""
+        yield self
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * DTYPES[self.dtype].itemsize
+
+    def read(self) -> np.ndarray:
+        return self.rows(0, self.shape[0])
+
+    def blocks(self) -> Iterator[np.ndarray]:
+        """The tensor in order, a few megabytes at a time."""
+        length = self.shape[0]
+        step = max(BLOCK_BYTES * length // self.nbytes, 1)
+        for start in range(0, length, step):
+            yield self.rows(start, min(start + step, length))
+
+
+@dataclass(frozen=True)
+class Source(Weight):
+    """A tensor of the source checkpoint, under the name that it has there."""
+
+    name: str
+
+    def __str__(self) -> str:
+        short = ".".join(self.name.split(".")[-2:])
+        return {f"{letter}_proj.weight": letter.upper() for letter in "qkvo"}.get(short, short)
+
+
+@dataclass(frozen=True)
+class Concat(Weight):
+    parts: tuple[Weight, ...]
+
+    def rows(self, start: int, stop: int) -> np.ndarray:
+        pieces, offset = [], 0
+        for part in self.parts:
+            first, last = max(start - offset, 0), min(stop - offset, part.shape[0])
+            if first < last:
+                pieces.append(part.rows(first, last).astype(DTYPES[self.dtype], copy=False))
+            offset += part.shape[0]
+        return _joined(pieces)
+
+    def leaves(self) -> Iterator[Weight]:
+        for part in self.parts:
+            yield from part.leaves()
+
+    def __str__(self) -> str:
+        return f"[{'; '.join(map(str, self.parts))}]"
+
+
+@dataclass(frozen=True)
+class Take(Weight):
+    """Runs of rows (axis 0) or columns (axis 1) of another weight, end to end."""
+
+    whole: Weight
+    axis: int
+    runs: tuple[range, ...]
+    note: str
+
+    def rows(self, start: int, stop: int) -> np.ndarray:
+        if self.axis == 1:
+            block = self.whole.rows(start, stop)
+            return _joined([block[:, run.start : run.stop] for run in self.runs], axis=1)
+        pieces, offset = [], 0
+        for run in self.runs:
+            if wanted := run[max(start - offset, 0) : max(stop - offset, 0)]:
+                pieces.append(self.whole.rows(wanted.start, wanted.stop))
+            offset += len(run)
+        return _joined(pieces)
+
+    def leaves(self) -> Iterator[Weight]:
+        return self.whole.leaves()
+
+    def __str__(self) -> str:
+        return f"{self.whole}{self.note}"
+
+
+def concat(*parts: Weight) -> Weight:
+    """The rows of each part in turn, in the dtype of the first."""
+    tail = parts[0].shape[1:]
+    if any(part.shape[1:] != tail for part in parts):
+        raise ValueError(f"cannot stack the rows of shapes {[part.shape for part in parts]}")
+    return Concat((sum(part.shape[0] for part in parts), *tail), parts[0].dtype, parts)
+
+
+def take(whole: Weight, indices: np.ndarray, head_size: int, axis: int = 0) -> Weight:
+    """`whole.take(indices, axis)`. The head size serves only to describe the choice."""
+    length = whole.shape[axis]
+    if indices.min() < 0 or indices.max() >= length:
+        raise ValueError(f"index {indices.max()} lies outside axis {axis} of shape {whole.shape}")
+    edges = [0, *(np.flatnonzero(np.diff(indices) != 1) + 1), len(indices)]
+    runs = tuple(range(indices[first], indices[end - 1] + 1) for first, end in pairwise(edges))
+    if runs == (range(length),):
+        return whole
+    if all(run.start % head_size == 0 and run.stop % head_size == 0 for run in runs):
+        heads = indices[::head_size] // head_size
+        times = len(indices) // length
+        in_place = np.array_equal(heads, np.arange(length // head_size).repeat(times))
+        note = f"×{times}" if in_place else f"[heads {_abridged(heads.tolist(), 4)}]"
+    else:
+        note = f"[{('rows', 'columns')[axis]} {_abridged([f'{run.start}:{run.stop}' for run in runs], 2)}]"
+    shape = (*whole.shape[:axis], len(indices), *whole.shape[axis + 1 :])
+    return Take(shape, whole.dtype, whole, axis, runs, note)
+
+
+def _abridged(items: Sequence[object], shown: int) -> str:
+    return ",".join(map(str, items[:shown])) + (",…" if len(items) > shown else "")
+
+
+def _joined(pieces: list[np.ndarray], axis: int = 0) -> np.ndarray:
+    return np.ascontiguousarray(pieces[0]) if len(pieces) == 1 else np.concatenate(pieces, axis)

@@ -1,0 +1,150 @@
+"""The whole config of a model: Apriel 2's schema, with named placements added."""
+
+import math
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from typing import Any, Self
+
+from pydantic import model_validator
+
+from regraft.errors import UserError, suggest
+from regraft.mixers.attention.spec import AttentionSpec
+from regraft.mixers.spec import MixerSpec
+from regraft.plan.ranges import format_ranges
+from regraft.plan.weight import Shape
+from regraft.schema import Count, Invalid, Size, Strict, parse_config, under
+from regraft.surgery.blocks import BlockSequence, Normalization, prefixed
+from regraft.surgery.vision import VisionEncoder
+
+MODEL_TYPE = "regraft"
+FORMAT_VERSION = 1
+
+EMBEDDING = "model.embed_tokens.weight"
+HEAD = "lm_head.weight"
+
+
+class Embeddings(Strict):
+    max_position_embeddings: Size = 2048
+
+
+class Head(Strict):
+    normalization: Normalization = Normalization()
+
+    @model_validator(mode="after")
+    def _check_norm(self) -> Self:
+        if self.normalization.type != "rms_norm":
+            raise Invalid("the final norm is always rms_norm.", "normalization", "type")
+        return self
+
+
+class Architecture(Strict):
+    hidden_size: Size
+    vocab_size: Size
+    tie_word_embeddings: bool = False
+    bos_token_id: int | None = None
+    eos_token_id: int | list[int] | None = None
+    pad_token_id: int | None = None
+    embeddings: Embeddings = Embeddings()
+    decoder: BlockSequence
+    head: Head = Head()
+    vision_encoder: VisionEncoder | None = None
+    image_token_index: Count | None = None
+    placements: dict[str, list[str]] = {}
+
+    @model_validator(mode="after")
+    def _check_parts_agree(self) -> Self:
+        for block in self.decoder.layers:
+            for spec in block.mixer.choices.values():
+                if isinstance(spec, AttentionSpec) and (not spec.causal or spec.rotary.type == "pixtral_2d"):
+                    raise Invalid("a decoder's attention should be causal, and rotate by position in text.", "decoder")
+        if self.vision_encoder and self.image_token_index is None:
+            raise Invalid("this key is required with a vision_encoder.", "image_token_index")
+        for name, choices in self.placements.items():
+            with under("placements", name):
+                self._check_placement(choices)
+        return self
+
+    @classmethod
+    def from_config(cls, config: Mapping[str, Any], origin: str = "config.json") -> Self:
+        """Read one of our configs. transformers adds keys of its own at the top level, which are passed over."""
+        if config.get("format_version", FORMAT_VERSION) != FORMAT_VERSION:
+            raise UserError(
+                f"{origin} has format_version {config['format_version']}, and this regraft reads "
+                f"version {FORMAT_VERSION}. Upgrade regraft."
+            )
+        return parse_config(cls, {key: config[key] for key in cls.model_fields if config.get(key) is not None}, origin)
+
+    def to_config(self) -> dict[str, Any]:
+        return {
+            "model_type": MODEL_TYPE,
+            "format_version": FORMAT_VERSION,
+            "architectures": ["RegraftForCausalLM"],
+            "auto_map": {
+                "AutoConfig": "modeling_regraft.RegraftConfig",
+                "AutoModelForCausalLM": "modeling_regraft.RegraftForCausalLM",
+            },
+            **self.model_dump(mode="json", exclude_none=True),
+        }
+
+    @property
+    def mixers(self) -> list[MixerSpec]:
+        return [block.mixer for block in self.decoder.layers]
+
+    def shapes(self) -> dict[str, Shape]:
+        """Every tensor of the checkpoint. A tied head is not one of them."""
+        hidden, table = self.hidden_size, (self.vocab_size, self.hidden_size)
+        return {
+            EMBEDDING: table,
+            **prefixed("model.vision_encoder.", self.vision_encoder.shapes(hidden) if self.vision_encoder else {}),
+            **prefixed("model.decoder.", self.decoder.shapes(hidden)),
+            "model.norm.weight": (hidden,),
+            **({} if self.tie_word_embeddings else {HEAD: table}),
+        }
+
+    @property
+    def parameters(self) -> int:
+        return sum(map(math.prod, self.shapes().values()))
+
+    def cache_bytes(self, context: int, itemsize: int) -> int:
+        """What one sequence of `context` tokens keeps between decode steps."""
+        return sum(mixer.cache_bytes(context, itemsize) for mixer in self.mixers)
+
+    def with_mixers(self, mixers: Sequence[MixerSpec]) -> Self:
+        """The same model with another mixer in each layer, and no named placements."""
+        pairs = zip(self.decoder.layers, mixers, strict=True)
+        decoder = BlockSequence.of([block.model_copy(update={"mixer": mixer}) for block, mixer in pairs])
+        return self.model_copy(update={"decoder": decoder, "placements": {}})
+
+    def placement(self, wanted: str | Sequence[str]) -> list[str]:
+        """The name of the mixer to run in each layer.
+
+        `wanted` is such a list, or a named placement, or a mixer's name (which runs wherever a layer has it).
+        A layer with one mixer knows it by its type.
+        """
+        if isinstance(wanted, str):
+            known = [*self.placements, *dict.fromkeys(name for mixer in self.mixers for name in mixer.choices)]
+            if wanted not in known:
+                raise UserError(f"there is no placement or mixer '{wanted}'. {suggest(wanted, known)}")
+            everywhere = [wanted if wanted in mixer.choices else mixer.main_name for mixer in self.mixers]
+            return list(self.placements.get(wanted, everywhere))
+        try:
+            self._check_placement(wanted)
+        except Invalid as fault:
+            raise UserError(f"bad placement: {fault.problem}") from None
+        return list(wanted)
+
+    def layer_map(self) -> str:
+        """A line for each kind of mixer, with the layers that have it."""
+        layers = defaultdict(list)
+        for index, mixer in enumerate(self.mixers):
+            layers[mixer.label].append(index)
+        width = max(map(len, layers))
+        lines = (f"{label:<{width}}  {len(found):>3} × [{format_ranges(found)}]" for label, found in layers.items())
+        return "\n".join(lines)
+
+    def _check_placement(self, names: Sequence[str]) -> None:
+        if len(names) != self.decoder.num_blocks:
+            raise Invalid(f"it names {len(names)} mixers for {self.decoder.num_blocks} layers. Give one a layer.")
+        for index, (name, mixer) in enumerate(zip(names, self.mixers, strict=True)):
+            if name not in mixer.choices:
+                raise Invalid(f"layer {index} has no mixer '{name}'. {suggest(name, mixer.choices)}", index)

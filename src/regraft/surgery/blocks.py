@@ -1,0 +1,120 @@
+"""The config of a block, and of a stack of them."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Literal, Self
+
+from pydantic import Field, model_validator
+
+from regraft.errors import suggest
+from regraft.mixers.biases import Projection, has_bias, linear_shapes
+from regraft.mixers.registry import AnyMixer
+from regraft.plan.weight import Shape
+from regraft.schema import Invalid, Positive, Size, Strict
+
+MAX_LAYERS = 4096
+
+Activation = Literal[
+    "silu", "swish", "gelu", "gelu_new", "gelu_fast", "gelu_pytorch_tanh", "quick_gelu", "relu", "relu2", "mish", "tanh"
+]
+
+
+def prefixed(prefix: str, shapes: Mapping[str, Shape]) -> dict[str, Shape]:
+    return {prefix + name: shape for name, shape in shapes.items()}
+
+
+class Normalization(Strict):
+    type: Literal["rms_norm", "layer_norm"] = "rms_norm"
+    epsilon: Positive = 1e-5
+
+    def shapes(self, hidden: int) -> dict[str, Shape]:
+        return dict.fromkeys(["weight", "bias"] if self.type == "layer_norm" else ["weight"], (hidden,))
+
+
+class Mlp(Strict):
+    type: Literal["mlp"] = "mlp"
+    intermediate_size: Size
+    activation: Activation = "silu"
+    gated: bool = True
+    add_linear_biases: bool = False
+    layer_1: Projection | None = None
+    layer_2: Projection | None = None
+
+    def bias(self, layer: str) -> bool:
+        """Whether "layer_1" (the gate and up projections) or "layer_2" (the down projection) has a bias."""
+        return has_bias({"layer_1": self.layer_1, "layer_2": self.layer_2}[layer], self.add_linear_biases)
+
+    def shapes(self, hidden: int) -> dict[str, Shape]:
+        inner = self.intermediate_size
+        return {
+            **(linear_shapes("gate_proj", inner, hidden, self.bias("layer_1")) if self.gated else {}),
+            **linear_shapes("up_proj", inner, hidden, self.bias("layer_1")),
+            **linear_shapes("down_proj", hidden, inner, self.bias("layer_2")),
+        }
+
+
+class Block(Strict):
+    mixer: AnyMixer
+    mlp: Mlp
+    normalization: Normalization = Normalization()
+
+    def shapes(self, hidden: int) -> dict[str, Shape]:
+        return {
+            **prefixed("input_layernorm.", self.normalization.shapes(hidden)),
+            **prefixed("mixer.", self.mixer.shapes(hidden)),
+            **prefixed("post_attention_layernorm.", self.normalization.shapes(hidden)),
+            **prefixed("mlp.", self.mlp.shapes(hidden)),
+        }
+
+
+class BlockSequence(Strict):
+    """One block for every layer, or named blocks in a pattern that repeats. Layers never share weights."""
+
+    type: Literal["fixed", "pattern"] = "fixed"
+    num_blocks: Size = Field(le=MAX_LAYERS)
+    block: Block | None = None
+    pattern: list[str] | None = None
+    blocks: dict[str, Block] | None = None
+
+    @model_validator(mode="after")
+    def _check_keys(self) -> Self:
+        for key, kind in {"block": "fixed", "pattern": "pattern", "blocks": "pattern"}.items():
+            if kind == self.type and not getattr(self, key):
+                raise Invalid(f"this key is required with 'type: {kind}'.", key)
+            if kind != self.type and getattr(self, key):
+                raise Invalid(f"this key needs 'type: {kind}'.", key)
+        check_pattern(self.pattern or [], self.blocks or {})
+        return self
+
+    @classmethod
+    def of(cls, layers: Sequence[Block]) -> Self:
+        """The sequence with these layers, its blocks named after their mixers."""
+        blocks: dict[str, Block] = {}
+        pattern = []
+        for layer in layers:
+            name = next((name for name, block in blocks.items() if block == layer), None)
+            if name is None:
+                stem = layer.mixer.label.split()[0] if len(layer.mixer.choices) == 1 else layer.mixer.type
+                name = stem if stem not in blocks else f"{stem}_{len(pattern)}"
+                blocks[name] = layer
+            pattern.append(name)
+        if len(blocks) == 1:
+            return cls(num_blocks=len(layers), block=layers[0])
+        return cls(type="pattern", num_blocks=len(layers), pattern=pattern, blocks=blocks)
+
+    @property
+    def layers(self) -> list[Block]:
+        if self.pattern and self.blocks:
+            return [self.blocks[self.pattern[index % len(self.pattern)]] for index in range(self.num_blocks)]
+        assert self.block is not None
+        return [self.block] * self.num_blocks
+
+    def shapes(self, hidden: int) -> dict[str, Shape]:
+        layers = enumerate(self.layers)
+        return {f"blocks.{i}.{name}": shape for i, block in layers for name, shape in block.shapes(hidden).items()}
+
+
+def check_pattern(pattern: Sequence[str], names: Iterable[str]) -> None:
+    known = list(names)
+    for index, name in enumerate(pattern):
+        if name not in known:
+            raise Invalid(f"there is no block '{name}'. {suggest(name, known)}", "pattern", index)
