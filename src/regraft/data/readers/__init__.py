@@ -1,0 +1,1 @@
+"""Files and data sets as blocks of rows that can be read in any order, each without the rest."""

@@ -1,0 +1,79 @@
+"""Tables as spreadsheets save them: any common separator, empty rows, a title above the header."""
+
+import csv
+from array import array
+from collections.abc import Collection, Iterator
+from itertools import islice
+from pathlib import Path
+
+from regraft.data.readers.rows import MAX_ROW_BYTES, NOT_UTF8, Line, Row, block_bytes
+from regraft.errors import UserError
+
+SEPARATORS = ",;\t|"
+_ROWS_ABOVE_HEADER = 20
+
+
+def records(path: Path, separator: str, offset: int = 0, strict: bool = True) -> Iterator[tuple[int, list[str]]]:
+    """The first byte and the cells of each row that is not empty, from `offset` on."""
+    csv.field_size_limit(MAX_ROW_BYTES)
+    end = offset
+
+    def lines() -> Iterator[str]:
+        nonlocal end
+        # Latin-1 splits lines at any line end and counts bytes; each line is then decoded as what it is.
+        with path.open(encoding="latin-1", newline="") as file:
+            file.seek(end)
+            while line := file.readline(MAX_ROW_BYTES):
+                end += len(line)
+                yield line.encode("latin-1").decode("utf-8-sig")
+
+    try:
+        for cells in csv.reader(lines(), delimiter=separator, strict=strict, skipinitialspace=True):
+            if any(cell.strip() for cell in cells):
+                yield offset, cells
+            offset = end
+    except UnicodeDecodeError as error:
+        raise UserError(f"{Line(path, offset)}: {NOT_UTF8}.") from error
+    except csv.Error as error:
+        raise UserError(f"{Line(path, offset)}: this is not valid CSV ({error}). Check its quotation marks.") from error
+
+
+class CsvFile:
+    """The header is the early row that names most of `wanted`. One pass finds where the blocks begin."""
+
+    def __init__(self, path: Path, wanted: Collection[str]) -> None:
+        self._path = path
+        header_offset, self._separator, self._names = _find_header(path, wanted)
+        self._starts, size = array("q"), block_bytes(path)
+        for offset, cells in islice(records(path, self._separator, header_offset), 1, None):
+            if any(cell.strip() for cell in cells[len(self._names) :]):
+                raise UserError(
+                    f"{Line(path, offset)}: it has {len(cells)} cells but the header has {len(self._names)}. "
+                    f"Put quotation marks around text that contains {self._separator!r}."
+                )
+            if not self._starts or offset - self._starts[-1] >= size:
+                self._starts.append(offset)
+        self.blocks = len(self._starts)
+        self._starts.append(path.stat().st_size)
+
+    def rows(self, block: int) -> Iterator[Row]:
+        for offset, cells in records(self._path, self._separator, self._starts[block]):
+            if offset >= self._starts[block + 1]:
+                return
+            yield Row(Line(self._path, offset), dict(zip(self._names, cells, strict=False)))
+
+
+def _find_header(path: Path, wanted: Collection[str]) -> tuple[int, str, list[str]]:
+    early = [
+        (offset, separator, [cell.strip().lower() for cell in cells])
+        for separator in ("\t" + SEPARATORS if path.suffix.lower() == ".tsv" else SEPARATORS)
+        for offset, cells in islice(records(path, separator, strict=False), _ROWS_ABOVE_HEADER)
+    ]
+    if not early:
+        raise UserError(f"{path} is empty.")
+    offset, separator, names = max(early, key=lambda row: (len(set(row[2]) & set(wanted)), -row[0]))
+    if not set(names) & set(wanted):
+        raise UserError(f"{path} has no header row that names one of these columns: {', '.join(sorted(wanted))}.")
+    if repeated := next((name for name in names if name and names.count(name) > 1), None):
+        raise UserError(f"{Line(path, offset)}: two columns are named '{repeated}'.")
+    return offset, separator, names

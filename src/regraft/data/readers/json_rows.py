@@ -1,0 +1,98 @@
+"""JSON Lines, and JSON arrays of any size."""
+
+import codecs
+import json
+import math
+import re
+from array import array
+from collections.abc import Iterator
+from pathlib import Path
+
+from regraft.data.readers.rows import MAX_ROW_BYTES, NOT_UTF8, TOO_LONG, Line, Reader, Row, block_bytes
+from regraft.errors import UserError
+
+# An array of rows, bare or as the first value of a wrapper.
+_ARRAY = re.compile(rb'\s*(\{\s*"(?:data|rows|train|examples|items|records)"\s*:\s*)?\[')
+_ONE_LINE_VALUE = re.compile(rb'\s*[\[{"].*[\]}"][ \t\r]*\n\s*[\[{"]')
+_BETWEEN_VALUES = re.compile(r"[\s,]*")
+_DECODER = json.JSONDecoder(strict=False)
+
+
+def open_json(path: Path) -> Reader:
+    """The layout is told by the content, since both go by both suffixes."""
+    with path.open("rb") as file:
+        head = file.read(1 << 16)
+    if head.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        raise UserError(f"{path}: {NOT_UTF8}.")
+    start = len(codecs.BOM_UTF8) if head.startswith(codecs.BOM_UTF8) else 0
+    if _ONE_LINE_VALUE.match(head, start):
+        return JsonLines(path)
+    if opening := _ARRAY.match(head, start):
+        return JsonValues(path, opening.end(), in_array=True)
+    if path.suffix.lower() == ".json" or re.match(rb"\s*\{\s*\n", head[start:]):
+        return JsonValues(path, start, in_array=False)
+    return JsonLines(path)
+
+
+class JsonLines:
+    """A block is the lines that begin in a range of bytes, so a file of any size needs no index."""
+
+    def __init__(self, path: Path) -> None:
+        self._path, self._block_bytes = path, block_bytes(path)
+        self.blocks = math.ceil(path.stat().st_size / self._block_bytes)
+
+    def rows(self, block: int) -> Iterator[Row]:
+        start, end = block * self._block_bytes, (block + 1) * self._block_bytes
+        with self._path.open("rb") as file:
+            if start:
+                file.seek(start - 1)
+                file.readline(self._block_bytes + 1)
+            while (offset := file.tell()) < end and (line := file.readline(MAX_ROW_BYTES)):
+                if len(line) == MAX_ROW_BYTES:
+                    raise UserError(f"{Line(self._path, offset)}: {TOO_LONG}.")
+                if line.removeprefix(codecs.BOM_UTF8).strip():
+                    yield Row(Line(self._path, offset), line)
+
+
+class JsonValues:
+    """Values that follow each other, in an array or not. One pass finds where the blocks begin."""
+
+    def __init__(self, path: Path, start: int, in_array: bool) -> None:
+        self._path, self._in_array = path, in_array
+        self._starts, size = array("q"), block_bytes(path)
+        for offset, _ in self._values(start):
+            if not self._starts or offset - self._starts[-1] >= size:
+                self._starts.append(offset)
+        self.blocks = len(self._starts)
+        self._starts.append(path.stat().st_size)
+
+    def rows(self, block: int) -> Iterator[Row]:
+        for offset, value in self._values(self._starts[block]):
+            if offset >= self._starts[block + 1]:
+                return
+            yield Row(Line(self._path, offset), value.encode("latin-1"))
+
+    def _values(self, offset: int) -> Iterator[tuple[int, str]]:
+        """Each value's first byte and source. Read as Latin-1, the structure is intact and a character is a byte."""
+        with self._path.open("rb") as file:
+            file.seek(offset)
+            buffer, at = "", 0
+            while True:
+                at = _BETWEEN_VALUES.match(buffer, at).end()  # type: ignore[union-attr]
+                if self._in_array and buffer.startswith("]", at):
+                    return
+                try:
+                    _, end = _DECODER.raw_decode(buffer, at)
+                except (ValueError, RecursionError) as error:  # malformed, or only cut off by the end of the buffer
+                    left = len(buffer) - at
+                    if left < MAX_ROW_BYTES and (more := file.read(max(left, 1 << 15))):
+                        offset, buffer, at = offset + at, buffer[at:] + more.decode("latin-1"), 0
+                        continue
+                    if not left and not self._in_array:
+                        return
+                    cause = getattr(error, "msg", error) if left else "the array is never closed"
+                    limit = f", or {TOO_LONG}" if left >= MAX_ROW_BYTES else ""
+                    line = Line(self._path, offset + getattr(error, "pos", at))
+                    raise UserError(f"{line}: this is not valid JSON ({cause}){limit}.") from error
+                yield offset + at, buffer[at:end]
+                at = end

@@ -1,0 +1,57 @@
+"""What all readers have in common."""
+
+import json
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, NamedTuple, Protocol
+
+from regraft.data.documents import BadRow
+
+MAX_ROW_BYTES = 64 << 20
+TOO_LONG = f"a row is longer than {MAX_ROW_BYTES >> 20} MiB"
+NOT_UTF8 = "this is not UTF-8 text. Save the file as UTF-8"
+
+
+class Line(NamedTuple):
+    """A byte of a file, which prints as its line. Lines are counted only for a message."""
+
+    path: Path
+    offset: int
+
+    def __str__(self) -> str:
+        breaks = 0
+        with self.path.open("rb") as file:
+            while chunk := file.read(min(1 << 20, self.offset - file.tell())):
+                breaks += chunk.count(b"\n")
+        return f"{self.path}, line {breaks + 1}"
+
+
+class Row(NamedTuple):
+    place: object  # prints as the file and the line or row
+    content: Any  # bytes are JSON that is yet to be parsed
+
+    def value(self) -> Any:
+        if not isinstance(self.content, bytes):
+            return self.content
+        try:
+            return json.loads(self.content.decode("utf-8-sig"), strict=False)
+        except UnicodeDecodeError as error:
+            raise BadRow(NOT_UTF8) from error
+        except (ValueError, RecursionError) as error:
+            raise BadRow(f"this is not valid JSON ({getattr(error, 'msg', error)})") from error
+
+
+class Reader(Protocol):
+    blocks: int
+
+    def rows(self, block: int) -> Iterator[Row]: ...
+
+
+def all_rows(reader: Reader) -> Iterator[Row]:
+    for block in range(reader.blocks):
+        yield from reader.rows(block)
+
+
+def block_bytes(path: Path) -> int:
+    """Small, so that a short run samples many places, yet such that no file has more than 2^18 blocks to index."""
+    return max(8 << 10, path.stat().st_size >> 18)

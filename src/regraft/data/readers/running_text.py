@@ -1,0 +1,66 @@
+"""Text files, which have no rows: they are sampled as excerpts, each long enough to fill a row of tokens."""
+
+import codecs
+import math
+import re
+from pathlib import Path
+
+from regraft.data.documents import Document
+from regraft.data.readers.rows import NOT_UTF8, Line
+from regraft.errors import UserError
+
+_PERIOD = 1 << 20
+_HELD_OUT_BYTES = 48 << 10  # of each period: about 5%, and enough for a row of 8,000 tokens
+_SPACE = re.compile(rb"\s")
+
+
+class TextFile:
+    """With `keep`, the text is held in memory. Otherwise only its start is checked, and it is read on demand."""
+
+    def __init__(self, path: Path, keep: bool) -> None:
+        self.path = path
+        with path.open("rb") as file:
+            head = file.read(-1 if keep else 1 << 16)
+        try:
+            text = codecs.getincrementaldecoder("utf-8")().decode(head, final=keep)
+        except UnicodeDecodeError as error:
+            raise UserError(f"{Line(path, error.start)}: {NOT_UTF8}.") from error
+        if b"\0" in head:
+            raise UserError(f"{Line(path, head.index(0))}: {NOT_UTF8}.")
+        self._kept = _with_line_feeds(text.removeprefix("\ufeff")).strip().encode() if keep else None
+        self.size = path.stat().st_size if self._kept is None else len(self._kept)
+
+    def stretches(self, held_out: bool) -> list[range]:
+        """One split's bytes. The middle of each period is held out, since the ends of a file are seldom typical."""
+        periods = max(1, round(self.size / _PERIOD))
+        half = min(self.size // 8, _HELD_OUT_BYTES) // 2
+        middles = (self.size * (2 * period + 1) // (2 * periods) for period in range(periods))
+        edges = [0, *(middle + side * half for middle in middles for side in (-1, 1)), self.size]
+        return [range(edges[at], edges[at + 1]) for at in range(held_out, len(edges) - 1, 2)]
+
+    def excerpt(self, stretch: range, index: int, stride: int) -> Document:
+        """Number `index` of `count_excerpts(stretch, stride)`. They are evenly spaced, and each overlaps the next."""
+        reach = stride * 3 // 2
+        spare = max(len(stretch) - stride * 5 // 4, 0)
+        start = stretch.start + spare * index // max(count_excerpts(stretch, stride) - 1, 1)
+        data = self.read(start, min(start + reach, stretch.stop))
+        if start and (space := _SPACE.search(data, 0, len(data) // 16)):  # begin with a whole word
+            data = data[space.end() :]
+        # The edges may fall inside a character.
+        text = _with_line_feeds(data.decode("utf-8-sig", errors="ignore"))
+        return Document(self.path, text=text, finished=start + reach >= stretch.stop == self.size, excerpt=True)
+
+    def read(self, start: int, end: int) -> bytes:
+        if self._kept is not None:
+            return self._kept[start:end]
+        with self.path.open("rb") as file:
+            file.seek(start)
+            return file.read(end - start)
+
+
+def count_excerpts(stretch: range, stride: int) -> int:
+    return max(math.ceil(len(stretch) / stride - 1 / 4), 1) if stretch else 0
+
+
+def _with_line_feeds(text: str) -> str:
+    return text.replace("\r\n", "\n").replace("\r", "\n")

@@ -1,0 +1,96 @@
+"""How far a student's next-token distributions are from its teacher's."""
+
+from collections import defaultdict
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from regraft.data.batches import IGNORED, Batch
+from regraft.errors import UserError
+from regraft.evaluation.estimates import Estimate, mean_per_token
+from regraft.evaluation.scoring import evaluating, log_probabilities
+from regraft.model import RegraftForCausalLM
+
+_FIRST_BAND = 128  # positions are reported in bands: up to this one, then doubling
+
+
+@dataclass(frozen=True)
+class Divergence:
+    """Figures per scored token at positions `start` to `end` of their documents. Three of them need a teacher."""
+
+    start: int
+    end: int
+    tokens: int
+    perplexity: Estimate
+    teacher_perplexity: Estimate | None
+    kl: Estimate | None  # KL(teacher ‖ student), in nats
+    agreement: Estimate | None  # how often both rank the same token first
+    by_position: tuple["Divergence", ...] = ()
+
+    def to_json(self) -> dict[str, Any]:
+        figures = {name: value.to_json() for name, value in vars(self).items() if isinstance(value, Estimate)}
+        bands = {"by_position": [band.to_json() for band in self.by_position]} if self.by_position else {}
+        return {"start": self.start, "end": self.end, "tokens": self.tokens, **figures, **bands}
+
+
+def compare(student: RegraftForCausalLM, teacher: RegraftForCausalLM | None, batches: Iterable[Batch]) -> Divergence:
+    """Measure at the positions that have a target. Heads padded to different sizes are compared on what they share."""
+    whole: list[Tensor] = []
+    bands: defaultdict[int, list[Tensor]] = defaultdict(list)
+    end = 0
+    with evaluating(student, teacher):
+        for batch in batches:
+            scored = batch.targets != IGNORED
+            if not scored.any():
+                continue
+            figures = _per_token(student, teacher, batch)
+            documents = (batch.position_ids == 0).flatten().cumsum(0)[scored.flatten()].cpu()
+            positions = batch.position_ids[scored].cpu()
+            end = max(end, int(positions.max()) + 1)
+            whole.append(_per_document(figures, documents))
+            band_of = torch.frexp((positions // _FIRST_BAND).double()).exponent
+            for band in band_of.unique().tolist():
+                bands[band].append(_per_document(figures[band_of == band], documents[band_of == band]))
+    if not whole:
+        raise UserError("There is nothing to measure: no token of the data counts towards the loss.")
+    by_position = tuple(
+        _summary(bands[band], _FIRST_BAND << band - 1 if band else 0, min(_FIRST_BAND << band, end))
+        for band in sorted(bands)
+    )
+    return _summary(whole, by_position[0].start, end, by_position)
+
+
+def _per_token(student: RegraftForCausalLM, teacher: RegraftForCausalLM | None, batch: Batch) -> Tensor:
+    """[tokens, figures]: 1, the student's loss and, with a teacher, its loss, the KL and whether they agree."""
+    models = [student] if teacher is None else [student, teacher]
+    vocabulary = min(model.config.vocab_size for model in models)
+    targets = batch.targets[batch.targets != IGNORED].to(student.device)
+    chunks = []
+    for ours, *others in zip(*(log_probabilities(model, batch, vocabulary) for model in models), strict=True):
+        wanted, targets = targets[: len(ours), None], targets[len(ours) :]
+        loss = -ours.gather(1, wanted)[:, 0]
+        figures = [torch.ones_like(loss), loss]
+        for theirs in others:
+            theirs = theirs.to(ours.device)
+            kl = torch.linalg.vecdot(theirs.exp(), theirs - ours).clamp(min=0)
+            figures += [-theirs.gather(1, wanted)[:, 0], kl, (ours.argmax(-1) == theirs.argmax(-1)).float()]
+        chunks.append(torch.stack(figures, dim=1).cpu())
+    return torch.cat(chunks).double()
+
+
+def _per_document(figures: Tensor, documents: Tensor) -> Tensor:
+    distinct, index = documents.unique(return_inverse=True)
+    return figures.new_zeros(len(distinct), figures.shape[1]).index_add_(0, index, figures)
+
+
+def _summary(sums: list[Tensor], start: int, end: int, by_position: tuple[Divergence, ...] = ()) -> Divergence:
+    tokens, loss, *against = torch.cat(sums).T.tolist()
+    teacher_perplexity = kl = agreement = None
+    if against:
+        teacher_perplexity = mean_per_token(against[0], tokens).exp()
+        kl, agreement = mean_per_token(against[1], tokens), mean_per_token(against[2], tokens, at_most=1.0)
+    perplexity = mean_per_token(loss, tokens).exp()
+    return Divergence(start, end, round(sum(tokens)), perplexity, teacher_perplexity, kl, agreement, by_position)

@@ -1,0 +1,55 @@
+"""Measured figures with their 95% intervals."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass
+
+import numpy as np
+
+_Z = 1.959964  # 95% of a normal distribution lies within this many standard deviations
+
+
+@dataclass(frozen=True)
+class Estimate:
+    """`low` and `high` are None where one sample is all there was."""
+
+    value: float
+    low: float | None
+    high: float | None
+
+    def to_json(self) -> dict[str, float | None]:
+        return asdict(self)
+
+    def exp(self) -> "Estimate":
+        # Capped, since JSON has no infinity.
+        low, high = (None if edge is None else math.exp(min(edge, 700)) for edge in (self.low, self.high))
+        return Estimate(math.exp(min(self.value, 700)), low, high)
+
+
+def proportion(hits: int, trials: int) -> Estimate:
+    """Wilson's interval, which stays honest for few trials and for shares near 0 or 1."""
+    share, pull = hits / trials, _Z**2 / trials
+    centre = (share + pull / 2) / (1 + pull)
+    half = math.sqrt(pull * share * (1 - share) + pull**2 / 4) / (1 + pull)
+    return Estimate(share, max(min(centre - half, share), 0.0), min(max(centre + half, share), 1.0))
+
+
+def mean_per_token(totals: Sequence[float], tokens: Sequence[float], at_most: float = math.inf) -> Estimate:
+    """The mean of a non-negative figure over all tokens, given its total and the tokens in each document.
+
+    Tokens of one document are not independent, so the error is that of a ratio over documents.
+    """
+    sums, counts = np.asarray(totals), np.asarray(tokens)
+    mean, freedom = float(sums.sum() / counts.sum()), len(sums) - 1
+    if not freedom:
+        return Estimate(mean, None, None)
+    error = math.sqrt(np.square(sums - mean * counts).sum() * len(sums) / freedom) / float(counts.sum())
+    half = _student_t(freedom) * error
+    return Estimate(mean, max(mean - half, 0.0), min(mean + half, at_most))
+
+
+def _student_t(freedom: int) -> float:
+    """The 97.5th percentile: exact for 1 and 2 degrees of freedom, then within 1% by Fisher's expansion."""
+    if freedom <= 2:
+        return (12.706, 4.303)[freedom - 1]
+    return _Z + 2.3723 / freedom + 2.8225 / freedom**2 + 2.5558 / freedom**3
