@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from typing import Any, Self
 
-from pydantic import model_validator
+from pydantic import Field, model_validator
 
 from regraft.errors import UserError, suggest
 from regraft.mixers.attention.spec import AttentionSpec
@@ -49,7 +49,7 @@ class Architecture(Strict):
     head: Head = Head()
     vision_encoder: VisionEncoder | None = None
     image_token_index: Count | None = None
-    placements: dict[str, list[str]] = {}
+    placements: dict[str, list[str]] = Field(default_factory=dict)
 
     @model_validator(mode="after")
     def _check_parts_agree(self) -> Self:

@@ -1,7 +1,7 @@
 """The config of a block, and of a stack of them."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Literal, Self
+from typing import Annotated, Literal, Self, TypeVar
 
 from pydantic import Field, model_validator
 
@@ -11,15 +11,16 @@ from regraft.mixers.registry import AnyMixer
 from regraft.plan.weight import Shape
 from regraft.schema import Invalid, Positive, Size, Strict
 
-MAX_LAYERS = 4096
+Depth = Annotated[Size, Field(le=4096)]
 
 Activation = Literal[
     "silu", "swish", "gelu", "gelu_new", "gelu_fast", "gelu_pytorch_tanh", "quick_gelu", "relu", "relu2", "mish", "tanh"
 ]
+Value = TypeVar("Value")
 
 
-def prefixed(prefix: str, shapes: Mapping[str, Shape]) -> dict[str, Shape]:
-    return {prefix + name: shape for name, shape in shapes.items()}
+def prefixed(prefix: str, tensors: Mapping[str, Value]) -> dict[str, Value]:
+    return {prefix + name: value for name, value in tensors.items()}
 
 
 class Normalization(Strict):
@@ -70,7 +71,7 @@ class BlockSequence(Strict):
     """One block for every layer, or named blocks in a pattern that repeats. Layers never share weights."""
 
     type: Literal["fixed", "pattern"] = "fixed"
-    num_blocks: Size = Field(le=MAX_LAYERS)
+    num_blocks: Depth
     block: Block | None = None
     pattern: list[str] | None = None
     blocks: dict[str, Block] | None = None

@@ -1,7 +1,7 @@
 """Softmax attention with grouped heads, over everything or over a window and the first few tokens."""
 
 from collections.abc import Mapping
-from typing import Any, Literal, Self
+from typing import Any, ClassVar, Literal, Self
 
 from pydantic import model_validator
 
@@ -36,8 +36,8 @@ class AttentionSpec(MixerSpec):
     dense_layer: Projection | None = None
 
     layer_name = "Attention"
-    spellings = {"sliding_window": ("window_size",)}
-    examples = {
+    spellings: ClassVar = {"sliding_window": ("window_size",)}
+    examples: ClassVar = {
         "attention": {"type": "attention"},
         "window": {"type": "attention", "window_size": 4},
         "window_with_sinks": {"type": "attention", "window_size": 5, "sink_tokens": 2},

@@ -1,7 +1,7 @@
 """Gated DeltaNet: the delta rule with one decay a head."""
 
 from collections.abc import Mapping
-from typing import Any, Literal, Self
+from typing import Any, ClassVar, Literal, Self
 
 from pydantic import model_validator
 
@@ -23,12 +23,12 @@ class GdnSpec(MixerSpec):
     norm_eps: Positive = 1e-5
 
     layer_name = "GatedDeltaNet"
-    spellings = {
+    spellings: ClassVar = {
         "num_value_heads": ("value_heads",),
         "num_key_heads": ("key_heads",),
         "conv_kernel_size": ("convolution_layer", "kernel_size"),
     }
-    examples = {
+    examples: ClassVar = {
         "gdn": {"type": "gdn"},
         "gdn_grouped": {"type": "gdn", "key_heads": 2, "key_head_dim": 6, "convolution_layer": {"kernel_size": 3}},
     }
@@ -88,7 +88,7 @@ class GdnSpec(MixerSpec):
         return new.defaults() | {
             "in_proj_ba.weight": new.zeros("in_proj_ba.weight"),
             "convolution.weight": new.last_tap("convolution.weight", 0.5),
-            "A_log": new.logarithms("A_log", (0.1,), "ln 0.1"),
+            "A_log": new.logarithms("A_log", (0.1,), "ln(0.1)·𝟏"),
             "dt_bias": new.zeros("dt_bias", dtype=new.exact_dtype),
         }
 

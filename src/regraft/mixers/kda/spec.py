@@ -1,7 +1,7 @@
 """Kimi Delta Attention: the delta rule with one decay a key channel."""
 
 from collections.abc import Mapping
-from typing import Any, Literal, Self
+from typing import Any, ClassVar, Literal, Self
 
 from regraft.mixers.attention.donor import Donor
 from regraft.mixers.attention.spec import AttentionSpec
@@ -24,8 +24,8 @@ class KdaSpec(MixerSpec):
     normalization: GatedNorm = GatedNorm()
 
     layer_name = "KimiDeltaAttention"
-    spellings = {"conv_kernel_size": ("convolution_layer", "kernel_size")}
-    examples = {
+    spellings: ClassVar = {"conv_kernel_size": ("convolution_layer", "kernel_size")}
+    examples: ClassVar = {
         "kda": {"type": "kda"},
         "kda_sigmoid": {"type": "kda", "normalization": {"activation": "sigmoid"}},
     }
@@ -66,7 +66,7 @@ class KdaSpec(MixerSpec):
     def random_weights(self, new: Initialiser) -> dict[str, Weight]:
         return new.defaults() | {
             **{f"{name}_conv.weight": new.last_tap(f"{name}_conv.weight", 0.5) for name in "qkv"},
-            "A_log": new.logarithms("A_log", (0.1,), "ln 0.1"),
+            "A_log": new.logarithms("A_log", (0.1,), "ln(0.1)·𝟏"),
             "dt_bias": new.zeros("dt_bias", dtype=new.exact_dtype),
         }
 

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping
-from typing import Any, Literal, Self
+from typing import Any, ClassVar, Literal, Self
 
 import numpy as np
 from pydantic import model_validator
@@ -33,8 +33,8 @@ class MambaSpec(MixerSpec):
     dt_init_floor: Positive = 1e-4
 
     layer_name = "Mamba"
-    spellings = {"d_state": ("state_size",)}
-    examples = {
+    spellings: ClassVar = {"d_state": ("state_size",)}
+    examples: ClassVar = {
         "mamba": {"type": "mamba"},
         "mamba_late_repeat": {"type": "mamba", "state_size": 4, "repeat_kv_before_conv": False, "conv_bias": False},
         "mamba_with_biases": {"type": "mamba", "add_linear_biases": True, "dt_proj_bias": False},
@@ -114,9 +114,9 @@ class MambaSpec(MixerSpec):
             return share * (step + np.log(-np.expm1(-step)))
 
         rates = tuple(range(1, self.state_size + 1))
-        weights = new.defaults() | {"A_log": new.logarithms("A_log", rates, f"ln 1..{self.state_size}")}
+        weights = new.defaults() | {"A_log": new.logarithms("A_log", rates, f"ln[1..{self.state_size}]")}
         if self.dt_proj_bias:
-            symbol = "softplus⁻¹ dt" if new.apriel2 else "½ softplus⁻¹ dt"
+            symbol = "softplus⁻¹[dt]" if new.apriel2 else "½·softplus⁻¹[dt]"
             weights["dt_proj.bias"] = new.drawn("dt_proj.bias", step_bias, symbol)
         return weights
 

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Mapping
-from typing import Annotated, Any, Literal, Self, TypeVar
+from typing import Annotated, Any, ClassVar, Literal, Self, TypeVar
 
 from pydantic import BeforeValidator, Field, SerializeAsAny, model_validator
 
@@ -35,7 +35,7 @@ class StochasticSpec(MixerSpec):
     sampling_weights: dict[str, Annotated[float, Field(ge=0)]] | None = None
 
     layer_name = "Stochastic"
-    examples = {
+    examples: ClassVar = {
         "stochastic": {
             "type": "stochastic",
             "main_mixer_name": "gdn",

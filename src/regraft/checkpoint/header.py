@@ -1,0 +1,69 @@
+"""The header of a safetensors file: 8 bytes of length, then JSON that says where each tensor lies."""
+
+import json
+import math
+from collections.abc import Mapping
+from pathlib import Path
+from typing import NamedTuple
+
+from regraft.errors import UserError
+from regraft.plan.weight import DTYPES, Shape
+
+WEIGHTS_FILE = "model.safetensors"
+INDEX_FILE = "model.safetensors.index.json"
+MAX_HEADER_BYTES = 100_000_000  # the format's own limit
+
+_CODES = {"float64": "F64", "float32": "F32", "float16": "F16", "bfloat16": "BF16"}
+_NAMES = {code: name for name, code in _CODES.items()}
+
+
+class Entry(NamedTuple):
+    """A tensor, at bytes `start` to `stop` after the header."""
+
+    shape: Shape
+    dtype: str
+    start: int
+    stop: int
+
+
+def dtype_name(code: str) -> str:
+    """Types that are not floats keep their code."""
+    return _NAMES.get(code, code)
+
+
+def read_header(path: Path) -> tuple[dict[str, Entry], int]:
+    """The tensors of a file, each checked to lie whole within it, and the header's size."""
+    size = path.stat().st_size
+    with path.open("rb") as file:
+        opening = file.read(8)
+        length = int.from_bytes(opening, "little")
+        if opening == b"version ":
+            raise UserError(f"{path} is a Git LFS pointer, not the weights. Run: git lfs pull")
+        if length > min(size - 8, MAX_HEADER_BYTES):
+            raise UserError(f"{path} is truncated, or is not a safetensors file. Download it again.")
+        try:
+            entries = {
+                name: Entry(
+                    tuple(map(int, fields["shape"])), dtype_name(fields["dtype"]), *map(int, fields["data_offsets"])
+                )
+                for name, fields in json.loads(file.read(length)).items()
+                if name != "__metadata__"
+            }
+        except (ValueError, TypeError, KeyError, AttributeError, RecursionError):
+            raise UserError(f"{path} has a damaged header. Download it again.") from None
+    for name, (shape, dtype, start, stop) in sorted(entries.items(), key=lambda item: item[1].start):
+        if start < 0 or (dtype in DTYPES and stop - start != math.prod(shape) * DTYPES[dtype].itemsize):
+            raise UserError(f"{path} is damaged: the bytes of {name} do not fit its shape {list(shape)}.")
+        if 8 + length + stop > size:
+            raise UserError(f"{path} is truncated: it ends before tensor {name} does. Download it again.")
+    return entries, 8 + length
+
+
+def encode_header(entries: Mapping[str, Entry]) -> bytes:
+    tensors = {
+        name: {"dtype": _CODES[entry.dtype], "shape": entry.shape, "data_offsets": (entry.start, entry.stop)}
+        for name, entry in entries.items()
+    }
+    text = json.dumps({"__metadata__": {"format": "pt"}, **tensors}, separators=(",", ":")).encode()
+    text += b" " * (-len(text) % 8)
+    return len(text).to_bytes(8, "little") + text

@@ -1,0 +1,98 @@
+"""An output folder that appears whole or not at all."""
+
+import errno
+import fcntl
+import os
+import shutil
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from regraft.errors import UserError
+
+
+def check_output(out: str | Path, overwrite: bool, sources: Iterable[str | Path] = ()) -> None:
+    """Refuse an output that may not be written. A source that is not on disk, such as a Hub id, is passed over."""
+    target = _real(out)
+    for source in (Path(source).expanduser() for source in sources):
+        # A source's files may be links into the output, as well as the source itself.
+        used = [source, *source.iterdir()] if source.is_dir() else [source]
+        if source.exists() and (_within(target, source) or any(_within(_real(path), target) for path in used)):
+            raise UserError(f"writing {out} would change {source}, which is an input. Choose another output.")
+    if target.exists():
+        if not target.is_dir():
+            raise UserError(f"{out} is a file, and the output is a folder. Choose another name.")
+        if _within(Path.cwd(), target) or _within(Path.home(), target):
+            raise UserError(f"{out} holds your working or home folder, which is never replaced. Name a new folder.")
+        if not overwrite:
+            raise UserError(f"{out} already exists. Add --overwrite to replace it.")
+    parent = next(parent for parent in target.parents if parent.exists())
+    if not (parent.is_dir() and os.access(parent, os.W_OK)):
+        raise UserError(f"cannot write {out}: {parent} is not a folder that you can write to.")
+
+
+@contextmanager
+def staged(out: str | Path, overwrite: bool, sources: Iterable[str | Path] = ()) -> Iterator[Path]:
+    """An empty folder, which becomes `out` once the block has finished and its files are on disk."""
+    sources, target = list(sources), _real(out)
+    check_output(out, overwrite, sources)
+    try:
+        with _workspace(target) as workspace:
+            (workspace / "new").mkdir()
+            yield workspace / "new"
+            for path in [*(workspace / "new").rglob("*"), workspace / "new"]:
+                _sync(path)
+            check_output(out, overwrite, sources)  # it may have appeared meanwhile
+            if target.exists():
+                target.rename(workspace / "old")
+            (workspace / "new").rename(target)
+            _sync(target.parent)
+    except OSError as error:
+        if error.errno in (errno.ENOSPC, errno.EDQUOT):
+            raise UserError(f"the disk is full, so {out} was not written.") from None
+        raise
+
+
+@contextmanager
+def _workspace(target: Path) -> Iterator[Path]:
+    """A hidden folder beside `target`, locked for this process and cleared of what a killed one left."""
+    workspace = target.with_name(f".{target.name}.staging")
+    workspace.mkdir(parents=True, exist_ok=True)
+    lock = os.open(workspace, os.O_RDONLY | os.O_NOFOLLOW)
+    try:
+        try:
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise UserError(f"another process is writing {target}.") from None
+        _clear(workspace, target)
+        try:
+            yield workspace
+        finally:
+            _clear(workspace, target)
+            workspace.rmdir()
+    finally:
+        os.close(lock)
+
+
+def _clear(workspace: Path, target: Path) -> None:
+    if (workspace / "old").exists() and (workspace / "new").exists() and not target.exists():
+        (workspace / "old").rename(target)  # stopped between the two renames
+    for leftover in workspace.iterdir():
+        shutil.rmtree(leftover)
+
+
+def _sync(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+def _real(path: str | Path) -> Path:
+    return Path(os.path.realpath(Path(path).expanduser()))
+
+
+def _within(path: Path, folder: Path) -> bool:
+    """By identity on disk, which sees through links, mounts and letter case."""
+    return folder.exists() and any(step.exists() and step.samefile(folder) for step in (path, *path.parents))

@@ -1,0 +1,81 @@
+"""The tensors of a checkpoint, known from its headers and read by byte range."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path, PurePosixPath
+
+import numpy as np
+
+from regraft.checkpoint.header import INDEX_FILE, WEIGHTS_FILE, read_header
+from regraft.checkpoint.location import Location, read_json
+from regraft.errors import UserError
+from regraft.plan.weight import DTYPES, Source
+
+
+@dataclass(frozen=True)
+class Shard:
+    location: Location
+    name: str
+
+    @cached_property
+    def opened(self) -> tuple[Path, int]:
+        """The local file, downloaded on first use, and where its tensors start."""
+        path = self.location.file(self.name)
+        if path is None:
+            raise UserError(f"{self.name} has gone from {self.location}.")
+        return path, read_header(path)[1]
+
+
+@dataclass(frozen=True)
+class Stored(Source):
+    shard: Shard
+    offset: int
+
+    def rows(self, start: int, stop: int) -> np.ndarray:
+        # Not a memory map, whose pages would count against the process until the whole file was resident.
+        rows = np.empty((stop - start, *self.shape[1:]), DTYPES[self.dtype])
+        path, header_size = self.shard.opened
+        with path.open("rb") as file:
+            file.seek(header_size + self.offset + start * (self.nbytes // self.shape[0]))
+            if file.readinto(rows.view(np.uint8).data) != rows.nbytes:
+                raise UserError(f"{path} is truncated: it ends before tensor {self.name} does.")
+        return rows
+
+
+def stored_tensors(location: Location) -> dict[str, Stored]:
+    """Every tensor, sharded or not. As in transformers, a single file wins over an index beside it."""
+    if (entries := location.entries(WEIGHTS_FILE)) is not None:
+        shards = {WEIGHTS_FILE: entries}
+        homes = dict.fromkeys(entries, WEIGHTS_FILE)
+    else:
+        homes, shards = _read_index(location), {}
+        for tensor, file in homes.items():
+            if file not in shards:
+                if (entries := location.entries(file)) is None:
+                    raise UserError(f"{location} lacks {file}, where its index puts {tensor}.")
+                shards[file] = entries
+            if tensor not in shards[file]:
+                raise UserError(f"{location}: tensor {tensor} is missing from {file}, where the index puts it.")
+    tensors = {}
+    for file, entries in shards.items():
+        shard = Shard(location, file)
+        for name, entry in entries.items():
+            if homes.get(name, file) == file:
+                tensors[name] = Stored(entry.shape, entry.dtype, name, shard, entry.start)
+    return tensors
+
+
+def _read_index(location: Location) -> dict[str, str]:
+    path = location.file(INDEX_FILE)
+    if path is None:
+        raise UserError(
+            f"{location} has neither {WEIGHTS_FILE} nor {INDEX_FILE}. regraft reads only safetensors, since a .bin "
+            "file can run code. To convert one that you trust, load it in transformers and call save_pretrained."
+        )
+    homes = read_json(path).get("weight_map")
+    if not isinstance(homes, dict) or not all(isinstance(file, str) for file in homes.values()):
+        raise UserError(f"{path} should have a weight_map from tensor names to file names.")
+    for tensor, file in homes.items():
+        if PurePosixPath(file).is_absolute() or ".." in PurePosixPath(file).parts:
+            raise UserError(f"{path} puts {tensor} in {file}, which is outside its folder.")
+    return homes

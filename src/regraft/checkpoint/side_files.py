@@ -1,0 +1,47 @@
+"""The files that travel with the weights."""
+
+import shutil
+from pathlib import Path
+
+SIDE_FILES = (
+    "generation_config.json",
+    "tokenizer*.json",
+    "tokenizer.model*",
+    "special_tokens_map.json",
+    "added_tokens.json",
+    "vocab.json",
+    "vocab.txt",
+    "merges.txt",
+    "tekken.json",
+    "*.tiktoken",
+    "chat_template.*",
+    "additional_chat_templates/*.jinja",
+    "*processor_config.json",
+    "LICEN[CS]E*",
+    "NOTICE*",
+    "USE_POLICY*",
+)
+
+_SHIM = '''"""Lets transformers load this checkpoint with trust_remote_code=True. The model lives in regraft."""
+
+try:
+    from regraft.model import RegraftConfig, RegraftForCausalLM
+except ModuleNotFoundError as error:
+    raise ImportError("This model needs regraft. In a clone of its repository, run: pip install .") from error
+
+__all__ = ["RegraftConfig", "RegraftForCausalLM"]
+'''
+
+
+def copy_side_files(source: Path, folder: Path) -> None:
+    """Copy the tokenizer, chat templates, generation config, processors and licence. Code is never copied."""
+    for pattern in SIDE_FILES:
+        for path in source.glob(pattern):
+            if path.is_file() and path.suffix != ".py":
+                copy = folder / path.relative_to(source)
+                copy.parent.mkdir(exist_ok=True)
+                shutil.copyfile(path, copy)
+
+
+def write_shim(folder: Path) -> None:
+    (folder / "modeling_regraft.py").write_text(_SHIM)

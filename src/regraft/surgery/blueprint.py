@@ -1,0 +1,128 @@
+"""A model that is described but not read."""
+
+import hashlib
+import json
+import shutil
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from regraft.checkpoint.location import Location, locate
+from regraft.checkpoint.output import staged
+from regraft.checkpoint.reader import Stored
+from regraft.checkpoint.side_files import copy_side_files, write_shim
+from regraft.checkpoint.sizes import format_size
+from regraft.checkpoint.writer import MAX_SHARD_SIZE, write_blocks, write_json
+from regraft.errors import UserError
+from regraft.plan.initialiser import Drawn
+from regraft.plan.tree import format_tree
+from regraft.plan.weight import Weight
+from regraft.schema import Document, read_document
+from regraft.surgery.architecture import EMBEDDING, Architecture
+from regraft.surgery.operation import operate
+from regraft.surgery.source import read_source
+from regraft.terminal import progress
+
+Surgery = Mapping[str, Any] | Document | str | Path
+
+
+@dataclass(frozen=True, repr=False)
+class Blueprint:
+    """An architecture, and a plan that makes each of its tensors from the files at `location`."""
+
+    architecture: Architecture
+    plan: Mapping[str, Weight]
+    location: Location
+
+    def __repr__(self) -> str:
+        return f"<Blueprint from {self.location}: {self.architecture.decoder.num_blocks} layers, {self.dtype}>"
+
+    @property
+    def folder(self) -> Path:
+        """A local folder with the source's tokenizer and other side files."""
+        return self.location.folder
+
+    @property
+    def dtype(self) -> str:
+        return self.plan[EMBEDDING].dtype
+
+    @property
+    def names(self) -> list[str]:
+        """Our name for each tensor. A tied head is not among them."""
+        return list(self.plan)
+
+    @property
+    def sources(self) -> set[str]:
+        """The source's name for each of its tensors that the plan reads."""
+        return {leaf.name for weight in self.plan.values() for leaf in weight.leaves() if isinstance(leaf, Stored)}
+
+    @property
+    def nbytes(self) -> int:
+        return sum(weight.nbytes for weight in self.plan.values())
+
+    def read(self, name: str) -> np.ndarray:
+        return self.plan[name].read()
+
+    def apply(self, surgery: Surgery, seed: int = 0) -> "Blueprint":
+        """The model after a surgery, given as a mapping or a YAML file. Nothing is read."""
+        document = as_document(surgery)
+        with document.blamed():
+            return Blueprint(*operate(self.architecture, self.plan, document.data, seed), self.location)
+
+    def tree(self) -> str:
+        return format_tree(self.plan)
+
+    def fingerprint(self) -> str:
+        """A digest that changes with the config, the plan and the source files (by their size and time)."""
+        digest = hashlib.sha256(json.dumps(self.architecture.to_config(), sort_keys=True).encode())
+        for weight in self.plan.values():
+            digest.update(f"{weight} {weight.dtype}".encode())
+            for leaf in weight.leaves():
+                if isinstance(leaf, Stored):
+                    digest.update(f"{leaf.name} {self.location.version(leaf.shard.name)}".encode())
+                elif isinstance(leaf, Drawn):
+                    digest.update(str(leaf.seed).encode())
+        return digest.hexdigest()[:16]
+
+    def write(self, out: str | Path, overwrite: bool = False, max_shard_size: int = MAX_SHARD_SIZE) -> None:
+        """Run the plan in one pass, holding a few megabytes at a time."""
+        with staged(out, overwrite, [self.folder]) as folder:
+            if (free := shutil.disk_usage(folder).free) < self.nbytes:
+                raise UserError(f"{out} needs {format_size(self.nbytes)}, and its disk has {format_size(free)} free.")
+            self._write_weights(folder, max_shard_size)
+            write_json(folder / "config.json", self.architecture.to_config() | {"dtype": self.dtype})
+            copy_side_files(self.folder, folder)
+            write_shim(folder)
+
+    def _write_weights(self, folder: Path, max_shard_size: int) -> None:
+        layout = {name: (weight.shape, weight.dtype) for name, weight in self.plan.items()}
+        written = 0
+        with progress("Writing", _megabytes(self.nbytes), "MB") as bar:
+
+            def blocks(name: str) -> Iterator[np.ndarray]:
+                nonlocal written
+                for block in self.plan[name].blocks():
+                    yield block
+                    bar.advance(_megabytes(written + block.nbytes) - _megabytes(written))
+                    written += block.nbytes
+
+            write_blocks(folder, layout, blocks, max_shard_size)
+
+
+def open_model(source: str | Path, format: str | None = None) -> Blueprint:
+    """The model in a folder or on the Hub, from its config and headers alone. `format` is detected by default."""
+    location = locate(source)
+    return Blueprint(*read_source(location, format), location)
+
+
+def as_document(surgery: Surgery) -> Document:
+    if isinstance(surgery, str | Path):
+        return read_document(surgery)
+    return surgery if isinstance(surgery, Document) else Document(surgery, "surgery")
+
+
+def _megabytes(size: int) -> int:
+    return -(-size // 10**6)

@@ -1,0 +1,198 @@
+"""The config half of a surgery: what each layer becomes, and how each of its parts starts."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import Any, Generic, Literal, TypeVar, get_args
+
+from regraft.errors import suggest
+from regraft.mixers.attention.spec import AttentionSpec
+from regraft.mixers.registry import mixer_class
+from regraft.mixers.spec import MixerSpec
+from regraft.mixers.stochastic.spec import StochasticSpec
+from regraft.plan.ranges import parse_ranges
+from regraft.schema import Invalid, KeyPath, Strict, under, validated
+from regraft.schema.merge import merged
+from regraft.surgery.blocks import Block, BlockSequence, Depth, Mlp, Normalization, check_pattern
+
+Init = Literal["transfer", "apriel2", "random"]
+Part = TypeVar("Part", bound=Strict)
+
+
+class BlockSurgery(Strict):
+    mixer: dict[str, Any] | None = None
+    mlp: dict[str, Any] | None = None
+    normalization: dict[str, Any] | None = None
+
+
+class DecoderSurgery(Strict):
+    type: Literal["fixed", "pattern"] | None = None
+    num_blocks: Depth | None = None
+    block: BlockSurgery | None = None
+    pattern: list[str] | None = None
+    blocks: dict[str, BlockSurgery | None] | None = None
+    layers: dict[str, BlockSurgery] | None = None
+
+
+@dataclass(frozen=True)
+class Change(Generic[Part]):
+    """What a part of a block becomes, how it starts, and where in the surgery that was asked for."""
+
+    config: Part
+    init: Init
+    path: KeyPath
+
+
+@dataclass(frozen=True)
+class BlockChange:
+    mixer: MixerSpec
+    choices: Mapping[str, Change[MixerSpec]]
+    mlp: Change[Mlp]
+    normalization: Change[Normalization]
+
+    @property
+    def block(self) -> Block:
+        return Block(mixer=self.mixer, mlp=self.mlp.config, normalization=self.normalization.config)
+
+
+def change_decoder(
+    source: BlockSequence, surgery: DecoderSurgery, hidden: int
+) -> tuple[BlockSequence, list[BlockChange]]:
+    """The new decoder and the change to each of its layers. Paths start at the surgery's `decoder`."""
+    depth = surgery.num_blocks or source.num_blocks
+    named = surgery.pattern is not None or surgery.blocks is not None
+    if surgery.type == "fixed" and named:
+        raise Invalid("this key needs 'type: pattern'.", "blocks" if surgery.pattern is None else "pattern")
+    if surgery.block and (named or surgery.type == "pattern"):
+        raise Invalid("a pattern names its blocks under 'blocks'.", "block")
+
+    default = source.layers[0]
+    if (surgery.type or ("pattern" if named else source.type)) == "fixed":
+        change = change_block(default, surgery.block, hidden, ("block",))
+        decoder, layers = BlockSequence(num_blocks=depth, block=change.block), [change] * depth
+    else:
+        known, given = source.blocks or {}, surgery.blocks or {}
+        pattern = source.pattern if surgery.pattern is None else surgery.pattern
+        if not pattern:
+            raise Invalid("this key is required, and names at least one block.", "pattern")
+        check_pattern(pattern, {**known, **given})
+        for name in given:
+            if name not in pattern and name not in known:
+                raise Invalid(
+                    f"the pattern does not use this block. {suggest(name, dict.fromkeys(pattern))}", "blocks", name
+                )
+        changes = {
+            name: change_block(known.get(name, default), given.get(name), hidden, ("blocks", name))
+            if surgery.block is None
+            else change_block(known[name], surgery.block, hidden, ("block",))
+            for name in {**known, **given}
+        }
+        blocks = {name: change.block for name, change in changes.items()}
+        decoder = BlockSequence(type="pattern", num_blocks=depth, pattern=pattern, blocks=blocks)
+        layers = [changes[pattern[index % len(pattern)]] for index in range(depth)]
+    if not surgery.layers:
+        return decoder, layers
+    layers = _change_numbered_layers(source.layers, layers, surgery.layers, hidden)
+    return BlockSequence.of([change.block for change in layers]), layers
+
+
+def _change_numbered_layers(
+    source: list[Block], layers: list[BlockChange], surgeries: Mapping[str, BlockSurgery], hidden: int
+) -> list[BlockChange]:
+    """A part that is named for a layer inherits from that layer of the source, whatever its block says."""
+    layers = list(layers)
+    named_by: dict[int, str] = {}
+    for key, surgery in surgeries.items():
+        with under("layers", key):
+            numbers = parse_ranges(key, len(layers))
+        for index in numbers:
+            if named_by.setdefault(index, key) != key:
+                raise Invalid(f"layer {index} is also under '{named_by[index]}'. Keep one of them.", "layers", key)
+            change = change_block(source[index % len(source)], surgery, hidden, ("layers", key))
+            parts = [part for part, fields in surgery if fields is not None]
+            parts += ["choices"] if "mixer" in parts else []
+            layers[index] = replace(layers[index], **{part: getattr(change, part) for part in parts})
+    return layers
+
+
+def change_block(source: Block, surgery: BlockSurgery | None, hidden: int, path: KeyPath) -> BlockChange:
+    surgery = surgery or BlockSurgery()
+    mixer, choices = _change_mixer(source.mixer, surgery.mixer or {}, hidden, (*path, "mixer"))
+    mlp = _change_part(source.mlp, surgery.mlp or {}, (*path, "mlp"))
+    normalization = _change_part(source.normalization, surgery.normalization or {}, (*path, "normalization"))
+    return BlockChange(mixer, choices, mlp, normalization)
+
+
+def _change_part(source: Part, surgery: Mapping[str, Any], path: KeyPath) -> Change[Part]:
+    with under(*path):
+        init, fields = _split_init(surgery, "transfer")
+        return Change(validated(type(source), merged(source.model_dump(), fields)), init, path)
+
+
+def _change_mixer(
+    source: MixerSpec, surgery: Mapping[str, Any], hidden: int, path: KeyPath
+) -> tuple[MixerSpec, dict[str, Change[MixerSpec]]]:
+    if (surgery.get("type") or source.type) != "stochastic":
+        change = _change_choice(source.main, surgery, "transfer", hidden, path)
+        return change.config, {change.config.type: change}
+
+    with under(*path):
+        init, fields = _split_init(surgery, "transfer")
+        listed = fields.pop("mixers", None) or {}
+        if not isinstance(listed, Mapping):
+            raise Invalid("should hold a mixer under each name.", "mixers")
+    # With its type given, the mixers that are listed replace the source's. Without, they are added to them.
+    kept = isinstance(source, StochasticSpec) and not (listed and "type" in surgery)
+    choices = {}
+    for name, choice in ({name: {} for name in source.choices if kept} | dict(listed)).items():
+        here = (*path, "mixers", name)
+        if choice is None and name not in source.choices:
+            raise Invalid("there is no such mixer to remove. To add one, give its type or {}.", *here)
+        if choice is not None:
+            choices[name] = _change_choice(source.choices.get(name, source.main), choice, init, hidden, here)
+
+    inherited = source.model_dump(exclude={"mixers"}) if isinstance(source, StochasticSpec) else {}
+    if source.main_name not in choices and not kept:
+        inherited.pop("main_mixer_name", None)
+    if weights := inherited.get("sampling_weights"):
+        inherited["sampling_weights"] = {name: weight for name, weight in weights.items() if name in choices}
+    with under(*path):
+        mixers = {name: change.config for name, change in choices.items()}
+        return validated(StochasticSpec, merged(inherited, fields) | {"mixers": mixers}), choices
+
+
+def _change_choice(source: MixerSpec, surgery: Any, init: Init, hidden: int, path: KeyPath) -> Change[MixerSpec]:
+    with under(*path):
+        if not isinstance(surgery, Mapping):
+            raise Invalid("should hold keys and values, such as 'type: gdn'.")
+        init, given = _split_init(surgery, init)
+        kind = given.pop("type", None) or source.type
+        cls = mixer_class(kind)
+        if cls is StochasticSpec:
+            raise Invalid("a stochastic mixer cannot hold another. List all the mixers side by side.", "type")
+        fields = cls.respelled(given)
+        if type(source) is cls:
+            fields = source.changed(fields)
+        elif isinstance(source, AttentionSpec):
+            fields = cls.derived(merged({}, fields), source, hidden, apriel2=init == "apriel2")
+        elif init != "random":
+            raise no_transfer(source.type, kind, "type")
+        try:
+            spec = validated(cls, cls.resolved(merged({}, fields), hidden))
+        except Invalid as fault:
+            spelled = [(old,) for old, new in cls.spellings.items() if old in given and new == fault.path]
+            raise Invalid(fault.problem, *(spelled[0] if spelled else fault.path)) from None
+        if kind == "sliding_window" and not spec.bounded:
+            raise Invalid("this key is required for a sliding window.", "window_size")
+        return Change(spec, init, path)
+
+
+def no_transfer(source: str, target: str, *path: str) -> Invalid:
+    return Invalid(f"{target} cannot start from the weights of {source}. Add 'init: random'.", *path)
+
+
+def _split_init(surgery: Mapping[str, Any], default: Init) -> tuple[Init, dict[str, Any]]:
+    fields = dict(surgery)
+    init = fields.pop("init", None) or default
+    if init not in get_args(Init):
+        raise Invalid(f"unknown value '{init}'. {suggest(str(init), get_args(Init))}", "init")
+    return init, fields

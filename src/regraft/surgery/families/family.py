@@ -1,0 +1,40 @@
+"""What regraft knows of a source format: how to read its config, and what it calls each tensor."""
+
+import re
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from regraft.plan.weight import Shape
+from regraft.surgery.architecture import Architecture
+
+
+@dataclass(frozen=True)
+class NameMap:
+    """Prefixes of our tensor names, and theirs. `{}` is a layer's number. The first rule that fits is used."""
+
+    rules: Mapping[str, str]
+
+    def theirs(self, ours: str) -> str | None:
+        return _renamed(ours, list(self.rules.items()))
+
+    def ours(self, theirs: str) -> str | None:
+        return _renamed(theirs, [(their, our) for our, their in self.rules.items()])
+
+
+@dataclass(frozen=True)
+class Family:
+    model_types: tuple[str, ...]
+    architecture: Callable[[Mapping[str, Any], Mapping[str, Shape]], Architecture]
+    """Reads a config.json, given the shapes of the stored tensors. Raises `Invalid` for what we cannot represent."""
+    layouts: tuple[NameMap, ...]
+    """Each way that its tensors have been named, the usual one first."""
+
+
+def _renamed(name: str, rules: list[tuple[str, str]]) -> str | None:
+    layer = re.search(r"(?<=\.)\d+(?=\.)", name)
+    number = layer[0] if layer else ""
+    for old, new in rules:
+        if name.startswith(prefix := old.format(number)):
+            return new.format(number) + name.removeprefix(prefix)
+    return None

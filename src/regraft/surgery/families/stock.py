@@ -1,0 +1,201 @@
+"""transformers' dense decoders. Each class holds the keys and defaults of the config class that it is named for."""
+
+from collections.abc import Mapping
+from typing import Any, Literal, Self
+
+from pydantic import BaseModel, ConfigDict, model_validator
+
+from regraft.plan.weight import Shape
+from regraft.schema import Count, Invalid, Positive, Size, under, validated
+from regraft.surgery.architecture import Architecture
+from regraft.surgery.blocks import Activation, Block, BlockSequence, Depth
+from regraft.surgery.families.family import NameMap
+from regraft.surgery.families.rope import RopeParameters
+from regraft.terminal import say_once
+
+# Keys that change what a model computes when they are set, and what each asks for.
+_UNSUPPORTED = {
+    "quantization_config": "quantised weights; start from the model in bf16, fp16 or fp32",
+    "attn_logit_softcapping": "soft-capped attention scores",
+    "final_logit_softcapping": "soft-capped logits",
+    "rope_interleaved": "interleaved rotation",
+    "use_mrope": "multimodal RoPE",
+    "llama_4_scaling": "queries scaled by position",
+    "dual_chunk_attention_config": "dual chunk attention",
+    "use_bidirectional_attention": "a bidirectional decoder",
+    "per_layer_config": "settings that vary by layer",
+    "num_local_experts": "a mixture of experts",
+    "num_experts": "a mixture of experts",
+}
+
+
+def decoder_names(model: str = "model.", head: str = "lm_head.") -> NameMap:
+    return NameMap(
+        {
+            "model.decoder.blocks.{}.mixer.": model + "layers.{}.self_attn.",
+            "model.decoder.blocks.{}.": model + "layers.{}.",
+            "model.embed_tokens.": model + "embed_tokens.",
+            "model.norm.": model + "norm.",
+            "lm_head.": head,
+        }
+    )
+
+
+class ForeignConfig(BaseModel):
+    """Another project's config. Keys that are not listed do not bear on what the model computes."""
+
+    model_config = ConfigDict(extra="ignore", defer_build=True)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _refuse_unsupported(cls, data: Any) -> Any:
+        if isinstance(data, Mapping):
+            for key, feature in _UNSUPPORTED.items():
+                if data.get(key):
+                    raise Invalid(f"regraft cannot represent {feature}.", key)
+            if data.get("is_causal") is False:
+                raise Invalid("regraft cannot represent a bidirectional decoder.", "is_causal")
+            if data.get("partial_rotary_factor") not in (None, 1):
+                raise Invalid("regraft cannot rotate only part of a head.", "partial_rotary_factor")
+            if data.get("attention_dropout"):
+                say_once("The source sets attention_dropout. regraft trains without dropout; outputs are the same.")
+        return data
+
+    @classmethod
+    def read(cls, config: Mapping[str, Any], shapes: Mapping[str, Shape]) -> Architecture:
+        return validated(Architecture, validated(cls, config).described())
+
+    def described(self) -> dict[str, Any]:
+        """The same model in our config."""
+        raise NotImplementedError
+
+
+class StockConfig(ForeignConfig):
+    vocab_size: Size = 32000
+    hidden_size: Size = 4096
+    intermediate_size: Size = 11008
+    num_hidden_layers: Depth = 32
+    num_attention_heads: Size = 32
+    num_key_value_heads: Size | None = None
+    head_dim: Size | None = None
+    hidden_act: Activation = "silu"
+    rms_norm_eps: Positive = 1e-6
+    max_position_embeddings: Size = 2048
+    original_max_position_embeddings: Size | None = None
+    rope_theta: Positive | None = None
+    rope_scaling: RopeParameters | None = None
+    rope_parameters: RopeParameters | None = None
+    tie_word_embeddings: bool = False
+    bos_token_id: int | None = 1
+    eos_token_id: int | list[int] | None = 2
+    pad_token_id: int | None = None
+
+    @model_validator(mode="after")
+    def _check_heads(self) -> Self:
+        if self.num_attention_heads % (self.num_key_value_heads or 1):
+            raise Invalid(f"does not divide num_attention_heads ({self.num_attention_heads}).", "num_key_value_heads")
+        return self
+
+    def described(self) -> dict[str, Any]:
+        norm = {"epsilon": self.rms_norm_eps}
+        blocks = [
+            validated(Block, {"mixer": self.mixer(layer), "mlp": self.mlp(), "normalization": norm})
+            for layer in range(self.num_hidden_layers)
+        ]
+        return {
+            **{key: getattr(self, key) for key in Architecture.model_fields if key in StockConfig.model_fields},
+            "embeddings": {"max_position_embeddings": self.max_position_embeddings},
+            "decoder": BlockSequence.of(blocks),
+            "head": {"normalization": norm},
+        }
+
+    def mixer(self, layer: int) -> dict[str, Any]:
+        return {
+            "heads": self.num_attention_heads,
+            "head_groups": self.num_key_value_heads,
+            "head_size": self.head_dim or self.hidden_size // self.num_attention_heads,
+            "rotary": self._rotary(),
+        }
+
+    def mlp(self) -> dict[str, Any]:
+        return {"intermediate_size": self.intermediate_size, "activation": self.hidden_act}
+
+    def _rotary(self) -> dict[str, Any]:
+        key = "rope_scaling" if self.rope_scaling and self.rope_scaling.model_fields_set else "rope_parameters"
+        rope: RopeParameters = getattr(self, key) or RopeParameters()
+        theta = self.rope_theta or (self.rope_parameters and self.rope_parameters.rope_theta) or 10000.0
+        length = self.max_position_embeddings
+        with under(key):
+            return rope.rotary(theta, self.original_max_position_embeddings or length, length)
+
+
+class LlamaConfig(StockConfig):
+    attention_bias: bool = False
+    mlp_bias: bool = False
+
+    def mixer(self, layer: int) -> dict[str, Any]:
+        return super().mixer(layer) | {"add_linear_biases": self.attention_bias}
+
+    def mlp(self) -> dict[str, Any]:
+        return super().mlp() | {"add_linear_biases": self.mlp_bias}
+
+
+class WindowedConfig(StockConfig):
+    sliding_window: Size | None = 4096
+    layer_types: list[Literal["full_attention", "sliding_attention"]] | None = None
+
+    @model_validator(mode="after")
+    def _check_layer_types(self) -> Self:
+        if self.layer_types and len(self.layer_types) != self.num_hidden_layers:
+            raise Invalid(f"should have one entry for each of {self.num_hidden_layers} layers.", "layer_types")
+        return self
+
+    def slides(self, layer: int) -> bool:
+        return not self.layer_types or self.layer_types[layer] == "sliding_attention"
+
+    def mixer(self, layer: int) -> dict[str, Any]:
+        return super().mixer(layer) | {"window_size": self.sliding_window if self.slides(layer) else None}
+
+
+class MistralConfig(WindowedConfig):
+    intermediate_size: Size = 14336
+    num_key_value_heads: Size | None = 8
+    max_position_embeddings: Size = 131072
+
+
+class QwenConfig(WindowedConfig):
+    vocab_size: Size = 151936
+    intermediate_size: Size = 22016
+    num_key_value_heads: Size | None = 32
+    max_position_embeddings: Size = 32768
+    use_sliding_window: bool = False
+    max_window_layers: Count = 28
+    bos_token_id: int | None = None
+    eos_token_id: int | list[int] | None = None
+
+    def slides(self, layer: int) -> bool:
+        chosen = super().slides(layer) if self.layer_types else layer >= self.max_window_layers
+        return self.use_sliding_window and chosen
+
+
+class Qwen2Config(QwenConfig):
+    def mixer(self, layer: int) -> dict[str, Any]:
+        biased = ("query_layer", "key_layer", "value_layer")
+        return super().mixer(layer) | {name: {"bias": {"enabled": True}} for name in biased}
+
+
+class Qwen3Config(QwenConfig):
+    head_dim: Size | None = 128
+    attention_bias: bool = False
+
+    def mixer(self, layer: int) -> dict[str, Any]:
+        norm = {"epsilon": self.rms_norm_eps}
+        return super().mixer(layer) | {"add_linear_biases": self.attention_bias, "qk_norm": norm}
+
+
+STOCK_CONFIGS: dict[str, type[StockConfig]] = {
+    "llama": LlamaConfig,
+    "mistral": MistralConfig,
+    "qwen2": Qwen2Config,
+    "qwen3": Qwen3Config,
+}

@@ -1,0 +1,87 @@
+"""The weights half of a surgery: an expression for each tensor of a changed block."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from regraft.mixers.attention.donor import Donor
+from regraft.mixers.attention.spec import AttentionSpec
+from regraft.mixers.spec import MixerSpec
+from regraft.plan.initialiser import Initialiser
+from regraft.plan.weight import Shape, Weight
+from regraft.schema import Invalid, under
+from regraft.surgery.blocks import Block, prefixed
+from regraft.surgery.changes import BlockChange, Change, no_transfer
+
+Weights = Mapping[str, Weight]
+
+
+def within(prefix: str, weights: Weights) -> dict[str, Weight]:
+    return {name.removeprefix(prefix): weight for name, weight in weights.items() if name.startswith(prefix)}
+
+
+def same_shape(name: str, weight: Weight, shape: Shape, fix: str) -> Weight:
+    if weight.shape != shape:
+        raise Invalid(f"{name} would have shape {list(shape)}, but the source's is {list(weight.shape)}. {fix}")
+    return weight
+
+
+@dataclass(frozen=True)
+class Grafter:
+    hidden: int
+    dtype: str
+    seed: int
+
+    def block(self, layer: int, change: BlockChange, source: Block, weights: Weights) -> dict[str, Weight]:
+        """The tensors of layer `layer`, given those of the source layer by their names within it."""
+        home = f"model.decoder.blocks.{layer}."
+        result: dict[str, Weight] = {}
+        parts: dict[str, Change[Any]] = {
+            "input_layernorm.": change.normalization,
+            "post_attention_layernorm.": change.normalization,
+            "mlp.": change.mlp,
+        }
+        for prefix, part in parts.items():
+            new = self._initialiser(part, home + prefix)
+            with under(*part.path):
+                made = new.defaults() if part.init == "random" else _carried(within(prefix, weights), new)
+            result |= prefixed(home + prefix, made)
+        for name, choice in change.choices.items():
+            # A mixer of a supernet continues its namesake. Any other starts from the source's main mixer.
+            namesake = name in source.mixer.choices and choice.config is not change.mixer
+            origin = name if namesake else source.mixer.main_name
+            donated = within(f"mixer.{source.mixer.prefix(origin)}", weights)
+            prefix = f"{home}mixer.{change.mixer.prefix(name)}"
+            with under(*choice.path):
+                result |= prefixed(prefix, self._mixer(layer, choice, source.mixer.choices[origin], donated, prefix))
+        return result
+
+    def _mixer(
+        self, layer: int, change: Change[MixerSpec], source: MixerSpec, weights: Weights, prefix: str
+    ) -> Weights:
+        spec, new = change.config, self._initialiser(change, prefix)
+        if change.init == "random":
+            return spec.random_weights(new)
+        if type(source) is type(spec):
+            return _carried(weights, new)
+        if not isinstance(source, AttentionSpec):
+            raise no_transfer(f"{source.type} in layer {layer}", spec.type)
+        return spec.random_weights(new) | spec.transferred_weights(Donor(source, weights), new)
+
+    def _initialiser(self, change: Change[Any], prefix: str) -> Initialiser:
+        shapes = change.config.shapes(self.hidden)
+        return Initialiser(shapes, prefix, self.dtype, self.seed, apriel2=change.init == "apriel2")
+
+
+def _carried(weights: Weights, new: Initialiser) -> dict[str, Weight]:
+    """The source's own tensors. A bias that it lacks starts at 0, and a norm at 1."""
+    fix = "Keep the source's sizes, or add 'init: random'."
+    result = {}
+    for name, shape in new.shapes.items():
+        if name in weights:
+            result[name] = same_shape(name, weights[name], shape, fix)
+        elif len(shape) == 1:
+            result[name] = new.defaults()[name]
+        else:
+            raise Invalid(f"the source has no {name}. Add 'init: random'.")
+    return result
