@@ -1,0 +1,1 @@
+"""Checkpoints that run without regraft, and the limits of each runtime."""

@@ -1,0 +1,136 @@
+"""What each target cannot hold. A rule yields one sentence for each obstacle, naming the layers that have it."""
+
+from collections import Counter
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
+from typing import TypeVar
+
+from regraft.mixers.attention.spec import AttentionSpec
+from regraft.mixers.gdn.spec import GdnSpec
+from regraft.mixers.spec import MixerSpec
+from regraft.plan.ranges import format_ranges
+from regraft.surgery.architecture import Architecture
+from regraft.surgery.blocks import Block
+
+Spec = TypeVar("Spec", bound=MixerSpec)
+
+
+def running(architecture: Architecture, kind: type[Spec]) -> dict[int, Spec]:
+    """The mixers of this kind by layer. Of a supernet's, only the main ones run."""
+    return {index: mixer.main for index, mixer in enumerate(architecture.mixers) if isinstance(mixer.main, kind)}
+
+
+def periodic_layouts(depth: int) -> dict[int, list[int]]:
+    """For each n, the layers that are attention when every n-th one is. llama.cpp knows no other orders."""
+    return {period: list(range(period - 1, depth, period)) for period in range(1, depth + 1)}
+
+
+def vllm(architecture: Architecture) -> Iterator[str]:
+    yield from _llama_skeleton(architecture)
+    attention = running(architecture, AttentionSpec)
+    yield from _at(
+        (index for index, spec in attention.items() if len({spec.bias(name) for name in "qkv"}) > 1),
+        "only some of q, k and v have a bias",
+    )
+
+
+def transformers(architecture: Architecture) -> Iterator[str]:
+    yield from _stock_class(architecture)
+    attention = running(architecture, AttentionSpec)
+    windows = {index: spec for index, spec in attention.items() if spec.window_size}
+    yield from _at((index for index, spec in windows.items() if spec.sink_tokens), "no stock class has sink tokens")
+    if running(architecture, GdnSpec):
+        yield from _at(windows, "no stock class has both windows and GDN")
+    else:
+        yield from _unlike({index: spec.window_size for index, spec in windows.items()}, "window size")
+
+
+def gguf(architecture: Architecture) -> Iterator[str]:
+    yield from _stock_class(architecture)
+    attention, gdn = running(architecture, AttentionSpec), running(architecture, GdnSpec)
+    refused: dict[str, Callable[[AttentionSpec], object]] = {
+        "windows are not written to GGUF": lambda spec: spec.window_size,
+        "RoPE scaling is not written to GGUF": lambda spec: spec.rotary.type != "mistral_1d",
+        "attention biases are not written to GGUF": lambda spec: any(map(spec.bias, "qkvo")),
+    }
+    for problem, has_it in refused.items():
+        yield from _at((index for index, spec in attention.items() if has_it(spec)), problem)
+    yield from _at(
+        (index for index, spec in gdn.items() if spec.key_head_dim != spec.value_head_dim),
+        "llama.cpp needs GDN's key and value heads to be of one size",
+    )
+    layouts = periodic_layouts(architecture.decoder.num_blocks).values()
+    if len(attention) + len(gdn) == architecture.decoder.num_blocks and list(attention) not in layouts:
+        nearest = min(layouts, key=lambda layout: len(attention.keys() ^ set(layout)))
+        yield from _at(
+            attention.keys() ^ set(nearest),
+            f"llama.cpp needs attention in every n-th layer and no other, such as [{format_ranges(nearest)}]",
+        )
+
+
+def apriel2(architecture: Architecture) -> Iterator[str]:
+    epsilon = architecture.head.normalization.epsilon
+
+    def attention(has_it: Callable[[AttentionSpec], object]) -> Callable[[Block], object]:
+        return lambda block: any(isinstance(s, AttentionSpec) and has_it(s) for s in block.mixer.choices.values())
+
+    lacking: dict[str, Callable[[Block], object]] = {
+        "sink tokens": attention(lambda spec: spec.sink_tokens),
+        "q/k norms": attention(lambda spec: spec.qk_norm),
+        "RoPE scaling": attention(lambda spec: spec.rotary.type in ("llama3", "yarn")),
+        "biases in a gated MLP": lambda block: block.mlp.gated and _has_bias(block),
+        "epsilon but the final norm's": lambda block: block.normalization.epsilon != epsilon,
+    }
+    stacks = {"": architecture.decoder}
+    if vision := architecture.vision_encoder:
+        stacks["vision "] = vision.encoder
+        if not vision.adapter.add_linear_biases:
+            yield "Apriel 2's vision adapter always has biases"
+    for prefix, stack in stacks.items():
+        for feature, has_it in lacking.items():
+            found = (index for index, block in enumerate(stack.layers) if has_it(block))
+            yield from (prefix + sentence for sentence in _at(found, f"Apriel 2 has no {feature}"))
+
+
+def _llama_skeleton(architecture: Architecture) -> Iterator[str]:
+    """Around its mixers, every runtime's model is a Llama."""
+    if architecture.vision_encoder:
+        yield "the vision encoder is not served (the surgery 'vision_encoder: null' removes it)"
+    blocks = list(enumerate(architecture.decoder.layers))
+    yield from _at((i for i, block in blocks if block.normalization.type != "rms_norm"), "norms must be RMS norms")
+    yield from _at(
+        (i for i, b in blocks if not b.mlp.gated or b.mlp.activation not in ("silu", "swish") or _has_bias(b)),
+        "the MLP must be gated by SiLU and have no biases",
+    )
+
+
+def _stock_class(architecture: Architecture) -> Iterator[str]:
+    """A stock config states each size once, for all layers."""
+    yield from _llama_skeleton(architecture)
+    mixers, blocks = running(architecture, MixerSpec), list(enumerate(architecture.decoder.layers))
+    for name in sorted({spec.type for spec in mixers.values()} - {"attention", "gdn"}):
+        yield from _at((i for i, spec in mixers.items() if spec.type == name), f"no stock class has {name} layers")
+    epsilon = architecture.head.normalization.epsilon
+    yield from _at(
+        (index for index, block in blocks if block.normalization.epsilon != epsilon),
+        "the norms' epsilon differs from the final norm's",
+    )
+    yield from _unlike({index: block.mlp.intermediate_size for index, block in blocks}, "MLP size")
+    yield from _unlike(running(architecture, GdnSpec), "shape of GDN")
+    attention = running(architecture, AttentionSpec).items()
+    shapes = {index: (s.heads, s.head_groups, s.head_size, s.rotary, s.qk_norm) for index, s in attention}
+    yield from _unlike(shapes, "shape of attention")
+
+
+def _has_bias(block: Block) -> bool:
+    return block.mlp.bias("layer_1") or block.mlp.bias("layer_2")
+
+
+def _unlike(values: Mapping[int, Hashable], what: str) -> Iterator[str]:
+    for usual, _ in Counter(values.values()).most_common(1):
+        odd = (index for index, value in values.items() if value != usual)
+        yield from _at(odd, f"the {what} differs from the other layers', and the config has room for one")
+
+
+def _at(layers: Iterable[int], problem: str) -> Iterator[str]:
+    if found := list(layers):
+        yield f"layer{'s' * (len(found) > 1)} [{format_ranges(found)}]: {problem}"
