@@ -1,0 +1,226 @@
+"""The training config: stages that run in turn, the data they read, and how the work is spread. Imports no torch."""
+
+from pathlib import Path
+from typing import Annotated, ClassVar, Literal, Self
+
+from pydantic import Field, NonNegativeInt, PositiveInt, model_validator
+
+from regraft.data.sources import DataSource
+from regraft.schema import Positive, Strict
+
+SHORTEST_ROW = 128
+
+Group = Literal["new_mixers", "mixers", "mlps", "norms", "embeddings", "head", "all"]
+Amount = Annotated[float, Field(ge=0)]
+Share = Annotated[float, Field(ge=0, le=1)]
+Beta = Annotated[float, Field(ge=0, lt=1)]
+
+
+class Losses(Strict):
+    """The weight of each loss. Those not named are zero."""
+
+    reverse_kl: Amount = 0
+    forward_kl: Amount = 0
+    jensen_shannon: Amount = 0
+    cross_entropy: Amount = 0
+    activations: Amount = 0
+
+    @model_validator(mode="after")
+    def _has_a_loss(self) -> Self:
+        if not any(self.model_dump().values()):
+            raise ValueError("give at least one loss a weight above zero, such as reverse_kl: 1")
+        return self
+
+    @property
+    def compare_logits(self) -> bool:
+        return bool(self.reverse_kl or self.forward_kl or self.jensen_shannon)
+
+
+class Placements(Strict):
+    """How a supernet's mixers are drawn at each step. What is left out comes from the supernet's own config."""
+
+    strategy: Literal["uniform", "weighted", "full_layout"] | None = None
+    weights: dict[str, Amount] | None = None
+    named: dict[str, Share] | None = None
+    """The probability of each named placement. The strategy gets what remains."""
+
+    @model_validator(mode="after")
+    def _is_a_distribution(self) -> Self:
+        if sum((self.named or {}).values()) > 1 + 1e-9:
+            raise ValueError("the probabilities under 'named' add up to more than 1")
+        if self.weights is not None and self.strategy not in (None, "weighted"):
+            raise ValueError(f"'weights' needs strategy: weighted, not {self.strategy}")
+        return self
+
+
+class _Stage(Strict):
+    tokens: PositiveInt
+    length: Annotated[int, Field(ge=2, le=2**22)] = 1024
+    batch_tokens: PositiveInt = 1024
+    """A step's tokens over all ranks, rounded down to whole rows, but at least one."""
+    layers: tuple[NonNegativeInt, ...] | None = None
+    """Train only these layers' weights."""
+    data: tuple[DataSource, ...] = ()
+    """Read instead of the run's data and the teacher's generations."""
+
+    @property
+    def rows(self) -> int:
+        return max(1, self.batch_tokens // self.length)
+
+    @property
+    def step_tokens(self) -> int:
+        return self.rows * self.length
+
+    @property
+    def steps(self) -> int:
+        return max(1, self.tokens // self.step_tokens)
+
+    @property
+    def needs_teacher(self) -> bool:
+        return True
+
+
+class FitStage(_Stage):
+    """Solve each new mixer's output gate and output projection in closed form."""
+
+    type: Literal["fit"] = "fit"
+    tokens: PositiveInt = 16_384
+    train: ClassVar[tuple[Group, ...]] = ("new_mixers",)
+    loss_on: ClassVar[Literal["all"]] = "all"
+
+
+class GradientStage(_Stage):
+    optimizer: Literal["adamw", "muon"] = "adamw"
+    betas: tuple[Beta, Beta] = (0.9, 0.95)
+    weight_decay: Amount = 0
+    warmup: Share = 0
+    """The share of the steps over which the rates rise."""
+    decay: Literal["linear", "cosine", "constant"] = "linear"
+    decay_to: Share = 0
+    """The share of the rates that the decay ends at."""
+    clip: Positive | None = 1
+
+
+class AlignStage(GradientStage):
+    """Train each new mixer to give the output of the teacher's mixer, from the teacher's input at that layer."""
+
+    type: Literal["align"] = "align"
+    tokens: PositiveInt = 73_728
+    rate_scale: Positive = 1
+    """Multiplies the rates that each mixer gives for its own parameters."""
+    refit_tokens: NonNegativeInt = 16_384
+    """The output projections are solved again from this many of the last tokens, and from at most half of them."""
+    train: ClassVar[tuple[Group, ...]] = ("new_mixers",)
+    loss_on: ClassVar[Literal["all"]] = "all"
+
+
+class LogitStage(GradientStage):
+    train: Annotated[tuple[Group, ...], Field(min_length=1)] = ("new_mixers",)
+    """Everything else is frozen."""
+    mixer_rate: Positive = 2.5e-4
+    rate: Positive = 1e-5
+    """For every trained weight outside the mixers."""
+    warmup: Share = 0.05
+    losses: Losses = Losses(reverse_kl=1)
+    temperature: Positive = 1
+    placements: Placements = Placements()
+
+    @property
+    def needs_teacher(self) -> bool:
+        return self.losses.compare_logits or bool(self.losses.activations)
+
+
+class DistillStage(LogitStage):
+    """Train the whole student's predictions towards the teacher's."""
+
+    type: Literal["distill"] = "distill"
+    tokens: PositiveInt = 73_728
+    loss_on: Literal["all", "replies"] = "all"
+
+
+class OnPolicyStage(LogitStage):
+    """The student continues the data's prompts, and the teacher scores what it wrote."""
+
+    type: Literal["on_policy"] = "on_policy"
+    length: Annotated[int, Field(ge=2, le=2**22)] = 256
+    """Of a prompt and its reply together."""
+    mixer_rate: Positive = 1e-4
+    sampling_temperature: Amount = 1
+    loss_on: ClassVar[Literal["all"]] = "all"
+
+
+class SftStage(LogitStage):
+    """Supervised fine-tuning."""
+
+    type: Literal["sft"] = "sft"
+    train: Annotated[tuple[Group, ...], Field(min_length=1)] = ("all",)
+    mixer_rate: Positive = 1e-5
+    losses: Losses = Losses(cross_entropy=1)
+    loss_on: Literal["all", "replies"] = "replies"
+
+
+Stage = FitStage | AlignStage | DistillStage | OnPolicyStage | SftStage
+
+
+class Generated(Strict):
+    """The teacher's own chats and prose, which are all that is read when there is no data."""
+
+    share: Annotated[float, Field(ge=0, lt=1)] = 0.3
+    """Their share of the rows when there is data too."""
+    tokens: PositiveInt | None = None
+    """How much to generate. By default half of what the stages will read of it."""
+    path: Path | None = None
+    """A JSONL file to keep them in. It is reused if it is there."""
+
+
+class HeldOut(Strict):
+    """Measured before the first stage, after each, and at intervals, on documents that are never trained on."""
+
+    tokens: NonNegativeInt = 4096
+    every: PositiveInt = 200
+    """Steps between measurements."""
+
+
+class Hardware(Strict):
+    """How the work is done. None of it changes the result beyond rounding, so it may change when a run resumes."""
+
+    tensor_parallel: PositiveInt = 1
+    """Ranks that share each layer's heads. The rest of the ranks shard by FSDP2."""
+    micro_batch_tokens: PositiveInt = 4096
+    """What one rank takes at once. Gradients accumulate until the batch is done."""
+    activation_checkpointing: bool = False
+    save_minutes: Amount = 2
+
+
+class TrainingConfig(Strict):
+    data: tuple[DataSource, ...] = ()
+    stages: Annotated[tuple[Annotated[Stage, Field(discriminator="type")], ...], Field(min_length=1)] = (
+        FitStage(),
+        AlignStage(),
+        DistillStage(),
+    )
+    generated: Generated = Generated()
+    held_out: HeldOut = HeldOut()
+    seed: Annotated[int, Field(ge=0, lt=2**32)] = 0
+    dtype: Literal["float32", "bfloat16"] | None = None
+    """Of the computation and the frozen weights; by default the faster on the device. Trained weights are fp32."""
+    hardware: Hardware = Hardware()
+    tensorboard: Path | None = None
+
+    @property
+    def tokens(self) -> int:
+        return sum(stage.tokens for stage in self.stages)
+
+    @property
+    def sources(self) -> list[DataSource]:
+        return [*self.data, *(source for stage in self.stages for source in stage.data)]
+
+    def with_tokens(self, tokens: int) -> Self:
+        """The same stages, sharing `tokens` in the same proportions."""
+        stages = []
+        for stage in self.stages:
+            share = max(1, stage.tokens * tokens // self.tokens)
+            step = max(share, SHORTEST_ROW)  # one step must not overspend a small share
+            sizes = {"tokens": share, "length": min(stage.length, step), "batch_tokens": min(stage.batch_tokens, step)}
+            stages.append(stage.model_copy(update=sizes))
+        return self.model_copy(update={"stages": tuple(stages)})

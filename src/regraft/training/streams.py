@@ -1,0 +1,74 @@
+"""What each stage reads, and what is held out from all of them."""
+
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import Any
+
+from transformers import PreTrainedTokenizerBase
+
+from regraft.data.batches import Batch
+from regraft.data.sources import DataSource
+from regraft.data.stream import TokenStream
+from regraft.training.config import Stage, TrainingConfig
+
+
+def reads_generations(config: TrainingConfig, stage: Stage) -> bool:
+    return stage.needs_teacher and not stage.data and (not config.data or config.generated.share > 0)
+
+
+def tokens_to_generate(config: TrainingConfig) -> int:
+    """Zero if no stage reads the teacher's generations."""
+    stages = [stage for stage in config.stages if reads_generations(config, stage)]
+    if not stages:
+        return 0
+    read = sum(stage.tokens for stage in stages) * (config.generated.share if config.data else 1)
+    return config.generated.tokens or max(round(read / 2), 2 * max(stage.length for stage in stages))
+
+
+class Streams:
+    """Stages that read the same rows share a stream, so that each goes on to documents that the last has not seen."""
+
+    def __init__(self, config: TrainingConfig, tokenizer: PreTrainedTokenizerBase, generations: Path | None) -> None:
+        self._config, self._tokenizer = config, tokenizer
+        self._sources = [self._sources_of(stage, generations) for stage in config.stages]
+        kinds = [(self._sources[number], stage.length, stage.loss_on) for number, stage in enumerate(config.stages)]
+        self._firsts = [kinds.index(kind) for kind in kinds]
+        self._open: dict[int, TokenStream] = {}
+
+    def __getitem__(self, number: int) -> TokenStream:
+        first = self._firsts[number]
+        if first not in self._open:
+            stage, seed = self._config.stages[first], self._config.seed * 1000 + first
+            self._open[first] = TokenStream(
+                self._sources[first], self._tokenizer, length=stage.length, loss_on=stage.loss_on, seed=seed
+            )
+        return self._open[first]
+
+    def check(self, numbers: Iterable[int]) -> None:
+        """Refuse now if one of these stages would have nothing to supervise."""
+        for number in numbers:
+            self[number]
+
+    def held_out(self) -> Batch | None:
+        """The same rows for every stage and every seed, so that their figures can be compared."""
+        config = self._config
+        if not config.held_out.tokens:
+            return None
+        sources = {source.path: source for sources in self._sources for source in sources}
+        length = max(2, min(config.held_out.tokens, max(stage.length for stage in config.stages)))
+        stream = TokenStream(sources.values(), self._tokenizer, length=length, split="held_out", repeat=False)
+        return stream.take(max(1, config.held_out.tokens // length))
+
+    def state_dict(self) -> dict[int, Any]:
+        return {first: stream.state_dict() for first, stream in self._open.items()}
+
+    def load_state_dict(self, state: dict[int, Any]) -> None:
+        for first, saved in state.items():
+            self[first].load_state_dict(saved)
+
+    def _sources_of(self, stage: Stage, generations: Path | None) -> Sequence[DataSource]:
+        data, share = self._config.data, self._config.generated.share
+        if generations is None or not reads_generations(self._config, stage):
+            return stage.data or data
+        weight = sum(source.weight for source in data) * share / (1 - share) if data else 1.0
+        return (*data, DataSource(path=str(generations), weight=weight))

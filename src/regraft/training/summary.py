@@ -1,0 +1,70 @@
+"""What a run did, and where it stands. Imports no torch."""
+
+from typing import Any
+
+from pydantic import BaseModel, computed_field
+
+
+class Quality(BaseModel):
+    """On held-out rows, in nats a token. A supernet's figures are means over its placements other than the teacher."""
+
+    kl: float | None = None
+    """KL(teacher ‖ student), if there is a teacher."""
+    cross_entropy: float
+    placements: dict[str, "Quality"] = {}
+    """For a supernet: each mixer in every layer that has it, and each named placement."""
+
+    def __str__(self) -> str:
+        figure = f"cross-entropy {self.cross_entropy:.4f}" if self.kl is None else f"KL {self.kl:.4f}"
+        each = ", ".join(f"{name}: {quality}" for name, quality in self.placements.items())
+        return f"{figure} ({each})" if each else figure
+
+
+class StageSummary(BaseModel):
+    type: str
+    trains: str
+    tokens: int = 0
+    """Those that were read, pads aside."""
+    steps: int = 0
+    skipped_steps: int = 0
+    """Their loss or gradient was not finite, so they changed nothing."""
+    seconds: float = 0
+    curve: list[tuple[int, float]] = []
+    """(tokens so far, loss), at a few hundred steps at most."""
+    held_out: Quality | None = None
+
+
+class Summary(BaseModel):
+    generated_tokens: int = 0
+    generation_seconds: float = 0
+    before: Quality | None = None
+    stages: list[StageSummary] = []
+
+    @computed_field  # type: ignore[prop-decorator]
+    @property
+    def tokens(self) -> int:
+        """Every stage's, and those that the teacher generated."""
+        return self.generated_tokens + sum(stage.tokens for stage in self.stages)
+
+    @computed_field  # type: ignore[prop-decorator]
+    @property
+    def seconds(self) -> float:
+        return self.generation_seconds + sum(stage.seconds for stage in self.stages)
+
+
+class Position(BaseModel):
+    """With the weights and the optimiser's state, all that it takes to go on."""
+
+    stage: int = 0
+    step: int = 0
+    rates: dict[str, float] = {}
+    """Alignment's depend on the weights at the start of the stage."""
+    streams: dict[int, Any] = {}
+    generations: str | None = None
+    """The digest of the teacher's generations."""
+    metrics_bytes: int = 0
+    summary: Summary = Summary()
+
+    @property
+    def begun(self) -> bool:
+        return bool(self.stage or self.step)

@@ -1,0 +1,53 @@
+"""Tiny students, data and configs, and ways to read what a run wrote."""
+
+import json
+import random
+
+from safetensors.torch import load_file
+
+from regraft.schema import parse_config
+from regraft.surgery.blueprint import open_model
+from regraft.surgery.placement import per_layer
+from regraft.training.config import TrainingConfig
+
+WINDOW = {"type": "attention", "window_size": 4, "sink_tokens": 1}
+HYBRID = per_layer([WINDOW, {"type": "gdn"}, {"type": "kda"}, {"type": "mamba"}])
+ONE_GDN = per_layer([None, None, {"type": "gdn"}, None])
+MIXERS = {"attention": {}, "window": WINDOW, "gdn": {"type": "gdn"}}
+SUPERNET = {"decoder": {"block": {"mixer": {"type": "stochastic", "mixers": MIXERS}}}}
+
+WORDS = ["red", "fox", "jumps", "over", "a", "lazy", "dog", "and", "runs", "home"]
+
+
+def convert(teacher, surgery, out):
+    open_model(teacher).apply(surgery).write(out)
+    return out
+
+
+def write_chats(path, seed=0):
+    """Replies differ in length, so that rows differ in their pads and supervised tokens."""
+    generator = random.Random(seed)
+
+    def words(most):
+        return " ".join(generator.choices(WORDS, k=generator.randint(1, most)))
+
+    path.write_text("".join(json.dumps({"question": words(1), "answer": words(6)}) + "\n" for _ in range(300)))
+    return path
+
+
+def stage(kind, steps=3, rows=3, **settings):
+    return {"type": kind, "tokens": steps * rows * 64, "length": 64, "batch_tokens": rows * 64, **settings}
+
+
+def config(data, *stages, **settings):
+    defaults = {"generated": {"share": 0}, "held_out": {"tokens": 128}, "dtype": "float32"}
+    fields = {"data": [str(data)] if data else [], "stages": list(stages)} | defaults | settings
+    return parse_config(TrainingConfig, fields, "the test's config")
+
+
+def weights(folder):
+    return {name: tensor for file in folder.glob("*.safetensors") for name, tensor in load_file(file).items()}
+
+
+def metrics(folder):
+    return [json.loads(line) for line in (folder / "metrics.jsonl").read_text().splitlines()]
