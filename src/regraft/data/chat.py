@@ -6,7 +6,7 @@ template is shown a numbered slot for each reply, and the reply itself is put in
 
 import json
 import re
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any, NamedTuple
 
 from jinja2 import TemplateError
@@ -55,6 +55,17 @@ class ChatFormat:
         """The tokens from which a model writes the next reply, as it would in use."""
         text = self._apply(*self._adapted(messages, tools), add_generation_prompt=True)
         return self._tokenizer(text, add_special_tokens=False, verbose=False).input_ids
+
+    def reply_text(self, prompt: Sequence[int], reply: Sequence[int], stop: Collection[int]) -> tuple[str, bool]:
+        """What a model wrote after `prompt` as a message's content, and whether it ended its turn."""
+        text = self._tokenizer.decode([token for token in reply if token not in stop], skip_special_tokens=True)
+        ended = any(token in stop for token in reply[-1:])
+        if self._template is _PLAIN_TEMPLATE:  # a base model goes on to write the user's part too
+            text, next_turn, _ = text.partition("\nUser:")
+            ended |= bool(next_turn)
+        if self._tokenizer.decode(prompt[-8:]).rstrip().endswith("<think>"):  # the template opened the trace
+            text = f"<think>\n{text}"
+        return text.strip(), ended
 
     def render(self, messages: Sequence[Message], tools: Sequence[Any] = (), finished: bool = True) -> Rendered:
         """The whole chat with its traces. If it is not `finished`, the text stops where the last reply does."""

@@ -86,6 +86,12 @@ class Encoder:
         return [piece for piece in pieces if max(piece.targets) != IGNORED]
 
 
+def shared_start(question: Sequence[int], answered: Sequence[int]) -> int:
+    """Where an answer's tokens begin. Its first may have merged with the last of the question."""
+    differing = (at for at, (one, other) in enumerate(zip(question, answered, strict=False)) if one != other)
+    return next(differing, len(question))
+
+
 def _overlapping(offsets: np.ndarray, spans: Sequence[range]) -> np.ndarray:
     """Which tokens, given as [tokens, 2] ranges of characters, touch one of `spans`."""
     inside = np.zeros(len(offsets), dtype=bool)

@@ -1,0 +1,156 @@
+"""The teacher's own chats and prose: data that needs no files, and is as broad as what the teacher knows."""
+
+import json
+import math
+import shutil
+from collections.abc import Sequence
+from itertools import count
+from pathlib import Path
+from typing import Any
+
+import torch
+from transformers import PreTrainedTokenizerBase
+
+from regraft.data.chat import ChatFormat, opening_tokens
+from regraft.data.documents import BadRow, normal_fields
+from regraft.data.readers.json_rows import JsonLines
+from regraft.data.readers.rows import all_rows
+from regraft.data.seeds.templates import chat_prompt, follow_up, prose_opening
+from regraft.errors import UserError
+from regraft.model import RegraftForCausalLM
+from regraft.model.decoding import stop_tokens, stream
+from regraft.terminal import Progress, progress, say
+
+Row = dict[str, Any]
+
+_TEMPERATURE = 0.8
+_REPLY_TOKENS, _PROSE_TOKENS, _FEWEST_TOKENS = 256, 512, 64
+# A decode step reads all the weights whatever the batch, so a small budget buys shorter texts rather than fewer.
+_FEWEST_ROWS = 24
+
+
+def generate_data(
+    teacher: RegraftForCausalLM, tokenizer: PreTrainedTokenizerBase, path: str | Path, *, tokens: int, seed: int = 0
+) -> int:
+    """Have the teacher write `tokens` tokens to the JSONL file `path`, and return how many the file holds.
+
+    A file that is already there is kept as it is. The file appears whole, and a stopped run loses one round at most.
+    """
+    path = Path(path)
+    if path.exists():
+        say(f"Reusing the {(held := _tokens_in(path)):,} generated tokens in {path}")
+        return held
+    if tokens < 1:
+        raise UserError(f"The teacher must generate at least one token, not {tokens}.")
+    folder = path.with_name(f"{path.name}.rounds")
+    folder.mkdir(parents=True, exist_ok=True)
+    rounds = sorted(folder.glob("*.jsonl"))
+    done = sum(map(_tokens_in, rounds))
+    scratch = folder / "writing"
+    with progress("Generating the teacher's own data", tokens, "tokens", done) as shown:
+        author = _Author(teacher, tokenizer, seed, shown)
+        while done < tokens:
+            rows = author.write_round(len(rounds), tokens - done)
+            scratch.write_text("".join(f"{json.dumps(row, ensure_ascii=False)}\n" for row in rows), encoding="utf-8")
+            rounds.append(scratch.replace(folder / f"{len(rounds):08}.jsonl"))
+            done += sum(row["tokens"] for row in rows)
+    with scratch.open("wb") as joined:
+        joined.writelines(file.read_bytes() for file in rounds)
+    scratch.replace(path)
+    shutil.rmtree(folder)
+    return done
+
+
+def _tokens_in(path: Path) -> int:
+    try:
+        return sum(normal_fields(row.value())["tokens"] for row in all_rows(JsonLines(path)))
+    except (BadRow, KeyError, TypeError) as error:
+        raise UserError(f"{path} exists, but does not hold a teacher's generations. Choose another path.") from error
+
+
+class _Author:
+    """A round is three batches: first replies, replies to follow-ups, and prose. Each has prompts of like length."""
+
+    def __init__(
+        self, teacher: RegraftForCausalLM, tokenizer: PreTrainedTokenizerBase, seed: int, shown: Progress
+    ) -> None:
+        self._teacher, self._tokenizer, self._seed, self._shown = teacher, tokenizer, seed, shown
+        self._chat = ChatFormat(tokenizer)
+        self._context = teacher.config.max_position_embeddings
+        self._stop = stop_tokens(teacher) | {tokenizer.eos_token_id} - {None}
+        self._most_rows = _most_rows(teacher)
+        self._chat_share = 0.6 if tokenizer.chat_template else 0.25
+
+    def write_round(self, number: int, wanted: int) -> list[Row]:
+        """Rows with at most `wanted` new tokens, which depend only on the arguments and the seed."""
+        budget = min(wanted, self._most_rows * _REPLY_TOKENS * 2)
+        first, seeds = number * self._most_rows, count(hash((self._seed, number)) % 2**62)
+
+        quota = round(0.75 * self._chat_share * budget)
+        rows, limit = self._shape(quota, _REPLY_TOKENS)
+        chats: list[Row] = [{"messages": [], "tokens": 0} for _ in range(rows)]
+        self._reply(chats, [chat_prompt(first + row, self._seed) for row in range(rows)], limit, quota, next(seeds))
+        chats = [chat for chat in chats if chat["tokens"]]
+
+        quota = round(0.25 * self._chat_share * budget)
+        ended = sorted((chat for chat in chats if chat["finish_reason"] == "stop"), key=lambda chat: chat["tokens"])
+        ended = ended[: rows // 2]
+        self._reply(ended, [follow_up(first + row, self._seed) for row in range(len(ended))], limit, quota, next(seeds))
+
+        return chats + self._prose(first, budget - sum(chat["tokens"] for chat in chats), next(seeds))
+
+    def _shape(self, quota: int, longest: int) -> tuple[int, int]:
+        """Rows and new tokens a row for one batch, with rows to spare for those that stop early."""
+        limit = min(max(2 * quota // _FEWEST_ROWS, _FEWEST_TOKENS), longest, self._context // 2)
+        return min(math.ceil(1.5 * quota / limit), self._most_rows), limit
+
+    def _reply(self, chats: list[Row], questions: list[str], limit: int, quota: int, seed: int) -> None:
+        """Add a question and its reply to each chat that has room for them."""
+        asked = [
+            (chat, messages := [*chat["messages"], {"role": "user", "content": question}], self._chat.prompt(messages))
+            for chat, question in zip(chats, questions, strict=True)
+        ]
+        asked = [(chat, messages, prompt) for chat, messages, prompt in asked if len(prompt) + limit <= self._context]
+        replies = self._sample([prompt for _, _, prompt in asked], limit, quota, seed)
+        for (chat, messages, prompt), reply in zip(asked, replies, strict=True):
+            if reply:
+                content, ended = self._chat.reply_text(prompt, reply, self._stop)
+                chat["messages"] = [*messages, {"role": "assistant", "content": content}]
+                chat.update(tokens=chat["tokens"] + len(reply), finish_reason="stop" if ended else "length")
+
+    def _prose(self, first: int, quota: int, seed: int) -> list[Row]:
+        rows, limit = self._shape(quota, _PROSE_TOKENS)
+        openings = [prose_opening(first + row, self._seed) for row in range(rows)]
+        before = opening_tokens(self._tokenizer)
+        encoded = (self._tokenizer(opening, add_special_tokens=False).input_ids for opening in openings)
+        prompts = [(before + tokens)[: self._context - limit] for tokens in encoded]
+        return [
+            {
+                "text": self._tokenizer.decode(
+                    prompt + [token for token in more if token not in self._stop], skip_special_tokens=True
+                ),
+                "tokens": len(more),
+                "finish_reason": "stop" if more[-1] in self._stop else "length",
+            }
+            for prompt, more in zip(prompts, self._sample(prompts, limit, quota, seed), strict=True)
+            if more
+        ]
+
+    def _sample(self, prompts: Sequence[list[int]], limit: int, quota: int, seed: int) -> list[list[int]]:
+        """Up to `limit` tokens after each prompt, and `quota` in all."""
+        written: list[list[int]] = [[] for _ in prompts]
+        tokens = stream(self._teacher, prompts, limit, temperature=_TEMPERATURE, seed=seed, stop=self._stop)
+        for _, (row, token) in zip(range(quota), tokens, strict=False):
+            written[row].append(token)
+            self._shown.advance()
+        return written
+
+
+def _most_rows(teacher: RegraftForCausalLM) -> int:
+    """As many as gain speed on this kind of device, if their caches fit."""
+    if teacher.device.type == "cuda":
+        useful, room = 512, torch.cuda.get_device_properties(teacher.device).total_memory // 5
+    else:
+        useful, room = 64, 2 << 30
+    each = teacher.architecture.cache_bytes(_PROSE_TOKENS + _FEWEST_TOKENS, teacher.dtype.itemsize)
+    return max(min(useful, room // each), 1)

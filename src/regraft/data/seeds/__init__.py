@@ -1,0 +1,1 @@
+"""Prompts and sentences that ship with the package, so that nothing needs a data file."""
