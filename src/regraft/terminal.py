@@ -7,6 +7,7 @@ import sys
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
+from contextvars import ContextVar
 from datetime import timedelta
 
 from rich.console import Console
@@ -18,6 +19,7 @@ _CONTROLS = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]"
 _SECONDS_BETWEEN_LOG_LINES = 20
 
 _console = Console(stderr=True, markup=False, highlight=False, emoji=False, soft_wrap=True)
+_hushed = ContextVar("hushed", default=False)
 
 
 def printable(text: str) -> str:
@@ -30,13 +32,24 @@ def is_first_rank() -> bool:
 
 
 def say(message: str) -> None:
-    if is_first_rank():
+    if is_first_rank() and not _hushed.get():
         _console.print(printable(message))
 
 
 @functools.cache
 def say_once(message: str) -> None:
-    say(message)
+    if is_first_rank():
+        _console.print(printable(message))
+
+
+@contextmanager
+def hushed() -> Iterator[None]:
+    """Silence a job that is one small step of another, which shows progress of its own. `say_once` is still heard."""
+    token = _hushed.set(True)
+    try:
+        yield
+    finally:
+        _hushed.reset(token)
 
 
 class Progress:
@@ -79,7 +92,7 @@ def progress(label: str, total: int, unit: str, done: int = 0) -> Iterator[Progr
         TextColumn("{task.fields[status]}", markup=False),
         TimeRemainingColumn(),
     )
-    live = sys.stderr.isatty() and is_first_rank()
+    live = sys.stderr.isatty() and is_first_rank() and not _hushed.get()
     with Bars(*columns, console=_console, transient=True, redirect_stdout=False, disable=not live) as bars:
         shown = Progress(printable(label), total, unit, done, bars)
         yield shown

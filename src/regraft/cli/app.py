@@ -4,6 +4,10 @@ import sys
 
 import typer
 
+from regraft.cli.convert import convert
+from regraft.cli.distill import distill
+from regraft.cli.generate import generate
+from regraft.cli.inspect import inspect
 from regraft.errors import UserError
 
 app = typer.Typer(
@@ -14,11 +18,8 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-
-
-@app.callback()
-def _commands() -> None:
-    pass
+for command in (convert, inspect, distill, generate):
+    app.command()(command)
 
 
 def main() -> None:

@@ -1,0 +1,76 @@
+"""Softmax attention, causal, with an optional window and sinks.
+
+Queries are [B, H, T, d]; keys and values are [B, G, S, d], and each of the G groups serves H / G consecutive heads.
+The token at index t sees the one at s ≤ t when s > t − window, or when s is one of the first `sinks`.
+"""
+
+import torch
+from torch import Tensor
+from torch.nn.functional import scaled_dot_product_attention
+
+_QUERIES_AT_ONCE = 128
+
+
+def sees(queries: Tensor, keys: Tensor, window: int | None, sinks: int) -> Tensor:
+    """[..., T, S] from the indices of the queries [..., T] and of the keys [..., S]. A negative key is absent."""
+    t, s = queries[..., :, None], keys[..., None, :]
+    visible = (s >= 0) & (s <= t)
+    return visible if window is None else visible & ((s > t - window) | (s < sinks))
+
+
+def attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    *,
+    window: int | None = None,
+    sinks: int = 0,
+    causal: bool = True,
+    starts: Tensor | None = None,
+) -> Tensor:
+    """Whole sequences over themselves. `starts` [B, T] cuts rows into documents that do not see each other."""
+    if starts is not None:
+        rows = []
+        for row, row_starts in enumerate(starts):
+            cuts = [cut for cut in row_starts.nonzero()[:, 0].tolist() if cut]
+            documents = zip(*(x[row : row + 1].tensor_split(cuts, dim=2) for x in (q, k, v)), strict=True)
+            rows.append(torch.cat([attention(*qkv, window=window, sinks=sinks, causal=causal) for qkv in documents], 2))
+        return torch.cat(rows)
+    if window is None or q.shape[2] <= window + sinks:
+        return scaled_dot_product_attention(q, k, v, is_causal=causal, enable_gqa=True)
+    return _windowed(q, k, v, window, sinks)
+
+
+def _windowed(q: Tensor, k: Tensor, v: Tensor, window: int, sinks: int) -> Tensor:
+    """Each block of queries meets only the keys that it can see, so the cost is linear in T."""
+    length, seen_whole = q.shape[2], window + sinks
+    block = max(_QUERIES_AT_ONCE, window // 4)
+    steps = torch.arange(length, device=q.device)
+    outputs = [attention(q[:, :, :seen_whole], k[:, :, :seen_whole], v[:, :, :seen_whole])]
+    for first in range(seen_whole, length, block):
+        last = min(first + block, length)
+        near = torch.cat([steps[:sinks], steps[first - window + 1 : last]])
+        mask = sees(steps[first:last], near, window, sinks)
+        keys, values = k.index_select(2, near), v.index_select(2, near)
+        outputs.append(scaled_dot_product_attention(q[:, :, first:last], keys, values, mask, enable_gqa=True))
+    return torch.cat(outputs, dim=2)
+
+
+def attention_at(
+    q: Tensor, k: Tensor, v: Tensor, queries: Tensor, keys: Tensor, *, window: int | None = None, sinks: int = 0
+) -> Tensor:
+    """Attention between tokens in any order, given the indices of the queries [B, T] and of the keys [B, S]."""
+    blocks = zip(q.split(_QUERIES_AT_ONCE, dim=2), queries.split(_QUERIES_AT_ONCE, dim=1), strict=True)
+    outputs = [
+        scaled_dot_product_attention(block, k, v, sees(at, keys, window, sinks)[:, None], enable_gqa=True)
+        for block, at in blocks
+    ]
+    return torch.cat(outputs, dim=2)
+
+
+def decode_attention(q: Tensor, k: Tensor, v: Tensor, counts: Tensor) -> Tensor:
+    """One query a row, [B, H, 1, d], over the first `counts` [B] of its keys."""
+    batch, _, _, size = q.shape
+    filled = torch.arange(k.shape[2], device=q.device) < counts[:, None, None, None]
+    # A group's heads stand in for a run of queries, so that its keys are read once and in place.
+    return scaled_dot_product_attention(q.reshape(batch, k.shape[1], -1, size), k, v, filled).reshape(q.shape)

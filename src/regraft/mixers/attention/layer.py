@@ -1,0 +1,93 @@
+"""Grouped-query attention with rotary positions, over the whole past or over a window and its sinks."""
+
+import torch
+from torch import Tensor, nn
+
+from regraft.kernels.attention import attention, attention_at, decode_attention
+from regraft.mixers.attention.spec import AttentionSpec
+from regraft.mixers.attention.state import KeyValues
+from regraft.mixers.layer import Mixer
+from regraft.mixers.norms import RMSNorm
+from regraft.mixers.span import Span
+from regraft.mixers.state import MixerState
+
+# Transferred attention starts at its teacher's weights, and a recurrent mixer's rates would shake it off them.
+_SHARE_OF_RATES = 0.1
+
+
+class Attention(Mixer):
+    spec: AttentionSpec
+
+    def __init__(self, spec: AttentionSpec, hidden_size: int) -> None:
+        super().__init__()
+        self.spec = spec
+        queries, keys = spec.heads * spec.head_size, spec.head_groups * spec.head_size
+        self.q_proj = nn.Linear(hidden_size, queries, spec.bias("q"))
+        self.k_proj = nn.Linear(hidden_size, keys, spec.bias("k"))
+        self.v_proj = nn.Linear(hidden_size, keys, spec.bias("v"))
+        self.o_proj = nn.Linear(queries, hidden_size, spec.bias("o"))
+        self.q_norm, self.k_norm = (
+            RMSNorm(spec.head_size, spec.qk_norm.epsilon) if spec.qk_norm else nn.Identity() for _ in range(2)
+        )
+
+    @property
+    def output(self) -> nn.Linear:
+        return self.o_proj
+
+    def new_state(self) -> KeyValues:
+        return KeyValues(self.spec.window_size, self.spec.sink_tokens)
+
+    def features(self, hidden: Tensor, span: Span, state: MixerState | None = None) -> Tensor:
+        heads = (-1, self.spec.head_size)
+        q = self.q_norm(self.q_proj(hidden).unflatten(-1, heads))
+        k = self.k_norm(self.k_proj(hidden).unflatten(-1, heads))
+        v = self.v_proj(hidden).unflatten(-1, heads)
+        cos, sin = self.rotation(span, v.dtype)
+        q, k = _rotate(q.to(v.dtype), cos, sin), _rotate(k.to(v.dtype), cos, sin)
+        assert state is None or isinstance(state, KeyValues)
+        return (
+            self._attend(q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2), span, state)
+            .transpose(1, 2)
+            .flatten(2)
+        )
+
+    def rotation(self, span: Span, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+        """The cosine and the signed sine of each token's angles, [B, T, 1, d]."""
+        rotary, size = self.spec.rotary, self.spec.head_size
+
+        def compute() -> tuple[Tensor, Tensor]:
+            frequencies = torch.tensor(rotary.frequencies(size), dtype=torch.float32, device=span.positions.device)
+            if span.positions.ndim == 2:
+                angles = span.positions[..., None, None] * frequencies
+            else:  # image patches: rows take the even frequencies and columns the odd ones
+                rows, columns = span.positions[..., None, None, :].unbind(-1)
+                angles = torch.cat([rows * frequencies[::2], columns * frequencies[1::2]], dim=-1)
+            cos, sin = angles.cos() * rotary.amplitude, angles.sin() * rotary.amplitude
+            return torch.cat([cos, cos], dim=-1).to(dtype), torch.cat([-sin, sin], dim=-1).to(dtype)
+
+        return span.shared((rotary, size, dtype), compute)
+
+    def _attend(self, q: Tensor, k: Tensor, v: Tensor, span: Span, state: KeyValues | None) -> Tensor:
+        window, sinks = self.spec.window_size, self.spec.sink_tokens
+        if state is None or span.past is None:
+            mixed = attention(q, k, v, window=window, sinks=sinks, causal=self.spec.causal, starts=span.starts)
+        elif q.shape[2] == 1 and span.lengths is None:
+            # The new token takes the slot of the one that has just left the window, so every slot in use is seen.
+            state.write(k, v, span)
+            keys, values = state.read(span.longest_past + 1)
+            return decode_attention(q, keys, values, span.totals.clamp(max=keys.shape[2]))
+        else:
+            keys, values = (torch.cat(pair, dim=2) for pair in zip(state.read(span.longest_past), (k, v), strict=True))
+            indices = torch.cat([state.held_indices(span), span.indices], dim=1)
+            mixed = attention_at(q, keys, values, span.indices, indices, window=window, sinks=sinks)
+        if state is not None:
+            state.write(k, v, span)
+        return mixed
+
+    def _step_size(self, name: str, weight: Tensor) -> float:
+        return _SHARE_OF_RATES * super()._step_size(name, weight)
+
+
+def _rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+    """(x_j, x_{j+d/2}) turns by angle j."""
+    return torch.addcmul(x * cos, x.roll(x.shape[-1] // 2, dims=-1), sin)

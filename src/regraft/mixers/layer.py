@@ -1,0 +1,57 @@
+"""What the model, the trainer and the search ask of a mixer's module."""
+
+import torch
+from torch import Tensor, nn
+
+from regraft.mixers.span import Span
+from regraft.mixers.spec import MixerSpec
+from regraft.mixers.state import MixerState, RecurrentState
+
+# Adam's rates for aligning a mixer with its teacher. A projection's is a share of its weights' spread, so that it
+# suits any model. The other parameters start from constants, whose scale is known.
+PROJECTION_RATE = 0.02
+GATE_RATE = 1e-3
+CHANNEL_RATE = 1e-2
+DECAY_RATE = 8e-2
+
+OPEN_GATE = 1.278  # SiLU is 1 here
+
+
+class Mixer(nn.Module):
+    """Mixes tokens: [B, T, D] → [B, T, D]. Every size comes from the spec, so a split spec gives one rank's share."""
+
+    spec: MixerSpec
+    gated = False
+
+    @property
+    def output(self) -> nn.Linear:
+        """The last projection. Everything after `features` is linear, which is what lets it be solved for."""
+        raise NotImplementedError
+
+    def features(self, hidden: Tensor, span: Span, state: MixerState | None = None) -> Tensor:
+        """The input of `output`. A `state` is read, then brought up to date."""
+        raise NotImplementedError
+
+    def forward(self, hidden: Tensor, span: Span, state: MixerState | None = None) -> Tensor:
+        return self.output(self.features(hidden, span, state))
+
+    def new_state(self) -> MixerState:
+        return RecurrentState()
+
+    def open_gate(self, unit: Tensor) -> None:
+        """Make a gated mixer's output gate pass everything, given `unit` [D] for which hidden · unit ≈ 1."""
+
+    def step_sizes(self) -> dict[str, float]:
+        """Adam's rate for each parameter, when the mixer is aligned with its teacher."""
+        return {name: self._step_size(name, weight) for name, weight in self.named_parameters()}
+
+    def _step_size(self, name: str, weight: Tensor) -> float:
+        if weight.ndim != 2:
+            return CHANNEL_RATE
+        with torch.no_grad():
+            return PROJECTION_RATE * float(weight.float().std())
+
+
+def depthwise_convolution(channels: int, kernel_size: int, bias: bool = False) -> nn.Conv1d:
+    """Holds the weights [C, 1, K] that `convolve` applies."""
+    return nn.Conv1d(channels, channels, kernel_size, groups=channels, bias=bias)

@@ -1,0 +1,30 @@
+"""Normalisation, computed in fp32 whatever the dtype of the weights."""
+
+import torch
+from torch import Tensor, nn
+
+from regraft.kernels import gated_rms_norm
+
+
+class RMSNorm(nn.Module):
+    def __init__(self, size: int, epsilon: float) -> None:
+        super().__init__()
+        self.weight = nn.Parameter(torch.ones(size))
+        self.epsilon = epsilon
+
+    def forward(self, x: Tensor) -> Tensor:
+        wide = x.float()
+        scale = torch.rsqrt(torch.linalg.vector_norm(wide, dim=-1, keepdim=True).square() / x.shape[-1] + self.epsilon)
+        return (wide * scale).to(x.dtype) * self.weight
+
+
+class GatedRMSNorm(nn.Module):
+    """rms(x) ⊙ activation(gate), over each head."""
+
+    def __init__(self, size: int, epsilon: float, activation: str = "silu") -> None:
+        super().__init__()
+        self.weight = nn.Parameter(torch.ones(size))
+        self.epsilon, self.activation = epsilon, activation
+
+    def forward(self, x: Tensor, gate: Tensor) -> Tensor:
+        return gated_rms_norm(x, gate, self.weight, self.epsilon, self.activation)

@@ -1,0 +1,70 @@
+"""Where the tokens of a batch stand: in their document, in their row, and after what is cached."""
+
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any, Self, TypeVar
+
+import torch
+from torch import Tensor
+
+Value = TypeVar("Value")
+
+
+@dataclass(frozen=True, eq=False)
+class Span:
+    """One forward pass's tokens. The model moves pads to the right, so a mixer never meets one before a real token."""
+
+    positions: Tensor
+    """[B, T], for rotation."""
+    lengths: Tensor | None = None
+    """[B] real tokens in each row; None when there is no padding."""
+    starts: Tensor | None = None
+    """[B, T], true where a packed document begins after another; None when each row is one document."""
+    past: Tensor | None = None
+    """[B] real tokens that each row has in the cache; None when nothing is cached."""
+    longest_past: int = 0
+    _shared: dict[Hashable, Any] = field(default_factory=dict, repr=False)
+
+    @classmethod
+    def plain(cls, batch: int, length: int, device: torch.device | str | None = None) -> Self:
+        return cls(torch.arange(length, device=device).expand(batch, length))
+
+    @classmethod
+    def packed(cls, position_ids: Tensor, lengths: Tensor | None = None) -> Self:
+        """A new document starts wherever the position does not rise."""
+        starts = torch.zeros_like(position_ids, dtype=torch.bool)
+        starts[:, 1:] = position_ids[:, 1:] <= position_ids[:, :-1]
+        if lengths is not None:
+            starts &= _is_real(lengths, starts.shape[1])
+        return cls(position_ids, lengths, starts if starts.any() else None)
+
+    @cached_property
+    def real(self) -> Tensor | None:
+        """[B, T], false at pads."""
+        return None if self.lengths is None else _is_real(self.lengths, self.positions.shape[1])
+
+    @cached_property
+    def indices(self) -> Tensor:
+        """[B, T] real tokens before each one in its row, the cached ones included."""
+        steps = torch.arange(self.positions.shape[1], device=self.positions.device).expand_as(self.positions)
+        return steps if self.past is None else steps + self.past[:, None]
+
+    @cached_property
+    def totals(self) -> Tensor:
+        """[B] real tokens in each row once this pass is done."""
+        return self.indices[:, -1] + 1 if self.lengths is None else self.indices[:, 0] + self.lengths
+
+    def zero_pads(self, x: Tensor) -> Tensor:
+        """`x` [B, T, ...] with zeros at the pads."""
+        return x if self.real is None else x * self.real.view(*x.shape[:2], *[1] * (x.ndim - 2))
+
+    def shared(self, key: Hashable, compute: Callable[[], Value]) -> Value:
+        """Work out once what many layers need, such as the angles of rotation."""
+        if key not in self._shared:
+            self._shared[key] = compute()
+        return self._shared[key]
+
+
+def _is_real(lengths: Tensor, width: int) -> Tensor:
+    return torch.arange(width, device=lengths.device) < lengths[:, None]

@@ -1,0 +1,55 @@
+"""What a mixer remembers between forward passes."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from regraft.kernels import causal_conv
+from regraft.mixers.span import Span
+
+
+@dataclass
+class MixerState:
+    """A subclass's tensors have the batch first, and are None until the first pass."""
+
+    def tensors(self) -> dict[str, Tensor]:
+        return {name: value for name, value in vars(self).items() if isinstance(value, Tensor)}
+
+    @property
+    def nbytes(self) -> int:
+        return sum(tensor.untyped_storage().nbytes() for tensor in self.tensors().values())
+
+    def select(self, rows: Tensor) -> None:
+        """Keep these rows of the batch, in this order, repeats included."""
+        for name, tensor in self.tensors().items():
+            setattr(self, name, tensor.index_select(0, rows.to(tensor.device)))
+
+
+@dataclass
+class RecurrentState(MixerState):
+    """The state of a recurrence that is fed by a short convolution."""
+
+    history: Tensor | None = None
+    """[B, K − 1, C], the convolution's last inputs."""
+    memory: Tensor | None = None
+    """The recurrence's own state, in fp32."""
+
+
+def convolve(x: Tensor, weight: Tensor, bias: Tensor | None, span: Span, state: RecurrentState | None) -> Tensor:
+    """SiLU of the causal convolution of `x` [B, T, C] by `weight` [C, 1, K], carried on from `state`."""
+    history = None if state is None else state.history
+    mixed = causal_conv(x, weight[:, 0], bias, history=history, starts=span.starts)
+    if state is not None:
+        state.history = _last_inputs(history, x.detach(), span.lengths, kept=weight.shape[-1] - 1)
+    return mixed
+
+
+def _last_inputs(history: Tensor | None, x: Tensor, lengths: Tensor | None, kept: int) -> Tensor:
+    batch, length, channels = x.shape
+    if history is None:
+        history = x.new_zeros(batch, kept, channels)
+    if lengths is None:
+        return torch.cat([history[:, length:], x[:, max(length - kept, 0) :]], dim=1)
+    steps = lengths[:, None] + torch.arange(kept, device=x.device)
+    return torch.cat([history, x], dim=1).take_along_dim(steps[..., None], dim=1)

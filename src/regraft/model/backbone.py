@@ -1,0 +1,92 @@
+"""From tokens to the last hidden state."""
+
+from typing import cast
+
+import torch
+from torch import Tensor, nn
+from transformers.modeling_outputs import BaseModelOutputWithPast
+
+from regraft.errors import UserError
+from regraft.mixers.span import Span
+from regraft.mixers.stochastic.layer import Stochastic
+from regraft.model.blocks import Block, BlockSequence, build_norm
+from regraft.model.cache import HybridCache
+from regraft.model.padding import Padding
+from regraft.model.vision import VisionEncoder
+from regraft.surgery.architecture import Architecture
+
+
+class Backbone(nn.Module):
+    def __init__(self, architecture: Architecture) -> None:
+        super().__init__()
+        size, vision = architecture.hidden_size, architecture.vision_encoder
+        self.embed_tokens = nn.Embedding(architecture.vocab_size, size)
+        self.vision_encoder = None if vision is None else VisionEncoder(vision, size)
+        self.decoder = BlockSequence(architecture.decoder.layers, size)
+        self.norm = build_norm(architecture.head.normalization, size)
+        self.image_token = architecture.image_token_index
+
+    @property
+    def blocks(self) -> list[Block]:
+        return cast(list[Block], list(self.decoder.blocks))
+
+    @property
+    def placement(self) -> tuple[str | None, ...]:
+        """The mixer that is active in each layer; None where a layer has only one."""
+        return tuple(block.mixer.active if isinstance(block.mixer, Stochastic) else None for block in self.blocks)
+
+    def forward(
+        self,
+        input_ids: Tensor | None = None,
+        attention_mask: Tensor | None = None,
+        position_ids: Tensor | None = None,
+        cache: HybridCache | None = None,
+        inputs_embeds: Tensor | None = None,
+        use_cache: bool = False,
+        pixel_values: Tensor | None = None,
+        image_sizes: Tensor | None = None,
+        output_hidden_states: bool = False,
+    ) -> BaseModelOutputWithPast:
+        hidden = self._embed(input_ids, inputs_embeds, pixel_values, image_sizes)
+        batch, width, _ = hidden.shape
+        padding = Padding.of(attention_mask, batch, width)
+        if position_ids is None:
+            past = 0 if cache is None or cache.lengths is None else cache.lengths[:, None]
+            span = Span(torch.arange(width, device=hidden.device).expand(batch, width) + past, padding.lengths)
+        else:
+            span = Span.packed(padding.to_right(position_ids.expand(batch, width)), padding.lengths)
+
+        blocks = self.blocks
+        if cache is None and use_cache and span.starts is None:
+            cache = HybridCache()
+        if cache is not None:
+            span = cache.open([block.mixer for block in blocks], self.placement, span)
+        hidden, inputs = padding.to_right(hidden), []
+        for layer, block in enumerate(blocks):
+            if output_hidden_states:
+                inputs.append(padding.restore(hidden))
+            hidden = block(hidden, span, None if cache is None else cache.states[layer])
+        if cache is not None:
+            cache.close(span)
+
+        hidden = self.norm(padding.restore(hidden))
+        return BaseModelOutputWithPast(hidden, cache, (*inputs, hidden) if output_hidden_states else None)
+
+    def _embed(
+        self, input_ids: Tensor | None, embeds: Tensor | None, pixel_values: Tensor | None, image_sizes: Tensor | None
+    ) -> Tensor:
+        if (input_ids is None) == (embeds is None):
+            raise UserError("Pass either input_ids or inputs_embeds.")
+        given = cast(Tensor, input_ids if embeds is None else embeds)
+        if given.numel() == 0:
+            raise UserError("The input is empty: the model needs at least one token.")
+        hidden = self.embed_tokens(given) if embeds is None else given
+        if pixel_values is None:
+            return hidden
+        if self.vision_encoder is None or input_ids is None:
+            raise UserError("pixel_values need a model with a vision encoder, and input_ids that mark their place.")
+        patches = self.vision_encoder(pixel_values, image_sizes)
+        places = input_ids == self.image_token
+        if (marked := int(places.sum())) != len(patches):
+            raise UserError(f"The images make {len(patches)} patches, but the input has {marked} image tokens.")
+        return hidden.masked_scatter(places[..., None], patches.to(hidden.dtype))

@@ -1,0 +1,49 @@
+"""The residual block that the decoder and the vision encoder are both made of."""
+
+from collections.abc import Sequence
+
+from torch import Tensor, nn
+from transformers.activations import ACT2FN
+
+from regraft.mixers.layer import Mixer
+from regraft.mixers.norms import RMSNorm
+from regraft.mixers.span import Span
+from regraft.mixers.state import MixerState
+from regraft.surgery import blocks as specs
+
+
+def build_norm(spec: specs.Normalization, size: int) -> nn.Module:
+    return RMSNorm(size, spec.epsilon) if spec.type == "rms_norm" else nn.LayerNorm(size, spec.epsilon)
+
+
+class Mlp(nn.Module):
+    def __init__(self, spec: specs.Mlp, size: int) -> None:
+        super().__init__()
+        self.gate_proj = nn.Linear(size, spec.intermediate_size, spec.bias("layer_1")) if spec.gated else None
+        self.up_proj = nn.Linear(size, spec.intermediate_size, spec.bias("layer_1"))
+        self.down_proj = nn.Linear(spec.intermediate_size, size, spec.bias("layer_2"))
+        self.activation = ACT2FN[spec.activation]
+
+    def forward(self, hidden: Tensor) -> Tensor:
+        if self.gate_proj is None:
+            return self.down_proj(self.activation(self.up_proj(hidden)))
+        return self.down_proj(self.activation(self.gate_proj(hidden)) * self.up_proj(hidden))
+
+
+class Block(nn.Module):
+    def __init__(self, spec: specs.Block, size: int) -> None:
+        super().__init__()
+        self.input_layernorm = build_norm(spec.normalization, size)
+        self.mixer: Mixer = spec.mixer.layer_class()(spec.mixer, size)
+        self.post_attention_layernorm = build_norm(spec.normalization, size)
+        self.mlp = Mlp(spec.mlp, size)
+
+    def forward(self, hidden: Tensor, span: Span, state: MixerState | None = None) -> Tensor:
+        hidden = hidden + self.mixer(self.input_layernorm(hidden), span, state)
+        return hidden + self.mlp(self.post_attention_layernorm(hidden))
+
+
+class BlockSequence(nn.Module):
+    def __init__(self, layers: Sequence[specs.Block], size: int) -> None:
+        super().__init__()
+        self.blocks = nn.ModuleList(Block(layer, size) for layer in layers)

@@ -1,0 +1,90 @@
+"""One state for each layer, behind the interface that transformers' `generate` expects of a cache."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+from transformers import Cache
+
+from regraft.errors import UserError
+from regraft.mixers.layer import Mixer
+from regraft.mixers.span import Span
+from regraft.mixers.state import MixerState
+
+CANNOT_FORGET = "A hybrid's cache cannot forget tokens, which assisted and prompt-lookup decoding need."
+
+
+class HybridCache(Cache):
+    """Holds real tokens only: pads take no room and leave no trace. It takes its shape from its first pass."""
+
+    def __init__(self) -> None:
+        super().__init__(layers=[])
+        self.reset()
+
+    def reset(self) -> None:
+        self.states: list[MixerState] = []
+        self.placement: tuple[str | None, ...] = ()
+        self.lengths: Tensor | None = None
+        """[B] real tokens in each row."""
+        self.longest = 0
+        self.columns = 0
+        """Tokens fed to each row, pads included: how transformers counts."""
+
+    @property
+    def nbytes(self) -> int:
+        return sum(state.nbytes for state in self.states)
+
+    def open(self, mixers: Sequence[Mixer], placement: tuple[str | None, ...], span: Span) -> Span:
+        """Begin a pass. Returns its span, placed after what is cached."""
+        if span.starts is not None:
+            raise UserError("Packed documents cannot be cached. Give each its own row, or pass no cache.")
+        if self.lengths is None:
+            self.states, self.placement = [mixer.new_state() for mixer in mixers], placement
+        elif placement != self.placement:
+            raise UserError("This cache was filled under another placement of mixers. Start a new one.")
+        elif len(self.lengths) != len(span.positions):
+            raise UserError(f"This cache holds {len(self.lengths)} rows, but the input has {len(span.positions)}.")
+        return replace(span, past=self.lengths, longest_past=self.longest)
+
+    def close(self, span: Span) -> None:
+        width = span.positions.shape[1]
+        self.lengths = span.totals
+        self.longest = self.longest + width if span.lengths is None else int(self.lengths.max())
+        self.columns += width
+
+    def __len__(self) -> int:
+        return len(self.states)
+
+    def get_seq_length(self, layer_idx: int = 0) -> int:
+        return self.columns
+
+    def get_max_length(self, layer_idx: int | None = None) -> int:
+        return -1
+
+    @property
+    def batch_size(self) -> int:
+        return -1 if self.lengths is None else len(self.lengths)
+
+    def batch_select_indices(self, indices: Tensor) -> None:
+        if self.lengths is not None:
+            self.lengths = self.lengths[indices.to(self.lengths.device)]
+            for state in self.states:
+                state.select(indices)
+
+    def reorder_cache(self, beam_idx: Tensor) -> None:
+        self.batch_select_indices(beam_idx)
+
+    def batch_repeat_interleave(self, repeats: int) -> None:
+        self.batch_select_indices(torch.arange(max(self.batch_size, 0)).repeat_interleave(repeats))
+
+    @property
+    def is_croppable(self) -> bool:
+        return False
+
+    def crop(self, tokens_to_remove: int) -> None:
+        if tokens_to_remove:
+            raise UserError(CANNOT_FORGET)
+
+    def activate_past_recording(self, **kwargs: object) -> None:
+        self.crop(-1)

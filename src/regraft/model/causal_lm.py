@@ -1,0 +1,123 @@
+"""The one transformers class: every source, hybrid and supernet runs in it, to train as well as to generate."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers import GenerationMixin, PreTrainedModel
+from transformers.modeling_outputs import CausalLMOutputWithPast
+from transformers.utils import can_return_tuple
+
+from regraft.checkpoint.side_files import write_shim
+from regraft.errors import UserError
+from regraft.mixers.stochastic.layer import Stochastic
+from regraft.model.backbone import Backbone
+from regraft.model.blocks import Block
+from regraft.model.cache import CANNOT_FORGET, HybridCache
+from regraft.model.config import RegraftConfig
+
+# Decays compound over thousands of tokens, and bf16 keeps under three digits of them.
+FP32_PARAMETERS = ("A_log", "dt_bias")
+
+
+class RegraftForCausalLM(PreTrainedModel, GenerationMixin):
+    """`placement` picks a supernet's mixers, as `set_placement` does; `from_pretrained` passes it on."""
+
+    config_class = RegraftConfig
+    base_model_prefix = "model"
+    _no_split_modules = ("Block",)
+    _skip_keys_device_placement = ("cache", "state")
+    _tied_weights_keys = {"lm_head.weight": "model.embed_tokens.weight"}  # noqa: RUF012
+    _keep_in_fp32_modules_strict = FP32_PARAMETERS
+    _supports_sdpa = True
+
+    def __init__(self, config: RegraftConfig, placement: str | Sequence[str] | None = None) -> None:
+        super().__init__(config)
+        self.architecture = config.architecture
+        self.model = Backbone(self.architecture)
+        self.lm_head = nn.Linear(self.architecture.hidden_size, self.architecture.vocab_size, bias=False)
+        self.set_placement(placement)
+        self.post_init()
+
+    @property
+    def blocks(self) -> list[Block]:
+        return self.model.blocks
+
+    def set_placement(self, placement: str | Sequence[str] | None) -> None:
+        """Choose a supernet's mixers: a placement's name, one mixer's name for every layer, or a name for each layer.
+
+        With None, evaluation runs the main mixers and training draws new ones for each pass.
+        """
+        self._placement = None if placement is None else self.architecture.placement(placement)
+        self._activate(sample=False)
+
+    def train(self, mode: bool = True) -> "RegraftForCausalLM":
+        self._activate(sample=False)
+        return super().train(mode)
+
+    @can_return_tuple
+    def forward(
+        self,
+        input_ids: Tensor | None = None,
+        attention_mask: Tensor | None = None,
+        position_ids: Tensor | None = None,
+        cache: HybridCache | None = None,
+        inputs_embeds: Tensor | None = None,
+        labels: Tensor | None = None,
+        use_cache: bool | None = None,
+        logits_to_keep: int | Tensor = 0,
+        pixel_values: Tensor | None = None,
+        image_sizes: Tensor | None = None,
+        output_hidden_states: bool | None = None,
+        past_key_values: HybridCache | None = None,
+        **loss_options: Any,
+    ) -> CausalLMOutputWithPast:
+        """As in transformers. Pads may stand anywhere, and a document starts wherever `position_ids` do not rise."""
+        cache = past_key_values if cache is None else cache
+        if cache is not None and not isinstance(cache, HybridCache):
+            raise UserError(f"This model keeps its state in a regraft.model.HybridCache, not a {type(cache).__name__}.")
+        if self.training and cache is None:
+            self._activate(sample=True)
+        outputs = self.model(
+            input_ids,
+            attention_mask,
+            position_ids,
+            cache,
+            inputs_embeds,
+            use_cache=not self.training if use_cache is None else use_cache,
+            pixel_values=pixel_values,
+            image_sizes=image_sizes,
+            output_hidden_states=bool(output_hidden_states),
+        )
+        kept = slice(-logits_to_keep, None) if isinstance(logits_to_keep, int) else logits_to_keep
+        logits = self.lm_head(outputs.last_hidden_state[:, kept])
+        loss = None if labels is None else self.loss_function(logits, labels, logits.shape[-1], **loss_options)
+        return CausalLMOutputWithPast(loss, logits, outputs.cache, outputs.hidden_states)
+
+    def save_pretrained(self, save_directory: str | Path, *args: Any, **kwargs: Any) -> None:
+        super().save_pretrained(save_directory, *args, **kwargs)
+        write_shim(Path(save_directory))
+
+    @classmethod
+    def register_for_auto_class(cls, auto_class: object = None) -> None:
+        """Does nothing: a registered class has its source copied into every checkpoint that is saved."""
+
+    @classmethod
+    def _supports_default_dynamic_cache(cls) -> bool:
+        return False  # so `generate` leaves the cache to `forward`
+
+    def _assisted_decoding(self, *args: Any, **kwargs: Any) -> None:
+        raise UserError(CANNOT_FORGET)
+
+    def _activate(self, sample: bool) -> None:
+        drawn = sample and self._placement is None
+        for layer, block in enumerate(self.blocks):
+            if isinstance(block.mixer, Stochastic):
+                spec = block.mixer.spec
+                if drawn:
+                    odds = spec.probabilities
+                    block.mixer.active = list(odds)[int(torch.multinomial(torch.tensor(list(odds.values())), 1))]
+                else:
+                    block.mixer.active = spec.main_mixer_name if self._placement is None else self._placement[layer]

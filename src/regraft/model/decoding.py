@@ -1,0 +1,75 @@
+"""The decode loop behind `regraft generate`, teacher generations, evaluation and on-policy training."""
+
+from collections.abc import Collection, Iterator, Sequence
+
+import torch
+from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
+
+from regraft.errors import UserError
+from regraft.model.cache import HybridCache
+from regraft.model.causal_lm import RegraftForCausalLM
+
+
+def stop_tokens(model: RegraftForCausalLM) -> set[int]:
+    ids = model.generation_config.eos_token_id
+    return set() if ids is None else {ids} if isinstance(ids, int) else set(ids)
+
+
+def complete(
+    model: RegraftForCausalLM,
+    prompts: Sequence[Sequence[int]],
+    max_new_tokens: int,
+    *,
+    temperature: float = 0.0,
+    seed: int = 0,
+    stop: Collection[int] | None = None,
+) -> list[list[int]]:
+    """Each prompt's reply, which ends with its stop token if it reached one."""
+    replies: list[list[int]] = [[] for _ in prompts]
+    for row, token in stream(model, prompts, max_new_tokens, temperature=temperature, seed=seed, stop=stop):
+        replies[row].append(token)
+    return replies
+
+
+@torch.no_grad()
+def stream(
+    model: RegraftForCausalLM,
+    prompts: Sequence[Sequence[int]],
+    max_new_tokens: int,
+    *,
+    temperature: float = 0.0,
+    seed: int = 0,
+    stop: Collection[int] | None = None,
+) -> Iterator[tuple[int, int]]:
+    """(index of the prompt, token) as each is made. A finished reply leaves the batch."""
+    if not all(len(prompt) for prompt in prompts):
+        raise UserError("A prompt is empty: the model needs at least one token.")
+    if not prompts:
+        return
+    stop = stop_tokens(model) if stop is None else stop
+    device, cache, rows = model.device, HybridCache(), list(range(len(prompts)))
+    generator = torch.Generator(device).manual_seed(seed)
+    lengths = torch.tensor([len(prompt) for prompt in prompts], device=device)
+    ids = pad_sequence([torch.tensor(prompt) for prompt in prompts], batch_first=True, padding_side="left").to(device)
+    mask: Tensor | None = torch.arange(ids.shape[1], 0, -1, device=device) <= lengths[:, None]
+    for _ in range(max_new_tokens):
+        logits = model(ids, attention_mask=mask, cache=cache, logits_to_keep=1).logits[:, 0]
+        tokens = _choose(logits, temperature, generator).tolist()
+        yield from zip(rows, tokens, strict=True)
+        going = [index for index, token in enumerate(tokens) if token not in stop]
+        if not going:
+            return
+        if len(going) < len(rows):
+            cache.batch_select_indices(torch.tensor(going))
+            rows = [rows[index] for index in going]
+        ids, mask = torch.tensor([[tokens[index]] for index in going], device=device), None
+
+
+def _choose(logits: Tensor, temperature: float, generator: torch.Generator) -> Tensor:
+    if temperature == 0:
+        return logits.argmax(dim=-1)
+    # One uniform draw a row against the cumulative odds; `multinomial` draws one for every word of the vocabulary.
+    cumulative = (logits.float() / temperature).softmax(dim=-1).cumsum(dim=-1)
+    draws = torch.rand(len(logits), 1, generator=generator, device=logits.device) * cumulative[:, -1:]
+    return torch.searchsorted(cumulative, draws)[:, 0]

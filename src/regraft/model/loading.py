@@ -1,0 +1,96 @@
+"""Between blueprints on disk and models in memory."""
+
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+import ml_dtypes
+import numpy as np
+import torch
+from torch import Tensor
+from transformers import AutoTokenizer, GenerationConfig, PreTrainedTokenizerBase
+
+from regraft.checkpoint.side_files import copy_side_files, write_shim
+from regraft.checkpoint.writer import write_json, write_tensors
+from regraft.errors import UserError
+from regraft.model.causal_lm import FP32_PARAMETERS, RegraftForCausalLM
+from regraft.model.config import RegraftConfig
+from regraft.model.device import compute_dtype, default_device
+from regraft.surgery.blueprint import Blueprint, open_model
+
+Source = str | Path | Blueprint
+
+
+def as_blueprint(source: Source) -> Blueprint:
+    return source if isinstance(source, Blueprint) else open_model(source)
+
+
+def load_model(
+    source: Source,
+    *,
+    dtype: torch.dtype | None = None,
+    device: torch.device | str | None = None,
+    placement: str | Sequence[str] | None = None,
+) -> RegraftForCausalLM:
+    """Any model that regraft can convert, ready to run. Teachers too, so that both sides run the same layers."""
+    blueprint = as_blueprint(source)
+    device = default_device() if device is None else device
+    dtype = dtype or compute_dtype(device)
+    model = empty_model(blueprint, placement)
+    weights = {name: read_tensor(blueprint, name).to(device, dtype_of(name, dtype)) for name in blueprint.names}
+    model.load_state_dict(weights, strict=False, assign=True)  # a tied head is absent
+    model.tie_weights()
+    model.config.dtype = dtype
+    return model
+
+
+def empty_model(blueprint: Blueprint, placement: str | Sequence[str] | None = None) -> RegraftForCausalLM:
+    """The blueprint's model with its stop tokens, on the meta device."""
+    with torch.device("meta"):
+        model = RegraftForCausalLM(RegraftConfig.from_architecture(blueprint.architecture), placement)
+    if (blueprint.folder / "generation_config.json").is_file():
+        model.generation_config = GenerationConfig.from_pretrained(blueprint.folder)
+    return model.eval()
+
+
+def load_tokenizer(source: Source) -> PreTrainedTokenizerBase:
+    folder = as_blueprint(source).folder
+    if not any(
+        (folder / name).is_file() for name in ("tokenizer.json", "tokenizer.model", "vocab.json", "tekken.json")
+    ):
+        raise UserError(f"{folder} has no tokenizer. Copy the original model's tokenizer files into it.")
+    return AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+
+
+def dtype_of(name: str, dtype: torch.dtype) -> torch.dtype:
+    """The dtype that this parameter has in a model of `dtype`."""
+    return torch.promote_types(dtype, torch.float32) if name.endswith(FP32_PARAMETERS) else dtype
+
+
+def read_tensor(blueprint: Blueprint, name: str) -> Tensor:
+    array = np.require(blueprint.read(name), requirements=["C", "W", "O"])
+    if array.dtype == ml_dtypes.bfloat16:
+        return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16)
+    return torch.from_numpy(array)
+
+
+def write_model(
+    folder: Path, blueprint: Blueprint, read: Callable[[str], Tensor], dtype: torch.dtype | None = None
+) -> None:
+    """Fill `folder` with the blueprint's checkpoint, but with the weights that `read` gives, one at a time."""
+    stored = dtype or getattr(torch, blueprint.dtype)
+    shapes = blueprint.architecture.shapes()
+
+    def read_array(name: str) -> np.ndarray:
+        tensor = read(name).detach().to("cpu", dtype_of(name, stored)).contiguous()
+        if tensor.dtype == torch.bfloat16:
+            return tensor.view(torch.int16).numpy().view(ml_dtypes.bfloat16)
+        return tensor.numpy()
+
+    write_tensors(folder, {name: (shapes[name], _name(dtype_of(name, stored))) for name in blueprint.names}, read_array)
+    write_json(folder / "config.json", blueprint.architecture.to_config() | {"dtype": _name(stored)})
+    copy_side_files(blueprint.folder, folder)
+    write_shim(folder)
+
+
+def _name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")

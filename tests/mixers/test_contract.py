@@ -1,0 +1,139 @@
+"""What every mixer owes its users. Registering a mixer brings it here, through its spec's examples."""
+
+from copy import deepcopy
+from itertools import pairwise
+
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from regraft.surgery.blueprint import open_model
+from regraft.surgery.placement import per_layer
+from transformers import AutoModelForCausalLM
+
+from regraft.mixers.registry import MIXERS
+from regraft.mixers.span import Span
+from regraft.model import HybridCache
+from regraft.model.decoding import complete
+from regraft.model.loading import load_model
+
+EXAMPLES = {name: example for spec in MIXERS.values() for name, example in spec.examples.items()}
+
+
+@pytest.fixture(scope="module", params=EXAMPLES)
+def model(request, tiny_llama):
+    """Two layers of the mixer, with every weight disturbed so that none is at a value that hides a fault."""
+    blueprint = open_model(tiny_llama).apply({"decoder": {"num_blocks": 2}})
+    model = load_model(blueprint.apply(per_layer([EXAMPLES[request.param]] * 2)), dtype=torch.float32)
+    torch.manual_seed(0)
+    for weight in model.requires_grad_(False).parameters():
+        weight += 0.1 * torch.randn_like(weight)
+    return model
+
+
+def tokens(*shape, seed=0):
+    return torch.randint(3, 259, shape, generator=torch.Generator().manual_seed(seed))
+
+
+def assert_same(actual, expected):
+    torch.testing.assert_close(actual, expected, atol=2e-4, rtol=1e-4)
+
+
+def test_shapes_are_the_declared_ones(model):
+    mixer = model.blocks[0].mixer
+    assert {name: tuple(weight.shape) for name, weight in mixer.named_parameters()} == mixer.spec.shapes(32)
+
+
+def test_a_token_moves_the_next_one_and_none_before_it(model):
+    ids = tokens(1, 12)
+    edited = ids.clone()
+    edited[0, 7] = 0
+    before, after = model(ids).logits, model(edited).logits
+    assert_same(after[:, :7], before[:, :7])
+    assert (after[:, 8] - before[:, 8]).abs().max() > 1e-2
+
+
+@pytest.mark.parametrize("pieces", [[5, 4, 3], [1, 11], [1] * 12, [11, 1]])
+def test_any_split_through_the_cache_is_one_pass(model, pieces):
+    ids, cache = tokens(2, 12), HybridCache()
+    logits = [model(piece, cache=cache).logits for piece in ids.split(pieces, dim=1)]
+    assert_same(torch.cat(logits, dim=1), model(ids, use_cache=False).logits)
+
+
+@pytest.mark.parametrize("batch", [1, 2])
+def test_left_pads_change_nothing(model, batch):
+    ids = tokens(batch, 8)
+    mask = (torch.arange(8) >= 3).expand(batch, -1)
+    assert_same(model(ids, attention_mask=mask).logits[:, 3:], model(ids[:, 3:]).logits)
+
+
+@pytest.mark.parametrize("pad", [0, 77])
+def test_pads_between_tokens_leave_no_trace_in_the_state(model, pad):
+    ids, mask = tokens(1, 6), torch.tensor([[1, 1, 0, 0, 1, 1]]).bool()
+    padded, plain = model(ids.masked_fill(~mask, pad), attention_mask=mask), model(ids[mask][None])
+    assert_same(padded.logits[mask], plain.logits[0])
+    for state, expected in zip(padded.cache.states, plain.cache.states, strict=True):
+        assert_same(state.tensors(), expected.tensors())
+
+
+@settings(max_examples=12)
+@given(mask=st.lists(st.lists(st.booleans(), min_size=20, max_size=20), min_size=1, max_size=3), data=st.data())
+def test_any_padding_with_any_split(model, mask, data):
+    mask, cache = torch.tensor(mask), HybridCache()
+    ids = tokens(*mask.shape)
+    cuts = [0, *sorted(data.draw(st.sets(st.integers(1, 19), max_size=5))), 20]
+    pieces = [model(ids[:, a:b], attention_mask=mask[:, :b], cache=cache).logits for a, b in pairwise(cuts)]
+    for row, real, logits in zip(ids, mask, torch.cat(pieces, dim=1), strict=True):
+        assert logits.isfinite().all()
+        if real.any():
+            assert_same(logits[real], model(row[real][None]).logits[0])
+
+
+@pytest.mark.parametrize("lengths", [(3, 5), (1, 14, 2, 9)])
+def test_packed_documents_do_not_see_each_other(model, lengths):
+    ids = tokens(1, sum(lengths))
+    positions = torch.cat([torch.arange(length) for length in lengths])[None]
+    packed = model(ids, attention_mask=torch.ones_like(ids), position_ids=positions).logits
+    assert_same(packed, torch.cat([model(document).logits for document in ids.split(lengths, dim=1)], dim=1))
+
+
+def test_generation_from_left_padded_prompts_is_uncached_generation(model):
+    ids = tokens(2, 7)
+    mask = torch.arange(7) >= torch.tensor([[4], [0]])
+    greedy = {"max_new_tokens": 8, "eos_token_id": None}
+    prompts = [row[real].tolist() for row, real in zip(ids, mask, strict=True)]
+    alone = [model.generate(torch.tensor([prompt]), use_cache=False, **greedy)[0, -8:].tolist() for prompt in prompts]
+    assert model.generate(ids, attention_mask=mask, **greedy)[:, 7:].tolist() == alone
+    assert complete(model, prompts, 8, stop=()) == alone
+
+
+def test_beam_search_reorders_the_cache(model):
+    beams = {"max_new_tokens": 5, "num_beams": 3}
+    assert model.generate(tokens(2, 6), **beams).equal(model.generate(tokens(2, 6), use_cache=False, **beams))
+
+
+def test_the_cache_holds_the_declared_bytes(model):
+    cache = model(tokens(3, 200)).cache
+    assert cache.nbytes == 3 * model.architecture.cache_bytes(200, 4)
+    model(tokens(3, 100), cache=cache)
+    assert (cache.nbytes == 3 * model.architecture.cache_bytes(200, 4)) == model.blocks[0].mixer.spec.bounded
+
+
+def test_every_weight_in_use_gets_a_gradient(model):
+    mixer = deepcopy(model.blocks[0].mixer).requires_grad_(True)
+    mixer = getattr(mixer, "chosen", mixer)
+    mixer(torch.randn(2, 9, 32), Span.plain(2, 9)).square().sum().backward()
+    for name, weight in mixer.named_parameters():
+        assert weight.grad.isfinite().all() and weight.grad.any(), name
+    assert all(rate > 0 for rate in mixer.step_sizes().values())
+
+
+def test_bf16_stays_close_and_keeps_recurrent_state_in_fp32(model, tmp_path):
+    model.save_pretrained(tmp_path)
+    ids = tokens(2, 16)
+    assert AutoModelForCausalLM.from_pretrained(tmp_path)(ids).logits.equal(model(ids).logits)
+    narrow = AutoModelForCausalLM.from_pretrained(tmp_path, dtype=torch.bfloat16)
+    first = narrow(ids[:, :-1])
+    logits = torch.cat([first.logits, narrow(ids[:, -1:], cache=first.cache).logits], dim=1)
+    assert (logits - model(ids).logits).abs().mean() < 0.05 * logits.std()
+    assert all(state.memory.dtype == torch.float32 for state in first.cache.states if hasattr(state, "memory"))

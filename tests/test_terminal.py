@@ -1,0 +1,20 @@
+from regraft.terminal import printable, progress, say
+
+
+def test_control_characters_are_spelled_out_and_text_is_kept():
+    assert printable("a\x1b[2J\r\x9b\u202eb\té\n") == "a\\x1b[2J\\r\\x9b\\u202eb\té\n"
+
+
+def test_markup_stays_text(capsys):
+    say("[red]:smile:[/]")
+    with progress("[bold]fit", 10, "tokens") as bar:
+        bar.advance(10, note="loss [1]")
+    first, second = capsys.readouterr().err.splitlines()
+    assert first == "[red]:smile:[/]"
+    assert second.startswith("[bold]fit: 10/10 tokens") and "loss [1]" in second
+
+
+def test_only_the_first_rank_speaks(capsys, monkeypatch):
+    monkeypatch.setenv("RANK", "1")
+    say("hello")
+    assert capsys.readouterr().err == ""
