@@ -69,6 +69,11 @@ def with_floats(inputs, change):
     return {name: change(value) if is_float(value) else value for name, value in inputs.items()}
 
 
+def slice_of_wider(tensor):
+    neighbour = torch.full_like(tensor, torch.nan)
+    return torch.cat([neighbour, tensor, neighbour], -1).chunk(3, -1)[1]
+
+
 def as_tuple(result):
     return result if isinstance(result, tuple) else (result,)
 

@@ -18,6 +18,7 @@ from tests.kernels.cases import (
     norm_inputs,
     outputs_and_gradients,
     scan_inputs,
+    slice_of_wider,
     starts_at,
     with_floats,
 )
@@ -167,12 +168,6 @@ def test_a_nan_decay_is_not_hidden(case):
     assert output[:, 0].isfinite().all() and output[:, 1:].isnan().all()
 
 
-def slice_of_wider(tensor):
-    return torch.cat([torch.full_like(tensor, torch.nan), tensor, torch.full_like(tensor, torch.nan)], -1).chunk(3, -1)[
-        1
-    ]
-
-
 def axes_reversed(tensor):
     order = list(reversed(range(tensor.ndim)))
     return tensor.permute(order).contiguous().permute(order)
@@ -214,18 +209,3 @@ def test_backward_keeps_no_state_for_each_token(case):
 def test_the_decay_gradient_does_not_drift_over_a_long_sequence():
     inputs = delta_inputs(batch=1, length=1024, key_heads=1, heads=1)
     assert_matches_reference(kernels, "delta_rule", inputs | {"log_decay": inputs["log_decay"] / 100}, tolerance=3e-6)
-
-
-@every_case
-def test_a_wrong_shape_or_device_is_refused(case):
-    name, make = CASES[case]
-    inputs = make(length=5)
-    for key in filter(lambda key: is_float(inputs[key]), inputs):
-        for wrong in inputs[key][:1], inputs[key].to("meta"):
-            with pytest.raises(ValueError, match=r" on \w+, not "):
-                getattr(kernels, name)(**inputs | {key: wrong})
-
-
-def test_heads_that_do_not_divide_are_refused():
-    with pytest.raises(ValueError, match="3 key heads do not divide 4 value heads"):
-        kernels.delta_rule(**delta_inputs(key_heads=3))

@@ -5,6 +5,9 @@ are float32. B is the batch and T the tokens. `starts` [B, T] is True at each to
 nothing before that token reaches it.
 """
 
+import functools
+from importlib import import_module
+from importlib.util import find_spec
 from types import ModuleType
 
 import torch
@@ -12,7 +15,7 @@ from torch import Tensor
 
 from regraft.kernels import cpu, reference
 from regraft.kernels.reference import Activation
-from regraft.terminal import say_once
+from regraft.terminal import say
 
 
 def delta_rule(
@@ -114,8 +117,18 @@ def _backend(x: Tensor) -> ModuleType:
         return reference
     if x.is_cpu:
         return cpu
-    say_once(f"regraft has no kernels for {x.device.type}, so recurrent layers run one token at a time.")
-    return reference
+    return _accelerator_backend(x.device.type)
+
+
+@functools.cache
+def _accelerator_backend(device_type: str) -> ModuleType:
+    if device_type != "cuda":
+        say(f"regraft has no kernels for {device_type}, so recurrent layers run one token at a time.")
+        return reference
+    if not (find_spec("fla") and find_spec("triton")):
+        say("Recurrent layers run one token at a time. For the GPU kernels, install regraft's `gpu` extra.")
+        return reference
+    return import_module("regraft.kernels.gpu")
 
 
 def _check_divides(part: int, whole: int, part_name: str, whole_name: str) -> None:
