@@ -8,8 +8,8 @@ from itertools import accumulate, islice
 from pathlib import Path
 from typing import Literal, NamedTuple
 
-from regraft.data.documents import CONTENT_COLUMNS, BadRow, Document, parse_document
-from regraft.data.readers.files import TEXT_SUFFIXES, data_files, is_dataset, open_rows
+from regraft.data.documents import CONTENT_COLUMNS, Document, located, parse_document
+from regraft.data.readers.files import TEXT_SUFFIXES, is_dataset, open_rows, training_files
 from regraft.data.readers.hub_rows import HubDataset
 from regraft.data.readers.rows import Reader, Row, all_rows
 from regraft.data.readers.running_text import TextFile, count_excerpts
@@ -61,7 +61,7 @@ class Corpus:
             elif (text := TextFile(path, keep)).size:
                 self.texts.append(text)
         if files is None:
-            self._add(HubDataset(name), keep=False)
+            self._add(HubDataset(name, "train"), keep=False)
         if not (self.texts or self._kept or self._checked):
             raise UserError(f"{name} is empty: it holds no text and no rows with content.")
 
@@ -122,17 +122,15 @@ class Corpus:
             self._checked = self._checked or documents
 
     def _document(self, row: Row) -> Document | None:
-        try:
+        with located(row.place):
             return parse_document(row.value(), row.place, self._columns)
-        except BadRow as error:
-            raise UserError(f"{row.place}: {error}{'' if str(error).endswith('?') else '.'}") from error
 
 
 def open_corpus(name: str, columns: tuple[tuple[str, str], ...]) -> Corpus:
     """Every stage of a job opens the same sources, so one is read again only if its files have changed."""
     if is_dataset(name):
         return _open(name, columns, None)
-    stats = ((path, path.stat()) for path in data_files(name))
+    stats = ((path, path.stat()) for path in training_files(name))
     return _open(name, columns, tuple((path, stat.st_size, stat.st_mtime_ns) for path, stat in stats))
 
 

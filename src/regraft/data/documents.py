@@ -2,11 +2,12 @@
 
 import hashlib
 import json
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
-from regraft.errors import suggest
+from regraft.errors import UserError, suggest
 
 Message = dict[str, Any]
 
@@ -27,6 +28,15 @@ _ROLES = {
 
 class BadRow(Exception):
     """What is wrong with a row. Whoever catches it knows where the row is."""
+
+
+@contextmanager
+def located(place: object) -> Iterator[None]:
+    """Report a bad row inside the block as being at `place`."""
+    try:
+        yield
+    except BadRow as error:
+        raise UserError(f"{place}: {error}{'' if str(error).endswith('?') else '.'}") from error
 
 
 @dataclass(slots=True)

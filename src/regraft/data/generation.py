@@ -78,7 +78,7 @@ class _Author:
         self._chat = ChatFormat(tokenizer)
         self._context = teacher.config.max_position_embeddings
         self._stop = stop_tokens(teacher) | {tokenizer.eos_token_id} - {None}
-        self._most_rows = _most_rows(teacher)
+        self._most_rows = rows_at_once(teacher, _PROSE_TOKENS + _FEWEST_TOKENS)
         self._chat_share = 0.6 if tokenizer.chat_template else 0.25
 
     def write_round(self, number: int, wanted: int) -> list[Row]:
@@ -146,11 +146,11 @@ class _Author:
         return written
 
 
-def _most_rows(teacher: RegraftForCausalLM) -> int:
-    """As many as gain speed on this kind of device, if their caches fit."""
-    if teacher.device.type == "cuda":
-        useful, room = 512, torch.cuda.get_device_properties(teacher.device).total_memory // 5
+def rows_at_once(model: RegraftForCausalLM, context: int) -> int:
+    """How many sequences to decode together: as many as gain speed on this kind of device, if their caches fit."""
+    if model.device.type == "cuda":
+        useful, room = 512, torch.cuda.get_device_properties(model.device).total_memory // 5
     else:
         useful, room = 64, 2 << 30
-    each = teacher.architecture.cache_bytes(_PROSE_TOKENS + _FEWEST_TOKENS, teacher.dtype.itemsize)
+    each = model.architecture.cache_bytes(context, model.dtype.itemsize)
     return max(min(useful, room // each), 1)

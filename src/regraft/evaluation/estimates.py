@@ -26,12 +26,33 @@ class Estimate:
         return Estimate(math.exp(min(self.value, 700)), low, high)
 
 
+def around(value: float, standard_error: float | None) -> Estimate:
+    if standard_error is None or not math.isfinite(standard_error):
+        return Estimate(value, None, None)
+    return Estimate(value, value - _Z * standard_error, value + _Z * standard_error)
+
+
 def proportion(hits: int, trials: int) -> Estimate:
     """Wilson's interval, which stays honest for few trials and for shares near 0 or 1."""
     share, pull = hits / trials, _Z**2 / trials
     centre = (share + pull / 2) / (1 + pull)
     half = math.sqrt(pull * share * (1 - share) + pull**2 / 4) / (1 + pull)
     return Estimate(share, max(min(centre - half, share), 0.0), min(max(centre + half, share), 1.0))
+
+
+def difference(ours: Sequence[bool], theirs: Sequence[bool]) -> Estimate:
+    """How much more often we are right on the same questions, with Agresti and Min's interval for pairs."""
+    gained = sum(one > other for one, other in zip(ours, theirs, strict=True))
+    lost = sum(one < other for one, other in zip(ours, theirs, strict=True))
+    value, pairs = (gained - lost) / len(ours), len(ours) + 2
+    centre, half = (gained - lost) / pairs, _Z * math.sqrt(gained + lost + 1 - (gained - lost) ** 2 / pairs) / pairs
+    return Estimate(value, max(min(centre - half, value), -1.0), min(max(centre + half, value), 1.0))
+
+
+def side_by_side(name: str, ours: Sequence[bool], theirs: Sequence[bool] | None) -> dict[str, object]:
+    """A share as JSON under `name`, and the teacher's, if there is one, under `teacher_name`."""
+    marks = {name: ours, f"teacher_{name}": theirs}
+    return {key: proportion(sum(hits), len(hits)).to_json() for key, hits in marks.items() if hits is not None}
 
 
 def mean_per_token(totals: Sequence[float], tokens: Sequence[float], at_most: float = math.inf) -> Estimate:

@@ -15,6 +15,7 @@ _JSON_SUFFIXES = (".jsonl", ".json", ".ndjson")
 _TABLE_SUFFIXES = (".csv", ".tsv")
 _SUFFIXES = (*TEXT_SUFFIXES, *_JSON_SUFFIXES, *_TABLE_SUFFIXES, ".parquet")
 _KINDS = "text (.txt, .md), JSON, JSONL, CSV, TSV or Parquet"
+_NOT_DATA = re.compile(r"(^|/)(\.|readme|licen[cs]e)")
 _HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 
 
@@ -29,8 +30,8 @@ def is_dataset(name: str) -> bool:
     return bool(_HUB_NAME.fullmatch(name.split(":")[0])) and not (path.parent.exists() or path.suffix in _SUFFIXES)
 
 
-def data_files(name: str, split: str = "train") -> list[Path]:
-    """The file `name`, or the data files in the folder `name`: only those named for `split`, if any are."""
+def data_files(name: str) -> list[Path]:
+    """The file `name`, or the data files anywhere in the folder `name`."""
     path = Path(name).expanduser()
     if not path.exists():
         raise UserError(f"The data file {name} does not exist.")
@@ -38,15 +39,22 @@ def data_files(name: str, split: str = "train") -> list[Path]:
         if not path.is_file() or path.suffix.lower() not in _SUFFIXES:
             raise UserError(f"{name} is not a kind of data that regraft reads. Give an uncompressed file of {_KINDS}.")
         return [path]
-    found = {
-        file: file.relative_to(path).as_posix().lower()
-        for file in sorted(path.rglob("*"))
-        if file.suffix.lower() in _SUFFIXES and file.is_file()
-    }
-    files = [file for file, inner in found.items() if not re.search(r"(^|/)(\.|readme|licen[cs]e)", inner)]
-    if not files:
-        raise UserError(f"The folder {name} holds no files of {_KINDS}.")
-    return [file for file in files if re.search(rf"(^|/){split}([-_./]|\d)", found[file])] or files
+    files = [file for file in sorted(path.rglob("*")) if file.suffix.lower() in _SUFFIXES and file.is_file()]
+    if files := [file for file in files if not _NOT_DATA.search(_inside(name, file))]:
+        return files
+    raise UserError(f"The folder {name} holds no files of {_KINDS}.")
+
+
+def files_of_split(folder: str, files: list[Path], split: str) -> list[Path]:
+    """Those that are named for `split`, as in train.jsonl, train-00001.parquet, train/a.txt or wiki_train.txt."""
+    named = re.compile(rf"(^|/){split}(/|\.|[-_]?\d)|[-_.]{split}\.")
+    return [file for file in files if named.search(_inside(folder, file))]
+
+
+def training_files(name: str) -> list[Path]:
+    """A folder's test files must not be trained on: if some files are named for training, only they are read."""
+    files = data_files(name)
+    return files_of_split(name, files, "train") or files
 
 
 def open_rows(path: Path, wanted: Collection[str]) -> Reader:
@@ -59,3 +67,7 @@ def open_rows(path: Path, wanted: Collection[str]) -> Reader:
     if suffix == ".parquet":
         return ParquetFile(path)
     raise UserError(f"{path} has no rows. Give a file of JSON, JSONL, CSV, TSV or Parquet.")
+
+
+def _inside(folder: str, file: Path) -> str:
+    return file.relative_to(Path(folder).expanduser()).as_posix().lower()

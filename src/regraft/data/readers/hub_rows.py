@@ -9,12 +9,14 @@ from regraft.errors import UserError, import_extra
 class HubDataset:
     """`name` is `owner/name[:subset[:split]]`, or a folder in place of `owner/name`. A block is a shard."""
 
-    def __init__(self, name: str) -> None:
+    def __init__(self, name: str, default_split: str) -> None:
         datasets = import_extra("datasets", "datasets", f"Reading the data set {name}")
         self._name = name
         repository, subset, split = [*name.split(":"), "", ""][:3]
         try:
-            self._dataset = datasets.load_dataset(repository, subset or None, split=split or "train", streaming=True)
+            self._dataset = datasets.load_dataset(
+                repository, subset or None, split=split or default_split, streaming=True
+            )
         except Exception as error:  # the library passes on whatever its transports and parsers raise
             raise UserError(
                 f"{name} is not a file or folder of data, and cannot be opened as a data set "

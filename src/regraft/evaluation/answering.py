@@ -1,0 +1,49 @@
+"""Greedy replies to chats, in batches."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from transformers import PreTrainedTokenizerBase
+
+from regraft.data.chat import ChatFormat
+from regraft.data.documents import Message
+from regraft.data.generation import rows_at_once
+from regraft.errors import UserError
+from regraft.evaluation.scoring import evaluating
+from regraft.model import RegraftForCausalLM
+from regraft.model.decoding import complete, stop_tokens
+from regraft.terminal import progress
+
+
+class Reply(NamedTuple):
+    text: str
+    ended: bool
+    tokens: list[int]
+
+
+def answer(
+    model: RegraftForCausalLM,
+    tokenizer: PreTrainedTokenizerBase,
+    chats: Sequence[Sequence[Message]],
+    max_new_tokens: int,
+    label: str,
+) -> list[Reply]:
+    """A reply to each chat. A batch stops early rather than pass the model's limit."""
+    chat, limit = ChatFormat(tokenizer), model.config.max_position_embeddings
+    prompts = [chat.prompt(messages) for messages in chats]
+    longest = max(map(len, prompts))
+    if longest >= limit:
+        raise UserError(f"{label}: a prompt of {longest:,} tokens leaves no room in the model's limit of {limit:,}.")
+    stop = stop_tokens(model) | {tokenizer.eos_token_id} - {None}
+    order = sorted(range(len(prompts)), key=lambda index: len(prompts[index]))
+    rows = rows_at_once(model, min(longest + max_new_tokens, limit))
+    replies: dict[int, Reply] = {}
+    with evaluating(model), progress(label, len(prompts), "replies") as shown:
+        for start in range(0, len(order), rows):
+            group = order[start : start + rows]
+            room = min(max_new_tokens, limit - len(prompts[group[-1]]))
+            written = complete(model, [prompts[index] for index in group], room, stop=stop)
+            for index, tokens in zip(group, written, strict=True):
+                replies[index] = Reply(*chat.reply_text(prompts[index], tokens, stop), tokens)
+            shown.advance(len(group))
+    return [replies[index] for index in range(len(prompts))]

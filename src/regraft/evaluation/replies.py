@@ -1,0 +1,111 @@
+"""Whether a model still writes well on its own. One that scores well on given text can loop, or never stop."""
+
+import re
+from collections.abc import Sequence
+from typing import Any
+
+from transformers import PreTrainedTokenizerBase
+
+from regraft.data.chat import ChatFormat
+from regraft.evaluation.answering import Reply, answer
+from regraft.evaluation.estimates import side_by_side
+from regraft.evaluation.sizes import Sizes
+from regraft.model import RegraftForCausalLM
+from regraft.terminal import say
+
+# None of these is among the seeds of the training data.
+_OPEN_PROMPTS = (
+    "Why do leaves change colour in autumn?",
+    "Write a Python function that returns the factorial of n.",
+    "Give me three tips for a long train journey.",
+    "Tell a very short story about a robot that learns to paint.",
+    "A box holds 12 pencils. How many pencils are in 7 boxes?",
+    "Write a two-line thank-you note to a neighbour.",
+    "What is the difference between weather and climate?",
+    "How do I boil an egg?",
+    "Rewrite this politely: Give me the report now.",
+    "Describe a thunderstorm in two sentences.",
+    "What is a variable in programming?",
+    "Suggest a name for a bookshop, and say why it suits.",
+    "Why do people yawn?",
+    "What should I see on a first visit to Venice?",
+    "Explain the rules of tic-tac-toe.",
+    "I have just finished a hard project. How might I celebrate?",
+)
+# Questions that a small model can answer, and what a right answer contains. No answer is given away by its question,
+# but for those that must be picked out of it.
+_QUIZ = {
+    "What is the capital of France?": "paris",
+    "What is the capital of Japan?": "tokyo",
+    "Which planet is known as the Red Planet?": "mars",
+    "Which is the largest ocean on Earth?": "pacific",
+    "Who wrote Romeo and Juliet?": "shakespeare",
+    "Who painted the Mona Lisa?": "vinci",
+    "What is the chemical formula of water?": "h2o|h₂o",
+    "What do bees make from nectar?": "honey",
+    "How many days are there in a week?": "7|seven",
+    "How many sides does a triangle have?": "3|three",
+    "Which day comes after Monday?": "tuesday",
+    "What is the opposite of hot?": "cold",
+    "What is the plural of child?": "children",
+    "Which language is spoken in Brazil?": "portuguese",
+    "What is 6 + 7?": "13|thirteen",
+    "What is 9 times 4?": "36|thirty-six",
+    "What is half of 50?": "25|twenty-five",
+    "My cat is called Biscuit. What is my cat called?": "biscuit",
+    "The parcel is in room 482. Which room is the parcel in?": "482",
+    "Nora was born in Tallinn. Where was Nora born?": "tallinn",
+}
+_QUIZ_TOKENS = 32
+_NGRAM, _LOOPING_BELOW = 4, 0.5
+
+
+def measure_replies(
+    model: RegraftForCausalLM, teacher: RegraftForCausalLM | None, tokenizer: PreTrainedTokenizerBase, sizes: Sizes
+) -> dict[str, Any]:
+    """The shares of quiz questions answered rightly, and of open replies that end and that loop, with the replies."""
+    chat, limit = ChatFormat(tokenizer), max(sizes.lengths)
+
+    def fitting(prompts: Sequence[str]) -> list[str]:
+        return [prompt for prompt in prompts if len(chat.prompt(_asked(prompt))) < limit]
+
+    def replies(prompts: list[str], tokens: int, label: str) -> list[list[Reply]]:
+        models = {label: model, f"{label}, teacher": teacher}
+        chats = [_asked(prompt) for prompt in prompts]
+        return [answer(one, tokenizer, chats, tokens, name) for name, one in models.items() if one is not None]
+
+    def shares(name: str, marks: list[list[bool]]) -> dict[str, object]:
+        return side_by_side(name, marks[0], marks[1] if teacher is not None else None)
+
+    questions, prompts = fitting(list(_QUIZ)), fitting(_OPEN_PROMPTS)[: sizes.replies]
+    results: dict[str, Any] = {}
+    if not questions:
+        say(f"Leaving out generation: no prompt fits in {limit:,} tokens.")
+        return results
+    answered = replies(questions, min(_QUIZ_TOKENS, sizes.reply_tokens), "Quiz")
+    marks = [[*map(_is_right, questions, answers)] for answers in answered]
+    results |= {"questions": len(questions), **shares("correct", marks)}
+    if prompts:
+        written = replies(prompts, sizes.reply_tokens, "Replies")
+        results |= {"reply_tokens": sizes.reply_tokens}
+        results |= shares("ended", [[reply.ended for reply in each] for each in written])
+        results |= shares("looping", [[loops(reply.tokens) for reply in each] for each in written])
+        results["replies"] = [
+            {"prompt": prompt, **dict(zip(("reply", "teacher_reply"), (one.text for one in both), strict=False))}
+            for prompt, *both in zip(prompts, *written, strict=True)
+        ]
+    return results
+
+
+def loops(tokens: Sequence[int]) -> bool:
+    """Whether most of a reply's runs of four tokens repeat earlier ones."""
+    ngrams = [tuple(tokens[at : at + _NGRAM]) for at in range(len(tokens) - _NGRAM + 1)]
+    return len(set(ngrams)) < _LOOPING_BELOW * len(ngrams)
+
+
+def _is_right(question: str, reply: Reply) -> bool:
+    return re.search(rf"\b({_QUIZ[question]})\b", reply.text, re.IGNORECASE) is not None
+
+
+def _asked(prompt: str) -> list[dict[str, str]]:
+    return [{"role": "user", "content": prompt}]

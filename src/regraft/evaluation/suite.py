@@ -1,0 +1,139 @@
+"""`regraft eval`: a model's quality, with its teacher's beside it."""
+
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from transformers import PreTrainedTokenizerBase
+
+from regraft.data.corpus import Split
+from regraft.data.sources import DataSource, Sources, as_sources, check_sources
+from regraft.data.vocabulary import check_tokenizers, shared_vocabulary
+from regraft.errors import UserError, suggest
+from regraft.evaluation import harness
+from regraft.evaluation.estimates import difference, side_by_side
+from regraft.evaluation.likelihood import measure_likelihood
+from regraft.evaluation.recall import measure_recall
+from regraft.evaluation.replies import measure_replies
+from regraft.evaluation.scoring import evaluating
+from regraft.evaluation.sizes import Sizes, lengths_up_to
+from regraft.evaluation.tasks import BENCHMARKS, Task, load_task
+from regraft.model import RegraftForCausalLM
+from regraft.model.loading import Source, as_blueprint, load_model, load_tokenizer
+from regraft.schema import parse_config
+
+DEFAULT_TASKS = ("likelihood", "recall", "generation")
+
+
+def evaluate(
+    model: Source,
+    teacher: Source | None = None,
+    *,
+    data: Sources = (),
+    tasks: Sequence[str] = DEFAULT_TASKS,
+    context: int | None = None,
+    tokens: int | None = None,
+    limit: int | None = None,
+    shots: int | None = None,
+    answer_tokens: int | None = None,
+    placement: str | None = None,
+    seed: int = 0,
+) -> dict[str, Any]:
+    """Measure `model`, and `teacher` on the same inputs. All of `data` is taken to be unseen by the model.
+
+    The arguments are the flags of `regraft eval`, and the result is what it prints with `--json`.
+    """
+    given = {"tokens": tokens, "questions": limit, "shots": shots, "answer_tokens": answer_tokens}
+    given |= {"lengths": None if context is None else lengths_up_to(context)}
+    sizes = parse_config(Sizes, {name: value for name, value in given.items() if value is not None}, "eval")
+    check_sources(sources := as_sources(data))
+    ours, theirs = as_blueprint(model), None if teacher is None else as_blueprint(teacher)
+    reach = min(one.architecture.embeddings.max_position_embeddings for one in (ours, theirs) if one is not None)
+    if context is not None and context > reach:
+        raise UserError(f"A context of {context:,} tokens is past the model's limit of {reach:,}.")
+    tokenizer = load_tokenizer(ours)
+    if theirs is not None:
+        check_tokenizers(load_tokenizer(theirs), tokenizer)
+        shared_vocabulary(tokenizer, theirs.architecture.vocab_size, ours.architecture.vocab_size)
+    plan = _Plan.of([*tasks, "likelihood"] if sources else tasks, sizes, seed)
+    loaded = load_model(ours, placement=placement), None if theirs is None else load_model(theirs)
+    return _run(plan, *loaded, tokenizer, sources, "all", sizes, seed)
+
+
+def evaluate_loaded(
+    model: RegraftForCausalLM,
+    teacher: RegraftForCausalLM | None,
+    tokenizer: PreTrainedTokenizerBase,
+    *,
+    data: Sources = (),
+    split: Split = "held_out",
+    tasks: Sequence[str] = DEFAULT_TASKS,
+    sizes: Sizes = Sizes(),  # noqa: B008 (it is frozen)
+    seed: int = 0,
+) -> dict[str, Any]:
+    """As `evaluate`, on the `split` of `data` that training leaves alone, and at any `sizes`."""
+    return _run(_Plan.of(tasks, sizes, seed), model, teacher, tokenizer, as_sources(data), split, sizes, seed)
+
+
+@dataclass(frozen=True)
+class _Plan:
+    """The tasks with their data read, so that a mistake in any of them stops the run before it starts."""
+
+    built_in: set[str]
+    benchmarks: list[Task]
+    harness_tasks: list[harness.HarnessTask]
+
+    @classmethod
+    def of(cls, tasks: Sequence[str], sizes: Sizes, seed: int) -> "_Plan":
+        plan = cls(set(), [], [])
+        for spec in dict.fromkeys(tasks):
+            name = spec.partition("=")[0].strip().lower().replace("-", "")
+            if spec.lower().startswith(harness.PREFIX):
+                plan.harness_tasks.append(
+                    harness.HarnessTask(spec[len(harness.PREFIX) :], sizes.questions, sizes.shots, seed)
+                )
+            elif name in DEFAULT_TASKS and "=" not in spec:
+                plan.built_in.add(name)
+            elif name not in BENCHMARKS:
+                known = [*DEFAULT_TASKS, *BENCHMARKS, f"{harness.PREFIX}NAME"]
+                raise UserError(f"Unknown task '{spec}'. {suggest(name, known)}")
+            elif any(task.name == name for task in plan.benchmarks):
+                raise UserError(f"The task {name} is given twice. Put its files in one folder, or run twice.")
+            else:
+                options = {"limit": sizes.questions, "shots": sizes.shots or 0, "answer_tokens": sizes.answer_tokens}
+                plan.benchmarks.append(load_task(spec, **options, seed=seed))
+        return plan
+
+
+def _run(
+    plan: _Plan,
+    model: RegraftForCausalLM,
+    teacher: RegraftForCausalLM | None,
+    tokenizer: PreTrainedTokenizerBase,
+    sources: Sequence[DataSource],
+    split: Split,
+    sizes: Sizes,
+    seed: int,
+) -> dict[str, Any]:
+    started = time.monotonic()
+    sizes = sizes.within(min(one.config.max_position_embeddings for one in (model, teacher) if one is not None))
+    results: dict[str, Any] = {}
+    with evaluating(model, teacher):
+        if "likelihood" in plan.built_in:
+            results |= measure_likelihood(model, teacher, tokenizer, sources, split, sizes, seed)
+        if "recall" in plan.built_in:
+            results["recall"] = measure_recall(model, teacher, tokenizer, sources, split, sizes, seed)
+        if "generation" in plan.built_in:
+            results["generation"] = measure_replies(model, teacher, tokenizer, sizes)
+        for task in plan.benchmarks:
+            ours, theirs = task.run(model, tokenizer).correct, teacher and task.run(teacher, tokenizer).correct
+            figures = {"questions": len(ours), "shots": task.shots, **side_by_side("accuracy", ours, theirs)}
+            figures |= {"difference": difference(ours, theirs).to_json()} if theirs else {}
+            results.setdefault("tasks", {})[task.name] = figures
+        for harness_task in plan.harness_tasks:
+            found = harness_task.run(model, tokenizer)
+            for name, metrics in (harness_task.run(teacher, tokenizer) if teacher else {}).items():
+                found[name] |= {f"teacher_{metric}": estimate for metric, estimate in metrics.items()}
+            results.setdefault("lm_eval", {}).update(found)
+    return results | {"seconds": round(time.monotonic() - started, 1)}
