@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALLED := $(VENV)/.installed
 
-.PHONY: install demo test
+.PHONY: install demo test test-serving
 
 install: $(INSTALLED)
 
@@ -23,3 +23,8 @@ test: $(INSTALLED)
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 	$(BIN)/pytest --quiet --numprocesses 2
+
+# Installs vLLM, llama.cpp and a transformers without regraft, each on its own, and starts real servers on loopback.
+test-serving: $(INSTALLED)
+	PYTHON=$(PYTHON) tests_serving/install.sh transformers vllm llama-cpp
+	$(BIN)/pytest tests_serving

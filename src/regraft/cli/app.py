@@ -6,6 +6,7 @@ import typer
 
 from regraft.cli.convert import convert
 from regraft.cli.distill import distill
+from regraft.cli.export import export
 from regraft.cli.generate import generate
 from regraft.cli.inspect import inspect
 from regraft.errors import UserError
@@ -18,7 +19,7 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-for command in (convert, inspect, distill, generate):
+for command in (convert, inspect, distill, generate, export):
     app.command()(command)
 
 

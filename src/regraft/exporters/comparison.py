@@ -1,0 +1,108 @@
+"""An export's logits beside its source's. Both run in float32, with one layer in memory at a time."""
+
+import copy
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, logging
+
+from regraft.errors import UserError
+from regraft.exporters.obstacles import running
+from regraft.mixers.attention.spec import AttentionSpec
+from regraft.model.loading import empty_model
+from regraft.surgery.architecture import EMBEDDING, HEAD
+from regraft.surgery.blueprint import Blueprint
+
+Read = Callable[[str], np.ndarray]
+
+_TEXT = (
+    "A gardener who wants better apples doesn't plant a new tree. She cuts a shoot from a good variety, binds it to "
+    "an old trunk and waits for the two to grow together.\n\nIn 2019 she grafted 1,250 trees, and 97% of them bore "
+    'fruit. "The roots stay as they were," she says. "Only the branches change."\n\n'
+    "def ripe(apples):\n    return [apple for apple in apples if apple.days > 120]\n"
+)
+_SCORED = 128
+_LONGEST_WINDOW_CROSSED = 1024
+
+
+class Difference(NamedTuple):
+    largest: float
+    """Of any logit."""
+    kl: float
+    """KL(source ‖ export), the mean over positions."""
+
+
+def compare_logits(source: Blueprint, fields: Mapping[str, Any], read: Read) -> Difference:
+    """Run the stock class that the config `fields` name, on the tensors that `read` gives."""
+    tokens = _probe(source)
+    kept = torch.cat([torch.arange(_SCORED - 32), torch.arange(len(tokens) - 32, len(tokens))])
+    config = AutoConfig.for_model(**copy.deepcopy(fields))
+    with torch.device("meta"):
+        stock = AutoModelForCausalLM.from_config(config, dtype=torch.float32).eval()
+    stock.model.rotary_emb = type(stock.model.rotary_emb)(config)  # its buffers are not in any file
+    ours = empty_model(source)
+
+    logits = []
+    for model, layers, reader in ((ours, ours.blocks, source.read), (stock, stock.model.layers, read)):
+        _load_when_called(model, [model.model.embed_tokens, *layers, model.model.norm, model.lm_head], reader)
+        with torch.no_grad(), _quiet():
+            logits.append(model(tokens[None], use_cache=False, logits_to_keep=kept).logits[0].double())
+    expected, found = (scores.log_softmax(-1) for scores in logits)
+    kl = (expected.exp() * (expected - found)).sum(-1).mean().clamp(min=0)
+    return Difference(float((logits[0] - logits[1]).abs().max()), float(kl))
+
+
+def check_tokenizer(source: Blueprint, folder: Path) -> None:
+    """transformers picks a tokenizer's class by the model's, so equal files need not mean equal tokens."""
+    if _encoded(folder) != _encoded(source.folder):
+        raise UserError("the stock class would read this model's tokenizer differently, so nothing was written.")
+
+
+def _probe(source: Blueprint) -> Tensor:
+    """Some text, if there is a tokenizer, and then random tokens until the first have left the window."""
+    architecture = source.architecture
+    window = max((spec.window_size or 0 for spec in running(architecture, AttentionSpec).values()), default=0)
+    length = max(_SCORED, min(window, _LONGEST_WINDOW_CROSSED) + 64)
+    tokens = torch.randint(architecture.vocab_size, (length,), generator=torch.Generator().manual_seed(0))
+    text = [token for token in _encoded(source.folder) if token < architecture.vocab_size][:length]
+    tokens[: len(text)] = torch.tensor(text, dtype=tokens.dtype)
+    return tokens
+
+
+def _encoded(folder: Path) -> list[int]:
+    if not (folder / "tokenizer.json").is_file():
+        return []
+    return AutoTokenizer.from_pretrained(folder, trust_remote_code=False).encode(_TEXT)
+
+
+def _load_when_called(model: nn.Module, parts: Iterable[nn.Module], read: Read) -> None:
+    paths = {module: path for path, module in model.named_modules()}
+    aliases = {HEAD: EMBEDDING} if model.config.tie_word_embeddings else {}  # type: ignore[union-attr]
+
+    def load(part: nn.Module, _: object) -> None:
+        names = {name: f"{paths[part]}.{name}" for name in part.state_dict()}
+        arrays = {name: np.array(read(aliases.get(full, full)), np.float32) for name, full in names.items()}
+        part.load_state_dict({name: torch.from_numpy(array) for name, array in arrays.items()}, assign=True)
+
+    def unload(part: nn.Module, *_: object) -> None:
+        part.to("meta")
+
+    for part in parts:
+        part.register_forward_pre_hook(load)
+        part.register_forward_hook(unload)
+
+
+@contextmanager
+def _quiet() -> Iterator[None]:
+    """Hold back transformers' advice on faster kernels, which one short pass does not need."""
+    verbosity = logging.get_verbosity()
+    logging.set_verbosity_error()
+    try:
+        yield
+    finally:
+        logging.set_verbosity(verbosity)

@@ -1,0 +1,180 @@
+"""Write a checkpoint that runs without regraft, and check it against its source before it appears."""
+
+import shlex
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+
+import numpy as np
+
+from regraft.checkpoint.location import locate
+from regraft.checkpoint.output import staged
+from regraft.checkpoint.reader import stored_tensors
+from regraft.checkpoint.side_files import copy_side_files
+from regraft.checkpoint.writer import write_blocks, write_json
+from regraft.errors import UserError, import_extra, suggest
+from regraft.exporters.apriel2 import apriel2_config
+from regraft.exporters.runtimes import require
+from regraft.exporters.scaling import cast
+from regraft.exporters.stock_config import stock_config
+from regraft.exporters.stock_weights import shrinks_queries_and_keys, stock_weights
+from regraft.plan.ranges import format_ranges
+from regraft.plan.weight import Weight
+from regraft.surgery.blueprint import Blueprint, open_model
+from regraft.surgery.placement import extract
+from regraft.terminal import progress, say
+
+_FLOATS = ("float32", "bfloat16", "float16")
+_DTYPES = {"apriel2": _FLOATS, "transformers": _FLOATS, "gguf": (*_FLOATS, "q8_0")}
+# The KL above which an export is broken: with float32's rounding alone, and with weights rounded on request.
+_EXACT_KL, _ROUNDED_KL = 1e-5, 0.1
+
+
+@dataclass(frozen=True)
+class Export:
+    path: str
+    """The folder or, for GGUF, the file."""
+    format: str
+    model_type: str
+    error: float
+    """The largest difference from the source: of a float32 logit or, for Apriel 2, of a weight."""
+    kl: float | None
+    """KL(source ‖ export), where logits were compared."""
+    commands: list[str]
+    """Shell commands that run it."""
+
+
+def export(
+    model: str | Path | Blueprint,
+    out: str | Path,
+    format: str,
+    *,
+    dtype: str | None = None,
+    placement: str | Sequence[str] | None = None,
+    overwrite: bool = False,
+) -> Export:
+    """Without a `dtype`, no weight loses precision. `placement` picks a supernet's mixers."""
+    format, dtype = format.lower(), dtype and dtype.lower()
+    if format not in _DTYPES:
+        raise UserError(f"unknown format '{format}'. {suggest(format, _DTYPES)}")
+    if dtype is not None and dtype not in _DTYPES[format]:
+        raise UserError(f"the {format} format has no dtype '{dtype}'. Choose from: {', '.join(_DTYPES[format])}.")
+    source = model if isinstance(model, Blueprint) else open_model(model)
+    if placement is not None:
+        source = source.apply(extract(source.architecture, placement))
+    require(source.architecture, format)
+    if format != "apriel2":
+        source = _servable(source, dtype)
+    write = {"apriel2": _to_apriel2, "transformers": _to_transformers, "gguf": _to_gguf}[format]
+    return write(source, Path(out).expanduser().absolute(), dtype, overwrite)
+
+
+def _servable(source: Blueprint, dtype: str | None) -> Blueprint:
+    architecture = source.architecture
+    if (dtype or source.dtype) == "float16" and shrinks_queries_and_keys(architecture):
+        layers = [index for index, mixer in enumerate(architecture.mixers) if mixer.main.type == "attention"]
+        raise UserError(
+            f"float16 cannot hold layers [{format_ranges(layers)}]: to cancel Qwen3.5's q/k norms, their q and k "
+            "projections are made too small for it. Add --dtype bfloat16, or --dtype float32 to round nothing."
+        )
+    if any(len(mixer.choices) > 1 for mixer in architecture.mixers):
+        say("This is a supernet, so its main mixers are exported. --placement picks others.")
+        return source.apply(extract(architecture, [mixer.main_name for mixer in architecture.mixers]))
+    return source
+
+
+def _to_apriel2(source: Blueprint, out: Path, dtype: str | None, overwrite: bool) -> Export:
+    if names := list(source.architecture.placements):
+        say(f"Apriel 2 has no named placements, so these names are left out: {', '.join(names)}.")
+    config = apriel2_config(source.architecture) | {"dtype": dtype or source.dtype}
+    with staged(out, overwrite, [source.folder]) as folder:
+        _write_folder(folder, source, config, source.plan, dtype)
+        written = open_model(folder)
+        if written.architecture != source.architecture.model_copy(update={"placements": {}}):
+            raise UserError("Apriel 2's config would describe another model, so nothing was written.")
+        error = float(np.max([_distance(weight, written.plan[name]) for name, weight in source.plan.items()]))
+        if not (error == 0 or (dtype and np.isfinite(error))):
+            raise UserError(f"the exported weights differ from the source's by {error:.2g}, so nothing was written.")
+    settings = [f"pretrained.path={out}", f"pretrained.format={config['model_type']}"]
+    command = shlex.join(["fast-llm", "train", "gpt", "--config", "train.yaml", *settings])
+    return Export(str(out), "apriel2", config["model_type"], error, None, [command])
+
+
+def _to_transformers(source: Blueprint, out: Path, dtype: str | None, overwrite: bool) -> Export:
+    config = stock_config(source.architecture) | {"dtype": dtype or source.dtype}
+    with staged(out, overwrite, [source.folder]) as folder:
+        _write_folder(folder, source, config, stock_weights(source, config), dtype)
+        from regraft.exporters import comparison  # imports torch, which a refusal should not wait for
+
+        comparison.check_tokenizer(source, folder)
+        written = stored_tensors(locate(folder))
+        error, kl = _checked(source, config, lambda name: written[name].read(), dtype)
+    # vLLM's GDN has no float32, and float16 would lose the shrunk q and k projections.
+    vllm_dtype = ["--dtype", "bfloat16"] if "linear_attention" in config.get("layer_types", ()) else []
+    commands = [["transformers", "serve", str(out)], ["vllm", "serve", str(out), *vllm_dtype]]
+    return Export(str(out), "transformers", config["model_type"], error, kl, [shlex.join(words) for words in commands])
+
+
+def _to_gguf(source: Blueprint, out: Path, dtype: str | None, overwrite: bool) -> Export:
+    import_extra("gguf", "gguf", "Writing GGUF")
+    from regraft.exporters.gguf_file import GgufModel
+
+    config = stock_config(source.architecture) | {"dtype": source.dtype}
+    model = GgufModel(config, stock_weights(source, config), dtype, shrinks_queries_and_keys(source.architecture))
+    file = out if out.suffix.lower() == ".gguf" else out / "model.gguf"
+    with _staged_file(out, overwrite) if file == out else staged(out, overwrite, [source.folder]) as folder:
+        model.write(folder / file.name, source.folder)
+        error, kl = _checked(source, config, model.reader(folder / file.name), dtype)
+    command = shlex.join(["llama-server", "--model", str(file)])
+    return Export(str(file), "gguf", config["model_type"], error, kl, [command])
+
+
+def _write_folder(
+    folder: Path, source: Blueprint, config: Mapping[str, Any], weights: Mapping[str, Weight], dtype: str | None
+) -> None:
+    plan = {name: cast(weight, dtype or weight.dtype) for name, weight in weights.items()}
+    with progress("Writing", len(plan), "tensors") as bar:
+
+        def blocks(name: str) -> Iterator[np.ndarray]:
+            yield from plan[name].blocks()
+            bar.advance()
+
+        write_blocks(folder, {name: (weight.shape, weight.dtype) for name, weight in plan.items()}, blocks)
+    write_json(folder / "config.json", config)
+    copy_side_files(source.folder, folder)
+
+
+def _checked(
+    source: Blueprint, config: Mapping[str, Any], read: Callable[[str], np.ndarray], dtype: str | None
+) -> tuple[float, float]:
+    from regraft.exporters.comparison import compare_logits
+
+    say("Checking the export against its source.")
+    error, kl = compare_logits(source, config, read)
+    if not kl <= (_EXACT_KL if dtype in (None, "float32") else _ROUNDED_KL):
+        advice = " Try a wider --dtype." if dtype not in (None, "float32") else ""
+        raise UserError(
+            f"the export's logits differ from the source's by up to {error:.2g} (KL {kl:.2g}), so nothing was "
+            f"written.{advice}"
+        )
+    return error, kl
+
+
+def _distance(first: Weight, second: Weight) -> float:
+    return np.abs(first.read().astype(np.float32) - second.read().astype(np.float32)).max()
+
+
+@contextmanager
+def _staged_file(out: Path, overwrite: bool) -> Iterator[Path]:
+    """A folder, whose file of `out`'s name becomes `out` once the block has finished."""
+    if out.is_dir():
+        raise UserError(f"{out} is a folder, and a name that ends in .gguf is for a file. Choose another name.")
+    if out.exists() and not overwrite:
+        raise UserError(f"{out} already exists. Add --overwrite to replace it.")
+    out.parent.mkdir(parents=True, exist_ok=True)
+    with TemporaryDirectory(prefix=f".{out.name}.", dir=out.parent) as folder:
+        yield Path(folder)
+        Path(folder, out.name).replace(out)

@@ -1,0 +1,171 @@
+"""A stock config and its tensors as a GGUF file, and those tensors read back out of one."""
+
+import math
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import gguf
+import numpy as np
+from gguf import GGMLQuantizationType as Storage
+
+from regraft.checkpoint.location import read_json
+from regraft.exporters.gguf_vocabulary import read_vocabulary
+from regraft.exporters.stock_config import QWEN3_5
+from regraft.exporters.stock_weights import is_centred_norm
+from regraft.plan.weight import Shape, Weight
+from regraft.terminal import progress
+
+_ARCHITECTURES = {"llama": gguf.MODEL_ARCH.LLAMA, "qwen3": gguf.MODEL_ARCH.QWEN3, QWEN3_5: gguf.MODEL_ARCH.QWEN35}
+_STORAGE = {"float32": Storage.F32, "bfloat16": Storage.BF16, "float16": Storage.F16, "q8_0": Storage.Q8_0}
+_FILE_TYPES = {"float32": "ALL_F32", "bfloat16": "MOSTLY_BF16", "float16": "MOSTLY_F16", "q8_0": "MOSTLY_Q8_0"}
+# Small, and their errors compound along the sequence.
+_RECURRENCE = ("conv1d.weight", "in_proj_a.weight", "in_proj_b.weight")
+
+
+@dataclass(frozen=True)
+class _Tensor:
+    """How llama.cpp keeps one stock tensor."""
+
+    name: str
+    shape: Shape
+    storage: Storage
+    order: np.ndarray | None
+    axis: int
+    centred: bool
+
+    def encode(self, values: np.ndarray) -> np.ndarray:
+        values = values.astype(np.float32).reshape(self.shape)
+        if self.order is not None:
+            values = values.take(self.order, self.axis)
+        values = -np.exp(values) if self.name.endswith("ssm_a") else values + np.float32(self.centred)
+        return gguf.quantize(values, self.storage)
+
+    def decode(self, data: np.ndarray) -> np.ndarray:
+        values = gguf.dequantize(data, self.storage)
+        values = np.log(-values) if self.name.endswith("ssm_a") else values - np.float32(self.centred)
+        return values if self.order is None else values.take(np.argsort(self.order), self.axis)
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(gguf.quant_shape_to_byte_shape(self.shape, self.storage))
+
+
+class GgufModel:
+    """`dtype` is for the large matrices, and None keeps their own. `shrunk` q and k projections are not quantised."""
+
+    def __init__(self, config: Mapping[str, Any], weights: Mapping[str, Weight], dtype: str | None, shrunk: bool):
+        self._config, self._weights, self._dtype, self._shrunk = config, weights, dtype, shrunk
+        self._architecture = _ARCHITECTURES[config["model_type"]]
+        names = gguf.get_tensor_name_map(self._architecture, config["num_hidden_layers"])
+        self._tensors = {name: self._tensor(name, names) for name in weights}
+
+    def write(self, path: Path, tokenizer_folder: Path) -> None:
+        writer = gguf.GGUFWriter(path, gguf.MODEL_ARCH_NAMES[self._architecture])
+        writer.add_file_type(gguf.LlamaFileType[_FILE_TYPES[self._dtype or self._config["dtype"]]])
+        writer.add_quantization_version(gguf.GGML_QUANT_VERSION)
+        _add_sizes(writer, self._config)
+        _add_tokenizer(writer, tokenizer_folder, self._config["vocab_size"])
+        for tensor in self._tensors.values():
+            writer.add_tensor_info(tensor.name, tensor.shape, np.dtype(np.float32), tensor.nbytes, tensor.storage)
+        try:
+            writer.write_header_to_file()
+            writer.write_kv_data_to_file()
+            writer.write_ti_data_to_file()
+            with progress("Writing", len(self._tensors), "tensors") as bar:
+                for name, tensor in self._tensors.items():
+                    writer.write_tensor_data(tensor.encode(self._weights[name].read()))
+                    bar.advance()
+        finally:
+            writer.close()
+
+    def reader(self, path: Path) -> Callable[[str], np.ndarray]:
+        """Reads a tensor of the file by its stock name, in its stock form."""
+        stored = {tensor.name: tensor.data for tensor in gguf.GGUFReader(path).tensors}
+
+        def read(name: str) -> np.ndarray:
+            tensor = self._tensors[name]
+            return tensor.decode(stored[tensor.name]).reshape(self._weights[name].shape)
+
+        return read
+
+    def _tensor(self, name: str, names: gguf.TensorNameMap) -> _Tensor:
+        shape = self._weights[name].shape
+        theirs = names.get_name(name.replace("dt_bias", "dt_proj.bias"), try_suffixes=(".weight", ".bias"))
+        assert theirs is not None, name
+        return _Tensor(
+            theirs,
+            (shape[0], shape[2]) if len(shape) == 3 else shape,
+            self._storage(name),
+            _order(name, shape, self._config),
+            axis=1 if name.endswith("out_proj.weight") else 0,
+            centred=is_centred_norm(name, self._config),
+        )
+
+    def _storage(self, name: str) -> Storage:
+        weight = self._weights[name]
+        if len(weight.shape) == 1 or name.endswith(_RECURRENCE):
+            return Storage.F32
+        storage = _STORAGE[self._dtype or weight.dtype]
+        fragile = self._shrunk and name.endswith(("q_proj.weight", "k_proj.weight"))
+        ragged = weight.shape[1] % gguf.GGML_QUANT_SIZES[storage][0]
+        return Storage.BF16 if storage == Storage.Q8_0 and (fragile or ragged) else storage
+
+
+def _order(name: str, shape: Shape, config: Mapping[str, Any]) -> np.ndarray | None:
+    """For each of llama.cpp's rows (or `out_proj`'s columns), the stock one that it holds."""
+    if config["model_type"] == "llama" and name.endswith(("q_proj.weight", "k_proj.weight")):
+        # Its Llama rotates neighbouring channels, not the two halves of a head.
+        return np.arange(shape[0]).reshape(-1, 2, config["head_dim"] // 2).swapaxes(1, 2).ravel()
+    if ".linear_attn." not in name or name.endswith("norm.weight"):
+        return None
+    # Its value heads take the key heads in turn, not in runs. They come last in every tensor that has them.
+    keys, heads = config["linear_num_key_heads"], config["linear_num_value_heads"]
+    length = shape[1] if name.endswith("out_proj.weight") else shape[0]
+    first = length - min(length, heads * config["linear_value_head_dim"])
+    return np.r_[:first, np.arange(first, length).reshape(keys, heads // keys, -1).swapaxes(0, 1).ravel()]
+
+
+def _add_sizes(writer: gguf.GGUFWriter, config: Mapping[str, Any]) -> None:
+    writer.add_block_count(config["num_hidden_layers"])
+    writer.add_context_length(config["max_position_embeddings"])
+    writer.add_embedding_length(config["hidden_size"])
+    writer.add_feed_forward_length(config["intermediate_size"])
+    writer.add_layer_norm_rms_eps(config["rms_norm_eps"])
+    writer.add_head_count(config["num_attention_heads"])
+    writer.add_head_count_kv(config["num_key_value_heads"])
+    writer.add_key_length(config["head_dim"])
+    writer.add_value_length(config["head_dim"])
+    writer.add_rope_dimension_count(config["head_dim"])
+    writer.add_rope_freq_base(config["rope_parameters"]["rope_theta"])
+    if config["model_type"] == QWEN3_5:
+        # Pairs of channels take time, height and width in turn. In text, all three are the position.
+        pairs = config["head_dim"] // 2
+        writer.add_rope_dimension_sections([len(range(axis, pairs, 3)) for axis in range(3)] + [0])
+        writer.add_full_attention_interval(config["layer_types"].index("full_attention") + 1)
+        writer.add_ssm_conv_kernel(config["linear_conv_kernel_dim"])
+        writer.add_ssm_state_size(config["linear_key_head_dim"])
+        writer.add_ssm_group_count(config["linear_num_key_heads"])
+        writer.add_ssm_time_step_rank(config["linear_num_value_heads"])
+        writer.add_ssm_inner_size(config["linear_num_value_heads"] * config["linear_value_head_dim"])
+
+
+def _add_tokenizer(writer: gguf.GGUFWriter, folder: Path, size: int) -> None:
+    vocabulary = read_vocabulary(folder, size)
+    writer.add_tokenizer_model("gpt2" if vocabulary.splitter else "llama")
+    writer.add_tokenizer_pre(vocabulary.splitter or "default")
+    writer.add_token_list(vocabulary.tokens)
+    writer.add_token_types([gguf.TokenType[kind] for kind in vocabulary.kinds])
+    if not vocabulary.splitter:
+        writer.add_token_scores(vocabulary.scores)
+        writer.add_add_space_prefix(vocabulary.space_prefix)
+
+    special = gguf.SpecialVocab(folder, load_merges=bool(vocabulary.splitter), n_vocab=size)
+    special.add_special_token.setdefault("bos", False)  # or llama.cpp would guess from the splitter
+    if (generation := folder / "generation_config.json").is_file():
+        # llama.cpp also stops at an end of turn and an end of message, which makes room for two more stop tokens.
+        stops = np.ravel(read_json(generation).get("eos_token_id") or []).tolist()
+        others = [token for token in stops if token != special.special_token_ids.get("eos")]
+        special.special_token_ids |= zip(("eot", "eom"), others, strict=False)
+    special.add_to_gguf(writer, quiet=True)

@@ -1,0 +1,98 @@
+"""`regraft inspect`: what a model is made of, what it costs and where it can run, from its config and headers."""
+
+import math
+from collections import Counter
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from regraft.checkpoint.sizes import format_size
+from regraft.exporters.runtimes import format_survey, survey
+from regraft.plan.dtypes import RAW_DTYPES
+from regraft.surgery.architecture import Architecture
+from regraft.surgery.blueprint import Blueprint, open_model
+
+_CONTEXTS = (1024, 4096, 16384, 65536, 262144)
+_PARTS = {"vision_encoder": "vision", "mixer": "mixers", "mlp": "mlps", "embed_tokens": "embeddings", "lm_head": "head"}
+
+
+@dataclass(frozen=True)
+class Inspection:
+    """Prints as a summary. Cache sizes are for one sequence in the checkpoint's dtype."""
+
+    architecture: Architecture
+    dtype: str
+    weight_bytes: int
+
+    def to_json(self) -> dict[str, Any]:
+        architecture = self.architecture
+        return {
+            "layers": [mixer.label for mixer in architecture.mixers],
+            "hidden_size": architecture.hidden_size,
+            "vocab_size": architecture.vocab_size,
+            "tie_word_embeddings": architecture.tie_word_embeddings,
+            "max_position_embeddings": architecture.embeddings.max_position_embeddings,
+            "dtype": self.dtype,
+            "parameters": architecture.parameters,
+            "parameters_by_part": self._parameters_by_part(),
+            "weight_bytes": self.weight_bytes,
+            "cache_bytes": self._cache_bytes(architecture),
+            "placements": {
+                name: {"mixers": architecture.placements[name], "cache_bytes": self._cache_bytes(placed)}
+                for name, placed in self._placed().items()
+            },
+            "obstacles": survey(architecture),
+        }
+
+    def __str__(self) -> str:
+        architecture = self.architecture
+        parts = ", ".join(f"{part} {_count(count)}" for part, count in self._parameters_by_part().items())
+        tied = ", tied embeddings" if architecture.tie_word_embeddings else ""
+        lines = [
+            f"Depth {architecture.decoder.num_blocks}, width {architecture.hidden_size:,}, "
+            f"vocabulary {architecture.vocab_size:,}{tied}",
+            f"{architecture.parameters:,} parameters, {format_size(self.weight_bytes)} in {self.dtype}: {parts}",
+            "",
+            architecture.layer_map(),
+        ]
+        for name, placed in self._placed().items():
+            lines += ["", f"Placement '{name}'", placed.layer_map()]
+        caches = {"cache": architecture} | {f"  '{name}'": placed for name, placed in self._placed().items()}
+        table = {"tokens": [f"{context:,}" for context in self._cache_bytes(architecture)]}
+        table |= {name: list(map(format_size, self._cache_bytes(placed).values())) for name, placed in caches.items()}
+        width = max(map(len, table))
+        lines += ["", *(name.ljust(width) + "".join(cell.rjust(11) for cell in row) for name, row in table.items())]
+        return "\n".join([*lines, "", format_survey(survey(architecture))])
+
+    def _placed(self) -> dict[str, Architecture]:
+        whole = self.architecture
+        return {
+            name: whole.with_mixers(
+                [mixer.choices[choice] for mixer, choice in zip(whole.mixers, choices, strict=True)]
+            )
+            for name, choices in whole.placements.items()
+        }
+
+    def _cache_bytes(self, architecture: Architecture) -> dict[int, int]:
+        longest = architecture.embeddings.max_position_embeddings
+        contexts = [*(context for context in _CONTEXTS if context < longest), longest]
+        return {context: architecture.cache_bytes(context, RAW_DTYPES[self.dtype].itemsize) for context in contexts}
+
+    def _parameters_by_part(self) -> dict[str, int]:
+        counts: Counter[str] = Counter()
+        for name, shape in self.architecture.shapes().items():
+            counts[next((_PARTS[word] for word in name.split(".") if word in _PARTS), "norms")] += math.prod(shape)
+        return dict(counts.most_common())
+
+
+def inspect(model: str | Path | Blueprint) -> Inspection:
+    """The layer map, parameters, cache sizes and runtimes of a folder or a Hub id. No weights are read."""
+    blueprint = model if isinstance(model, Blueprint) else open_model(model)
+    return Inspection(blueprint.architecture, blueprint.dtype, blueprint.nbytes)
+
+
+def _count(number: int) -> str:
+    scale, suffix = next(
+        (scale, suffix) for scale, suffix in ((1e9, "B"), (1e6, "M"), (1e3, "k"), (1, "")) if number >= scale
+    )
+    return f"{number / scale:.1f}".removesuffix(".0") + suffix

@@ -1,0 +1,99 @@
+"""Which stock class holds a model, and its config."""
+
+from typing import Any
+
+from regraft.exporters.obstacles import running
+from regraft.mixers.attention.rotary import Llama3Rotary, Rotary, YarnRotary
+from regraft.mixers.attention.spec import AttentionSpec
+from regraft.mixers.gdn.spec import GdnSpec
+from regraft.surgery.architecture import Architecture
+
+QWEN3_5 = "qwen3_5_text"
+
+
+def stock_config(architecture: Architecture) -> dict[str, Any]:
+    """For a model that has no obstacle to transformers."""
+    layers = architecture.decoder.layers
+    attentions, gdn = running(architecture, AttentionSpec), _any(running(architecture, GdnSpec))
+    # A model with no attention must still describe some.
+    attention = _any(attentions) or AttentionSpec(heads=1, head_groups=1, head_size=64)
+    window = _any({index: spec.window_size for index, spec in attentions.items() if spec.window_size})
+    rope = _rope_parameters(attention.rotary)
+    layer_types = ["linear_attention"] * len(layers)
+    for index, spec in attentions.items():
+        layer_types[index] = "sliding_attention" if spec.window_size else "full_attention"
+
+    config = {
+        **architecture.model_dump(
+            include={"hidden_size", "vocab_size", "tie_word_embeddings", "bos_token_id", "eos_token_id", "pad_token_id"}
+        ),
+        "num_hidden_layers": len(layers),
+        "intermediate_size": layers[0].mlp.intermediate_size,
+        "hidden_act": "silu",
+        "rms_norm_eps": gdn.norm_eps if gdn else architecture.head.normalization.epsilon,
+        "max_position_embeddings": architecture.embeddings.max_position_embeddings,
+        "num_attention_heads": attention.heads,
+        "num_key_value_heads": attention.head_groups,
+        "head_dim": attention.head_size,
+        "attention_bias": any(spec.bias(name) for spec in attentions.values() for name in "qkvo"),
+        "rope_parameters": rope,
+    }
+    if gdn:
+        return _named(QWEN3_5, "Qwen3_5", config) | {
+            "layer_types": layer_types,
+            "partial_rotary_factor": 1.0,
+            "rope_parameters": rope | {"partial_rotary_factor": 1.0},
+            "linear_num_key_heads": gdn.key_heads,
+            "linear_num_value_heads": gdn.value_heads,
+            "linear_key_head_dim": gdn.key_head_dim,
+            "linear_value_head_dim": gdn.value_head_dim,
+            "linear_conv_kernel_dim": gdn.convolution_layer.kernel_size,
+            # These two are for vLLM.
+            "qkv_bias": config["attention_bias"],
+            "mamba_ssm_dtype": "float32",
+        }
+
+    # transformers 4 knows these classes too, and would replace a `rope_parameters` with its defaults.
+    older_rope = {
+        "rope_theta": attention.rotary.theta,
+        "rope_scaling": None if rope["rope_type"] == "default" else rope,
+    }
+    if window is None:
+        return _named(*(("qwen3", "Qwen3") if attention.qk_norm else ("llama", "Llama")), config) | older_rope
+
+    # Not the teachers' own classes: transformers ignores a Llama's windows, and vLLM a Qwen's, both in silence.
+    config |= {"layer_types": layer_types, "sliding_window": window}
+    if attention.qk_norm:
+        return _named("mellum", "Mellum", config) | {
+            "mlp_layer_types": ["dense"] * len(layers),
+            "rope_parameters": dict.fromkeys(layer_types, rope),
+        }
+    # Despite its name, `no_rope_layers` has a 1 for each layer that rotates.
+    every_layer_rotates = {"use_sliding_window": True, "no_rope_layers": [1] * len(layers)}
+    return _named("smollm3", "SmolLM3", config) | every_layer_rotates | older_rope
+
+
+def _named(model_type: str, family: str, config: dict[str, Any]) -> dict[str, Any]:
+    return {"model_type": model_type, "architectures": [f"{family}ForCausalLM"], **config}
+
+
+def _any(by_layer: dict[int, Any]) -> Any:
+    return next(iter(by_layer.values()), None)
+
+
+def _rope_parameters(rotary: Rotary) -> dict[str, Any]:
+    plain = {"rope_type": "default", "rope_theta": rotary.theta}
+    if not isinstance(rotary, Llama3Rotary | YarnRotary):
+        return plain
+    scaling = plain | {
+        "rope_type": rotary.type,
+        "factor": rotary.scale_factor,
+        "original_max_position_embeddings": rotary.original_context_length,
+    }
+    if isinstance(rotary, Llama3Rotary):
+        return scaling | {
+            "low_freq_factor": rotary.low_frequency_factor,
+            "high_freq_factor": rotary.high_frequency_factor,
+        }
+    ramp = rotary.model_dump(include={"beta_fast", "beta_slow", "truncate"})
+    return scaling | ramp | {"attention_factor": rotary.amplitude}

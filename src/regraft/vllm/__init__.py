@@ -1,0 +1,11 @@
+"""Lets vLLM serve our checkpoints. vLLM finds `register` through the entry point, and calls it in every process."""
+
+
+def register() -> None:
+    from transformers import AutoConfig
+    from vllm import ModelRegistry
+
+    from regraft.vllm.config import ServedConfig
+
+    AutoConfig.register(ServedConfig.model_type, ServedConfig, exist_ok=True)
+    ModelRegistry.register_model("RegraftForCausalLM", "regraft.vllm.model:ServedModel")

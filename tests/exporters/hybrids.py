@@ -1,0 +1,53 @@
+"""Tiny hybrids of every teacher family, in which each tensor moves the logits."""
+
+import numpy as np
+import torch
+from transformers import AutoConfig, AutoModelForCausalLM
+
+from regraft.model.loading import load_model, read_tensor, write_model
+from regraft.surgery.blueprint import open_model
+from regraft.surgery.placement import per_layer
+from tests.tiny import tiny_tokenizer
+
+GDN = {"type": "gdn"}
+WINDOW = {"type": "attention", "window_size": 5}
+SINKS = WINDOW | {"sink_tokens": 2}
+
+
+def save_hybrid(folder, mixers, family="llama", dtype=torch.float32, tokenizer=None, surgery=None, **config):
+    """`mixers` has a surgery, or None, for each layer."""
+    tokenizer = tokenizer or tiny_tokenizer()
+    sizes = {
+        "vocab_size": len(tokenizer) + 5,
+        "hidden_size": 32,
+        "intermediate_size": 48,
+        "num_hidden_layers": len(mixers),
+        "num_attention_heads": 4,
+        "num_key_value_heads": 2,
+        "head_dim": 8,
+        "max_position_embeddings": 2048,
+        "sliding_window": None,
+        "bos_token_id": tokenizer.bos_token_id,
+        "eos_token_id": tokenizer.eos_token_id,
+    }
+    teacher = folder.with_name(f"{folder.name}-teacher")
+    AutoModelForCausalLM.from_config(AutoConfig.for_model(family, **sizes | config)).save_pretrained(teacher)
+    tokenizer.save_pretrained(teacher)
+    blueprint = open_model(teacher).apply(per_layer(mixers)).apply(surgery or {})
+    generator = torch.Generator().manual_seed(0)
+
+    def disturbed(name):
+        weight = read_tensor(blueprint, name)
+        noise = torch.randn(weight.shape, generator=generator)
+        if weight.ndim == 2 and not name.endswith("A_log"):
+            return noise / np.sqrt(weight.shape[1])
+        return weight + 0.2 * noise
+
+    folder.mkdir()
+    write_model(folder, blueprint, disturbed, dtype)
+    return folder
+
+
+@torch.no_grad()
+def our_logits(folder, tokens, placement=None):
+    return load_model(folder, dtype=torch.float32, placement=placement)(tokens).logits

@@ -1,0 +1,80 @@
+import json
+import shutil
+
+import gguf
+import pytest
+import torch
+from gguf import GGMLQuantizationType as Storage
+from transformers import AutoModelForCausalLM
+
+from regraft.errors import UserError
+from regraft.exporters import gguf_file
+from regraft.exporters.export import export
+from regraft.exporters.gguf_vocabulary import read_vocabulary
+from tests.exporters.hybrids import GDN, our_logits, save_hybrid
+from tests.tiny import CHAT_TEMPLATE
+
+GROUPED = GDN | {"key_heads": 2}
+
+
+@pytest.fixture(scope="module")
+def hybrid(tmp_path_factory):
+    return save_hybrid(tmp_path_factory.mktemp("gguf") / "hybrid", [GROUPED, None] * 2, dtype=torch.bfloat16)
+
+
+def test_another_reader_gets_the_hybrids_logits_from_the_file(hybrid, tmp_path):
+    result = export(hybrid, tmp_path / "out", "gguf")
+    assert result.path == str(tmp_path / "out" / "model.gguf")
+    assert result.error < 1e-4
+    model = AutoModelForCausalLM.from_pretrained(tmp_path / "out", gguf_file="model.gguf", dtype=torch.float32)
+    tokens = torch.arange(200, 0, -3)[None]
+    with torch.no_grad():
+        torch.testing.assert_close(model(tokens).logits, our_logits(hybrid, tokens), atol=1e-4, rtol=0)
+
+
+def test_quantisation_spares_the_sensitive_tensors(hybrid, tmp_path):
+    result = export(hybrid, tmp_path / "small.gguf", "gguf", dtype="Q8_0")
+    assert 1e-7 < result.kl < 1e-2
+    storage = {tensor.name: tensor.tensor_type for tensor in gguf.GGUFReader(tmp_path / "small.gguf").tensors}
+    assert storage["blk.0.attn_qkv.weight"] == storage["blk.1.attn_v.weight"] == Storage.Q8_0
+    assert storage["blk.1.attn_q.weight"] == storage["blk.1.attn_k.weight"] == Storage.BF16
+    assert storage["blk.0.ssm_alpha.weight"] == storage["blk.0.ssm_conv1d.weight"] == Storage.F32
+
+
+def test_the_check_catches_a_quantisation_that_spares_none(hybrid, tmp_path, monkeypatch):
+    careful = gguf_file.GgufModel
+    monkeypatch.setattr(gguf_file, "GgufModel", lambda *arguments: careful(*arguments[:-1], False))
+    (tmp_path / "kept.gguf").write_text("earlier")
+    with pytest.raises(UserError, match="logits differ"):
+        export(hybrid, tmp_path / "kept.gguf", "gguf", dtype="q8_0", overwrite=True)
+    with pytest.raises(UserError, match="--overwrite"):
+        export(hybrid, tmp_path / "kept.gguf", "gguf")
+    assert [path.read_text() for path in tmp_path.iterdir()] == ["earlier"]
+
+
+def test_the_file_holds_the_tokenizer_template_and_stop_tokens(tiny_llama, tmp_path):
+    assert export(tiny_llama, tmp_path / "a.gguf", "gguf").error < 1e-4
+    fields = {name: field.contents() for name, field in gguf.GGUFReader(tmp_path / "a.gguf").fields.items()}
+    assert fields["general.architecture"] == "llama"
+    assert fields["tokenizer.chat_template"] == CHAT_TEMPLATE
+    assert fields["tokenizer.ggml.tokens"][:4] == ["<|stop|>", "<|start|>", "<|end|>", "!"]
+    assert fields["tokenizer.ggml.token_type"][2:4] == [gguf.TokenType.CONTROL, gguf.TokenType.NORMAL]
+    assert (fields["tokenizer.ggml.eos_token_id"], fields["tokenizer.ggml.eot_token_id"]) == (2, 0)
+
+
+def test_a_tokenizer_that_llama_cpp_would_misread_is_refused(hybrid, tmp_path):
+    source = shutil.copytree(hybrid, tmp_path / "source")
+    assert read_vocabulary(source, 264).kinds[-6:] == ["NORMAL"] + ["UNUSED"] * 5
+    file = source / "tokenizer.json"
+    tokenizer = json.loads(file.read_text())
+    for content, message in [
+        (json.dumps(tokenizer | {"pre_tokenizer": {"type": "Whitespace"}}), "split text differently"),
+        ("{}", "not a tokenizer"),
+    ]:
+        file.write_text(content)
+        with pytest.raises(UserError, match=message):
+            export(source, tmp_path / "out", "gguf")
+    file.unlink()
+    with pytest.raises(UserError, match=r"no tokenizer\.json"):
+        export(source, tmp_path / "out", "gguf")
+    assert not (tmp_path / "out").exists()
