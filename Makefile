@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALLED := $(VENV)/.installed
 
-.PHONY: install demo test test-serving
+.PHONY: install demo test test-serving test-gpu-paths
 
 install: $(INSTALLED)
 
@@ -28,3 +28,10 @@ test: $(INSTALLED)
 test-serving: $(INSTALLED)
 	PYTHON=$(PYTHON) tests_serving/install.sh transformers vllm llama-cpp
 	$(BIN)/pytest tests_serving
+
+# The GPU kernels on a CPU, under Triton's interpreter. It needs an older numpy, so these packages are kept apart.
+build/gpu-paths: | $(INSTALLED)
+	$(BIN)/pip install --quiet --target $@ --no-deps fla-core==0.6.2 triton==3.9.0 einops "numpy<2.4"
+
+test-gpu-paths: build/gpu-paths
+	TRITON_INTERPRET=1 PYTHONPATH=build/gpu-paths $(BIN)/pytest --quiet tests/kernels/test_gpu.py
