@@ -7,7 +7,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 from regraft.errors import UserError
-from regraft.plan.weight import DTYPES, Shape
+from regraft.plan.dtypes import RAW_DTYPES
+from regraft.plan.weight import Shape
 
 WEIGHTS_FILE = "model.safetensors"
 INDEX_FILE = "model.safetensors.index.json"
@@ -52,7 +53,7 @@ def read_header(path: Path) -> tuple[dict[str, Entry], int]:
         except (ValueError, TypeError, KeyError, AttributeError, RecursionError):
             raise UserError(f"{path} has a damaged header. Download it again.") from None
     for name, (shape, dtype, start, stop) in sorted(entries.items(), key=lambda item: item[1].start):
-        if start < 0 or (dtype in DTYPES and stop - start != math.prod(shape) * DTYPES[dtype].itemsize):
+        if start < 0 or (dtype in RAW_DTYPES and stop - start != math.prod(shape) * RAW_DTYPES[dtype].itemsize):
             raise UserError(f"{path} is damaged: the bytes of {name} do not fit its shape {list(shape)}.")
         if 8 + length + stop > size:
             raise UserError(f"{path} is truncated: it ends before tensor {name} does. Download it again.")

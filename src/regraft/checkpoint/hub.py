@@ -25,7 +25,7 @@ class HubModel:
 
     @cached_property
     def folder(self) -> Path:
-        with self._explained():
+        with self._explained(), hub.utils.disable_progress_bars():
             hub.snapshot_download(self._name, revision=self._revision, allow_patterns=list(SIDE_FILES))
         return self._snapshot
 

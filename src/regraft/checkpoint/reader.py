@@ -9,7 +9,8 @@ import numpy as np
 from regraft.checkpoint.header import INDEX_FILE, WEIGHTS_FILE, read_header
 from regraft.checkpoint.location import Location, read_json
 from regraft.errors import UserError
-from regraft.plan.weight import DTYPES, Source
+from regraft.plan.dtypes import RAW_DTYPES
+from regraft.plan.weight import Source
 
 
 @dataclass(frozen=True)
@@ -31,9 +32,9 @@ class Stored(Source):
     shard: Shard
     offset: int
 
-    def rows(self, start: int, stop: int) -> np.ndarray:
+    def raw_rows(self, start: int, stop: int) -> np.ndarray:
         # Not a memory map, whose pages would count against the process until the whole file was resident.
-        rows = np.empty((stop - start, *self.shape[1:]), DTYPES[self.dtype])
+        rows = np.empty((stop - start, *self.shape[1:]), RAW_DTYPES[self.dtype])
         path, header_size = self.shard.opened
         with path.open("rb") as file:
             file.seek(header_size + self.offset + start * (self.nbytes // self.shape[0]))

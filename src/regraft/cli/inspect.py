@@ -7,10 +7,10 @@ def inspect(
     model: Annotated[str, Argument(help="A model's folder or Hub id.")],
     as_json: Annotated[bool, Option("--json", help="Print JSON.")] = False,
 ) -> None:
-    """Show a model's layers, parameters and cache sizes. Reads no weights."""
+    """Show a model's layers, parameters, cache sizes and runtimes."""
     import json
 
-    from regraft.surgery.inspect import inspect
+    from regraft.exporters.inspect import inspect
     from regraft.terminal import printable
 
     inspection = inspect(model)

@@ -28,6 +28,13 @@ class Split(NamedTuple):
     sections: tuple[int, ...]
 
 
+class Host(NamedTuple):
+    """The block that a new mixer is put into."""
+
+    hidden: int
+    epsilon: float
+
+
 class Convolution(Strict):
     kernel_size: Size = 4
     activation: Literal["silu"] = "silu"
@@ -113,7 +120,7 @@ class MixerSpec(Strict):
 
     @classmethod
     def derived(
-        cls, fields: Mapping[str, Any], attention: "AttentionSpec", hidden: int, apriel2: bool
+        cls, fields: Mapping[str, Any], attention: "AttentionSpec", host: Host, apriel2: bool
     ) -> dict[str, Any]:
         """`fields`, with the sizes that they leave out taken from the attention that this mixer replaces."""
         return dict(fields)

@@ -7,7 +7,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from regraft.plan.weight import DTYPES, Shape, Weight
+from regraft.plan.dtypes import encode
+from regraft.plan.weight import Shape, Weight
 
 
 @dataclass(frozen=True)
@@ -17,8 +18,8 @@ class Tiled(Weight):
     values: tuple[float, ...]
     symbol: str
 
-    def rows(self, start: int, stop: int) -> np.ndarray:
-        values = np.array(self.values, DTYPES[self.dtype])
+    def raw_rows(self, start: int, stop: int) -> np.ndarray:
+        values = encode(np.array(self.values), self.dtype)
         return np.broadcast_to(values, self.shape)[start:stop].copy()
 
     def __str__(self) -> str:
@@ -33,10 +34,10 @@ class Drawn(Weight):
     quantile: Callable[[np.ndarray], np.ndarray]
     symbol: str
 
-    def rows(self, start: int, stop: int) -> np.ndarray:
+    def raw_rows(self, start: int, stop: int) -> np.ndarray:
         bits = np.random.PCG64(self.seed).advance(start * math.prod(self.shape[1:]))  # one step a value
         draws = np.random.Generator(bits).random((stop - start, *self.shape[1:]))
-        return self.quantile(draws).astype(np.float32).astype(DTYPES[self.dtype], copy=False)
+        return encode(self.quantile(draws), self.dtype)
 
     def __str__(self) -> str:
         return f"{self.symbol}({'×'.join(map(str, self.shape))})"

@@ -10,18 +10,13 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
 
-import ml_dtypes
 import numpy as np
+
+from regraft.plan.dtypes import RAW_DTYPES, decode, encode
 
 Shape = tuple[int, ...]
 
-DTYPES: dict[str, np.dtype] = {
-    "float64": np.dtype(np.float64),
-    "float32": np.dtype(np.float32),
-    "float16": np.dtype(np.float16),
-    "bfloat16": np.dtype(ml_dtypes.bfloat16),
-}
-BLOCK_BYTES = 4 * 2**20
+BLOCK_BYTES = 2**20  # stays in the CPU's cache between being read and being written
 
 
 @dataclass(frozen=True)
@@ -30,8 +25,8 @@ class Weight(ABC):
     dtype: str
 
     @abstractmethod
-    def rows(self, start: int, stop: int) -> np.ndarray:
-        """`tensor[start:stop]`, in a new array."""
+    def raw_rows(self, start: int, stop: int) -> np.ndarray:
+        """`tensor[start:stop]`, in a new raw array."""
 
     @abstractmethod
     def __str__(self) -> str:
@@ -43,17 +38,20 @@ class Weight(ABC):
 
     @property
     def nbytes(self) -> int:
-        return math.prod(self.shape) * DTYPES[self.dtype].itemsize
+        return math.prod(self.shape) * RAW_DTYPES[self.dtype].itemsize
+
+    def rows(self, start: int, stop: int) -> np.ndarray:
+        return decode(self.raw_rows(start, stop), self.dtype)
 
     def read(self) -> np.ndarray:
         return self.rows(0, self.shape[0])
 
-    def blocks(self) -> Iterator[np.ndarray]:
-        """The tensor in order, a few megabytes at a time."""
+    def raw_blocks(self) -> Iterator[np.ndarray]:
+        """The tensor in order, a megabyte at a time."""
         length = self.shape[0]
         step = max(BLOCK_BYTES * length // self.nbytes, 1)
         for start in range(0, length, step):
-            yield self.rows(start, min(start + step, length))
+            yield self.raw_rows(start, min(start + step, length))
 
 
 @dataclass(frozen=True)
@@ -71,12 +69,13 @@ class Source(Weight):
 class Concat(Weight):
     parts: tuple[Weight, ...]
 
-    def rows(self, start: int, stop: int) -> np.ndarray:
+    def raw_rows(self, start: int, stop: int) -> np.ndarray:
         pieces, offset = [], 0
         for part in self.parts:
             first, last = max(start - offset, 0), min(stop - offset, part.shape[0])
             if first < last:
-                pieces.append(part.rows(first, last).astype(DTYPES[self.dtype], copy=False))
+                same = part.dtype == self.dtype
+                pieces.append(part.raw_rows(first, last) if same else encode(part.rows(first, last), self.dtype))
             offset += part.shape[0]
         return _joined(pieces)
 
@@ -97,14 +96,14 @@ class Take(Weight):
     runs: tuple[range, ...]
     note: str
 
-    def rows(self, start: int, stop: int) -> np.ndarray:
+    def raw_rows(self, start: int, stop: int) -> np.ndarray:
         if self.axis == 1:
-            block = self.whole.rows(start, stop)
+            block = self.whole.raw_rows(start, stop)
             return _joined([block[:, run.start : run.stop] for run in self.runs], axis=1)
         pieces, offset = [], 0
         for run in self.runs:
             if wanted := run[max(start - offset, 0) : max(stop - offset, 0)]:
-                pieces.append(self.whole.rows(wanted.start, wanted.stop))
+                pieces.append(self.whole.raw_rows(wanted.start, wanted.stop))
             offset += len(run)
         return _joined(pieces)
 

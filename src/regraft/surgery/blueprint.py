@@ -104,7 +104,7 @@ class Blueprint:
 
             def blocks(name: str) -> Iterator[np.ndarray]:
                 nonlocal written
-                for block in self.plan[name].blocks():
+                for block in self.plan[name].raw_blocks():
                     yield block
                     bar.advance(_megabytes(written + block.nbytes) - _megabytes(written))
                     written += block.nbytes

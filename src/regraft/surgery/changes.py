@@ -2,12 +2,13 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from difflib import get_close_matches
 from typing import Any, Generic, Literal, TypeVar, get_args
 
 from regraft.errors import suggest
 from regraft.mixers.attention.spec import AttentionSpec
 from regraft.mixers.registry import mixer_class
-from regraft.mixers.spec import MixerSpec
+from regraft.mixers.spec import Host, MixerSpec
 from regraft.mixers.stochastic.spec import StochasticSpec
 from regraft.plan.ranges import parse_ranges
 from regraft.schema import Invalid, KeyPath, Strict, under, validated
@@ -116,9 +117,10 @@ def _change_numbered_layers(
 
 def change_block(source: Block, surgery: BlockSurgery | None, hidden: int, path: KeyPath) -> BlockChange:
     surgery = surgery or BlockSurgery()
-    mixer, choices = _change_mixer(source.mixer, surgery.mixer or {}, hidden, (*path, "mixer"))
     mlp = _change_part(source.mlp, surgery.mlp or {}, (*path, "mlp"))
     normalization = _change_part(source.normalization, surgery.normalization or {}, (*path, "normalization"))
+    host = Host(hidden, normalization.config.epsilon)
+    mixer, choices = _change_mixer(source.mixer, surgery.mixer or {}, host, (*path, "mixer"))
     return BlockChange(mixer, choices, mlp, normalization)
 
 
@@ -129,10 +131,10 @@ def _change_part(source: Part, surgery: Mapping[str, Any], path: KeyPath) -> Cha
 
 
 def _change_mixer(
-    source: MixerSpec, surgery: Mapping[str, Any], hidden: int, path: KeyPath
+    source: MixerSpec, surgery: Mapping[str, Any], host: Host, path: KeyPath
 ) -> tuple[MixerSpec, dict[str, Change[MixerSpec]]]:
     if (surgery.get("type") or source.type) != "stochastic":
-        change = _change_choice(source.main, surgery, "transfer", hidden, path)
+        change = _change_choice(source.main, surgery, "transfer", host, path)
         return change.config, {change.config.type: change}
 
     with under(*path):
@@ -148,19 +150,21 @@ def _change_mixer(
         if choice is None and name not in source.choices:
             raise Invalid("there is no such mixer to remove. To add one, give its type or {}.", *here)
         if choice is not None:
-            choices[name] = _change_choice(source.choices.get(name, source.main), choice, init, hidden, here)
+            choices[name] = _change_choice(source.choices.get(name, source.main), choice, init, host, here)
 
     inherited = source.model_dump(exclude={"mixers"}) if isinstance(source, StochasticSpec) else {}
     if source.main_name not in choices and not kept:
         inherited.pop("main_mixer_name", None)
     if weights := inherited.get("sampling_weights"):
         inherited["sampling_weights"] = {name: weight for name, weight in weights.items() if name in choices}
+    if fields.get("sampling_weights"):
+        inherited["sampling_strategy"] = "weighted"
     with under(*path):
         mixers = {name: change.config for name, change in choices.items()}
         return validated(StochasticSpec, merged(inherited, fields) | {"mixers": mixers}), choices
 
 
-def _change_choice(source: MixerSpec, surgery: Any, init: Init, hidden: int, path: KeyPath) -> Change[MixerSpec]:
+def _change_choice(source: MixerSpec, surgery: Any, init: Init, host: Host, path: KeyPath) -> Change[MixerSpec]:
     with under(*path):
         if not isinstance(surgery, Mapping):
             raise Invalid("should hold keys and values, such as 'type: gdn'.")
@@ -173,11 +177,11 @@ def _change_choice(source: MixerSpec, surgery: Any, init: Init, hidden: int, pat
         if type(source) is cls:
             fields = source.changed(fields)
         elif isinstance(source, AttentionSpec):
-            fields = cls.derived(merged({}, fields), source, hidden, apriel2=init == "apriel2")
+            fields = cls.derived(merged({}, fields), source, host, apriel2=init == "apriel2")
         elif init != "random":
             raise no_transfer(source.type, kind, "type")
         try:
-            spec = validated(cls, cls.resolved(merged({}, fields), hidden))
+            spec = validated(cls, cls.resolved(merged({}, fields), host.hidden))
         except Invalid as fault:
             spelled = [(old,) for old, new in cls.spellings.items() if old in given and new == fault.path]
             raise Invalid(fault.problem, *(spelled[0] if spelled else fault.path)) from None
@@ -193,6 +197,9 @@ def no_transfer(source: str, target: str, *path: str) -> Invalid:
 def _split_init(surgery: Mapping[str, Any], default: Init) -> tuple[Init, dict[str, Any]]:
     fields = dict(surgery)
     init = fields.pop("init", None) or default
+    # The config that the other keys go to does not know `init`, and so could not suggest it.
+    for key in get_close_matches("init", fields, n=1, cutoff=0.74):
+        raise Invalid("unknown key. Did you mean 'init'?", key)
     if init not in get_args(Init):
         raise Invalid(f"unknown value '{init}'. {suggest(str(init), get_args(Init))}", "init")
     return init, fields

@@ -9,7 +9,8 @@ import numpy as np
 from regraft.checkpoint.location import Location, read_json
 from regraft.checkpoint.reader import Stored, stored_tensors
 from regraft.errors import UserError, suggest
-from regraft.plan.weight import DTYPES, Weight
+from regraft.plan.dtypes import RAW_DTYPES
+from regraft.plan.weight import Weight
 from regraft.schema import Document
 from regraft.surgery.architecture import EMBEDDING, HEAD, Architecture
 from regraft.surgery.families import FAMILIES, Family, NameMap
@@ -56,7 +57,7 @@ def _matched(
         raise UserError(f"{location} lacks {_listed(missing)}, which its config calls for.")
     for name, shape in shapes.items():
         tensor = found[name]
-        if tensor.dtype not in DTYPES:
+        if tensor.dtype not in RAW_DTYPES:
             raise UserError(f"{location}: {tensor.name} is {tensor.dtype}. regraft cannot read quantised weights.")
         if tensor.shape != shape:
             raise UserError(
@@ -77,9 +78,9 @@ class _TiedTable(Stored):
 
     head: Stored
 
-    def rows(self, start: int, stop: int) -> np.ndarray:
-        rows = super().rows(start, stop)
-        if self.head.shape != self.shape or self.head.rows(start, stop).astype(rows.dtype).tobytes() != rows.tobytes():
+    def raw_rows(self, start: int, stop: int) -> np.ndarray:
+        rows = super().raw_rows(start, stop)
+        if self.head.shape != self.shape or self.head.raw_rows(start, stop).tobytes() != rows.tobytes():
             raise UserError(
                 f"{self.shard.location} ties its embeddings, but {self.head.name} differs from {self.name}. "
                 "To keep both, set tie_word_embeddings to false in its config.json."

@@ -7,7 +7,7 @@ from pydantic import model_validator
 
 from regraft.mixers.attention.donor import Donor
 from regraft.mixers.attention.spec import AttentionSpec
-from regraft.mixers.spec import STATE_ITEMSIZE, Convolution, MixerSpec, Split, require_divisor
+from regraft.mixers.spec import STATE_ITEMSIZE, Convolution, Host, MixerSpec, Split, require_divisor
 from regraft.plan.initialiser import Initialiser
 from regraft.plan.weight import Shape, Weight, concat
 from regraft.schema import Positive, Size
@@ -77,11 +77,17 @@ class GdnSpec(MixerSpec):
         }
 
     @classmethod
-    def derived(cls, fields: Mapping[str, Any], attention: AttentionSpec, hidden: int, apriel2: bool) -> dict[str, Any]:
+    def derived(cls, fields: Mapping[str, Any], attention: AttentionSpec, host: Host, apriel2: bool) -> dict[str, Any]:
+        sizes = {
+            "value_heads": attention.heads,
+            "key_head_dim": attention.head_size,
+            "value_head_dim": attention.head_size,
+        }
+        if apriel2:
+            return {**sizes, "key_heads": attention.head_groups, **fields}
         # The heads of a group share their key but not their query, so each needs a key head to keep its query.
-        key_heads = attention.head_groups if apriel2 else fields.get("value_heads", attention.heads)
-        sizes = {"key_head_dim": attention.head_size, "value_head_dim": attention.head_size}
-        return {"value_heads": attention.heads, "key_heads": key_heads, **sizes, **fields}
+        # The epsilon is the block's because Qwen3.5, which we export to, has one for all its norms.
+        return {**sizes, "key_heads": fields.get("value_heads", attention.heads), "norm_eps": host.epsilon, **fields}
 
     def random_weights(self, new: Initialiser) -> dict[str, Weight]:
         """Every head starts with β = 1/2 and a decay of 2^-0.1 a token."""

@@ -5,7 +5,7 @@ from typing import Any, ClassVar, Literal, Self
 
 from regraft.mixers.attention.donor import Donor
 from regraft.mixers.attention.spec import AttentionSpec
-from regraft.mixers.spec import STATE_ITEMSIZE, Convolution, MixerSpec, Split
+from regraft.mixers.spec import STATE_ITEMSIZE, Convolution, Host, MixerSpec, Split
 from regraft.plan.initialiser import Initialiser
 from regraft.plan.weight import Shape, Weight
 from regraft.schema import Positive, Size, Strict
@@ -60,7 +60,7 @@ class KdaSpec(MixerSpec):
         return by_row | {"o_proj.weight": Split(1, (self.width,))}
 
     @classmethod
-    def derived(cls, fields: Mapping[str, Any], attention: AttentionSpec, hidden: int, apriel2: bool) -> dict[str, Any]:
+    def derived(cls, fields: Mapping[str, Any], attention: AttentionSpec, host: Host, apriel2: bool) -> dict[str, Any]:
         return {"heads": attention.heads, "head_dim": attention.head_size, **fields}
 
     def random_weights(self, new: Initialiser) -> dict[str, Weight]:

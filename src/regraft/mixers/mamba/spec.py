@@ -5,12 +5,12 @@ from collections.abc import Mapping
 from typing import Any, ClassVar, Literal, Self
 
 import numpy as np
-from pydantic import model_validator
+from pydantic import NonNegativeFloat, model_validator
 
 from regraft.mixers.attention.donor import Donor
 from regraft.mixers.attention.spec import AttentionSpec
 from regraft.mixers.biases import linear_shapes
-from regraft.mixers.spec import STATE_ITEMSIZE, MixerSpec, Split, require_divisor
+from regraft.mixers.spec import STATE_ITEMSIZE, Host, MixerSpec, Split, require_divisor
 from regraft.plan.initialiser import Initialiser
 from regraft.plan.weight import Shape, Weight, concat
 from regraft.schema import Invalid, Positive, Size
@@ -30,7 +30,7 @@ class MambaSpec(MixerSpec):
     # These shape only the starting weights.
     dt_min: Positive = 0.001
     dt_max: Positive = 0.1
-    dt_init_floor: Positive = 1e-4
+    dt_init_floor: NonNegativeFloat = 1e-4
 
     layer_name = "Mamba"
     spellings: ClassVar = {"d_state": ("state_size",)}
@@ -80,10 +80,13 @@ class MambaSpec(MixerSpec):
         }
         return by_row | {"out_proj.weight": Split(1, (self.d_inner,))}
 
+    def changed(self, fields: Mapping[str, Any]) -> dict[str, Any]:
+        return super().changed({"d_inner": None, **fields} if "expand" in fields else fields)
+
     @classmethod
-    def derived(cls, fields: Mapping[str, Any], attention: AttentionSpec, hidden: int, apriel2: bool) -> dict[str, Any]:
+    def derived(cls, fields: Mapping[str, Any], attention: AttentionSpec, host: Host, apriel2: bool) -> dict[str, Any]:
         if apriel2:
-            sizes = {"d_inner": 2 * hidden, "d_xb": hidden // 4, "dt_rank": hidden // 16}
+            sizes = {"d_inner": 2 * host.hidden, "d_xb": host.hidden // 4, "dt_rank": host.hidden // 16}
         else:
             size = attention.head_size
             sizes = {

@@ -180,8 +180,8 @@ class QwenConfig(WindowedConfig):
 
 class Qwen2Config(QwenConfig):
     def mixer(self, layer: int) -> dict[str, Any]:
-        biased = ("query_layer", "key_layer", "value_layer")
-        return super().mixer(layer) | {name: {"bias": {"enabled": True}} for name in biased}
+        biases = {"query_layer": True, "key_layer": True, "value_layer": True, "dense_layer": False}
+        return super().mixer(layer) | {name: {"bias": {"enabled": enabled}} for name, enabled in biases.items()}
 
 
 class Qwen3Config(QwenConfig):

@@ -1,0 +1,213 @@
+"""Random stock models, saved by transformers, give the same logits here."""
+
+import json
+import shutil
+
+import pytest
+import torch
+import transformers
+from safetensors.torch import load_file, save_file
+
+from regraft.errors import UserError
+from regraft.model.loading import load_model
+from regraft.surgery.blueprint import open_model
+from regraft.surgery.convert import convert
+from regraft.surgery.families import FAMILIES
+
+SIZES = {
+    "vocab_size": 40,
+    "hidden_size": 32,
+    "intermediate_size": 24,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "max_position_embeddings": 64,
+}
+SCALED = {"rope_theta": 100.0, "factor": 4.0, "original_max_position_embeddings": 16}
+LLAMA3 = SCALED | {"rope_type": "llama3", "low_freq_factor": 1.0, "high_freq_factor": 4.0}
+YARN = SCALED | {"rope_type": "yarn"}
+QWEN_WINDOW = {"use_sliding_window": True, "sliding_window": 5, "max_window_layers": 1}
+MODELS = {
+    "llama": ("llama", {}),
+    "llama_tied_with_biases": ("llama", {"tie_word_embeddings": True, "attention_bias": True, "mlp_bias": True}),
+    "llama_wide_heads": (
+        "llama",
+        {"head_dim": 12, "num_key_value_heads": 1, "hidden_act": "gelu", "rms_norm_eps": 0.1},
+    ),
+    "llama_theta": ("llama", {"rope_parameters": {"rope_type": "default", "rope_theta": 500000.0}}),
+    "llama3": ("llama", {"rope_parameters": LLAMA3}),
+    "yarn": ("llama", {"rope_parameters": YARN}),
+    "yarn_tuned": ("llama", {"rope_parameters": YARN | {"beta_fast": 2.0, "beta_slow": 0.5, "truncate": False}}),
+    "yarn_mscale": ("qwen2", {"rope_parameters": YARN | {"mscale": 2.0, "mscale_all_dim": 0.5}}),
+    "mistral": ("mistral", {"sliding_window": None}),
+    "mistral_window": ("mistral", {"sliding_window": 5}),
+    "qwen2": ("qwen2", {}),
+    "qwen2_window": ("qwen2", QWEN_WINDOW),
+    "qwen3": ("qwen3", {"head_dim": 16, "tie_word_embeddings": True}),
+    "qwen3_window_with_biases": ("qwen3", {"head_dim": 8, "attention_bias": True, **QWEN_WINDOW}),
+}
+TOKENS = torch.randint(11, 40, (2, 64), generator=torch.Generator().manual_seed(0))
+
+
+@torch.no_grad()
+def randomised(model):
+    """Biases and norms start at constants, which would hide a mix-up."""
+    torch.manual_seed(0)
+    for name, parameter in model.named_parameters():
+        parameter.normal_(1.0 if "norm" in name else 0.0, 0.2)
+    return model.eval()
+
+
+def stock_model(case):
+    model_type, settings = MODELS[case]
+    config = transformers.AutoConfig.for_model(model_type, **json.loads(json.dumps(SIZES | settings)))
+    return randomised(transformers.AutoModelForCausalLM.from_config(config))
+
+
+@torch.no_grad()
+def assert_same_logits(stock, folder, **inputs):
+    convert(folder, out := folder.with_name("converted"))
+    inputs = {"input_ids": TOKENS} | inputs
+    logits = load_model(out, dtype=torch.float32)(**inputs).logits
+    torch.testing.assert_close(logits, stock(**inputs).logits, atol=1e-4, rtol=0)
+
+
+def edit_config(folder, **changes):
+    config = json.loads((folder / "config.json").read_text())
+    (folder / "config.json").write_text(json.dumps(config | changes))
+
+
+def edit_tensors(folder, edit):
+    save_file(edit(load_file(folder / "model.safetensors")), folder / "model.safetensors")
+
+
+@pytest.mark.parametrize("case", MODELS)
+def test_stock_model(case, tmp_path):
+    stock = stock_model(case)
+    stock.save_pretrained(tmp_path / "source", max_shard_size="20kB")
+    assert_same_logits(stock, tmp_path / "source")
+
+
+@pytest.mark.parametrize("case", ["llama_theta", "llama3", "yarn"])
+def test_rope_in_its_older_spelling(case, tmp_path):
+    stock = stock_model(case)
+    stock.save_pretrained(folder := tmp_path / "source")
+    scaling = dict(stock.config.rope_parameters)
+    theta, scaling["type"] = scaling.pop("rope_theta"), scaling.pop("rope_type")
+    edit_config(folder, rope_parameters=None, rope_theta=theta, rope_scaling=None if case == "llama_theta" else scaling)
+    assert_same_logits(stock, folder)
+
+
+@pytest.mark.parametrize("model_type", ["llama", "mistral", "qwen2", "qwen3"])
+def test_keys_left_out_have_the_defaults_of_transformers(model_type):
+    read = FAMILIES[model_type].architecture
+    assert read({}, {}) == read(transformers.AutoConfig.for_model(model_type).to_dict(), {})
+
+
+@pytest.mark.parametrize("original_names", [True, False])
+@pytest.mark.parametrize("text", ["mistral", "qwen3"])
+def test_llava_sees_images(text, original_names, tmp_path):
+    vision = {"hidden_size": 16, "intermediate_size": 24, "num_hidden_layers": 2, "num_attention_heads": 2}
+    config = transformers.LlavaConfig(
+        text_config={"model_type": text, "head_dim": 8, "tie_word_embeddings": text == "qwen3", **SIZES},
+        vision_config={"model_type": "pixtral", "patch_size": 4, "image_size": 16, **vision},
+        image_token_index=10,
+        vision_feature_layer=-1,
+        vision_feature_select_strategy="full",
+        multimodal_projector_bias=text == "mistral",
+    )
+    stock = randomised(transformers.LlavaForConditionalGeneration(config))
+    stock.save_pretrained(tmp_path / "source", save_original_format=original_names)
+    tokens = TOKENS[:1].clone()
+    tokens[0, 3:9] = tokens[0, 20:22] = 10
+    images = {"pixel_values": torch.randn(2, 3, 8, 12), "image_sizes": torch.tensor([[8, 12], [4, 8]])}
+    assert_same_logits(stock, tmp_path / "source", input_ids=tokens, **images)
+
+
+@pytest.fixture
+def llama(tiny_llama, tmp_path):
+    return shutil.copytree(tiny_llama, tmp_path / "llama")
+
+
+@pytest.fixture
+def golden(shared, tmp_path):
+    def copy(case):
+        return shutil.copytree(shared / "golden" / case, tmp_path / case, copy_function=shutil.copyfile)
+
+    return copy
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"model_type": "gemma2"}, "model_type 'gemma2'"),
+        ({"rope_scaling": {"type": "dynamic", "factor": 2}}, "rope_scaling: regraft cannot represent 'dynamic'"),
+        ({"rope_parameters": {"mrope_section": [1, 1, 2]}}, "rope_parameters.mrope_section: regraft cannot"),
+        ({"rope_parameters": {"partial_rotary_factor": 0.5}}, "part of a head"),
+        ({"partial_rotary_factor": 0.5}, "part of a head"),
+        ({"quantization_config": {"bits": 4}}, "quantised weights"),
+        ({"hidden_act": "xielu"}, "hidden_act: unknown value 'xielu'"),
+        ({"num_key_value_heads": 3}, "num_key_value_heads: does not divide"),
+        ({"num_hidden_layers": 5}, "lacks tensor model.layers.4.input_layernorm.weight and 8 more"),
+        ({"num_hidden_layers": 3}, "has tensor model.layers.3.* would lose"),
+        ({"tie_word_embeddings": False}, "lacks tensor lm_head.weight"),
+        ({"intermediate_size": 50}, r"layers.0.mlp.gate_proj.weight has shape \[48, 32\], but .* \[50, 32\]"),
+    ],
+)
+def test_what_cannot_be_represented_is_refused_by_name(llama, changes, message):
+    edit_config(llama, **changes)
+    with pytest.raises(UserError, match=message):
+        open_model(llama)
+
+
+@pytest.mark.parametrize(
+    ("case", "changes", "message"),
+    [
+        ("llava_source", {"vision_feature_layer": -2}, "vision_feature_layer"),
+        ("llava_source", {"vision_feature_select_strategy": "default"}, "vision_feature_select_strategy"),
+        ("llava_source", {"vision_config": {"model_type": "siglip_vision_model"}}, "siglip_vision_model tower"),
+        ("apriel_h1", {"hybrid_block_layout": ["t", "m2d", "m2", "t"]}, "cannot represent 'm2d'"),
+        ("gdn", {"decoder": {"num_blocks": 2, "block": {"mixer": {"type": "rwkv"}}}}, "unknown mixer 'rwkv'"),
+    ],
+)
+def test_other_families_refuse_by_name_too(golden, case, changes, message):
+    edit_config(folder := golden(case), **changes)
+    with pytest.raises(UserError, match=message):
+        open_model(folder)
+
+
+def test_integer_weights_are_refused(llama):
+    edit_tensors(llama, lambda tensors: tensors | {"model.norm.weight": torch.ones(32, dtype=torch.int8)})
+    with pytest.raises(UserError, match=r"model\.norm\.weight is I8"):
+        open_model(llama)
+
+
+def test_a_tied_head_that_is_stored_must_be_the_embedding(llama, tmp_path):
+    edit_tensors(llama, lambda tensors: tensors | {"lm_head.weight": tensors["model.embed_tokens.weight"].clone()})
+    assert "lm_head.weight" not in convert(llama, tmp_path / "same").names
+    edit_tensors(llama, lambda tensors: tensors | {"lm_head.weight": tensors["lm_head.weight"] + 1})
+    with pytest.raises(UserError, match=r"lm_head\.weight differs"):
+        convert(llama, tmp_path / "different")
+    assert not (tmp_path / "different").exists()
+
+
+def test_where_apriel2_is_unclear_its_tensors_decide(golden):
+    folder = golden("mamba_repeat_before_conv")
+    expected = open_model(folder).architecture
+    decoder = json.loads((folder / "config.json").read_text())["decoder"]
+    del decoder["block"]["mlp"]["gated"]
+    decoder["block"]["mixer"] |= {"state_size": 16, "add_linear_biases": True}
+    edit_config(folder, decoder=decoder)
+    assert open_model(folder).architecture == expected
+
+
+def test_a_format_can_be_forced(llama, tiny_llama):
+    edit_config(llama, model_type="alpaca")
+    assert open_model(llama, "llama").architecture == open_model(tiny_llama).architecture
+
+
+def test_a_newer_format_asks_for_an_upgrade(tiny_llama, tmp_path):
+    convert(tiny_llama, tmp_path / "out")
+    edit_config(tmp_path / "out", format_version=2)
+    with pytest.raises(UserError, match="Upgrade regraft"):
+        open_model(tmp_path / "out")
