@@ -8,6 +8,7 @@ import pytest
 import torch
 
 from regraft import kernels
+from regraft.kernels.cpu import threads
 from regraft.kernels.cpu.simd import LANES, exp2, read, write
 from regraft.kernels.cpu.threads import Threaded
 from tests.kernels.cases import CASES, delta_inputs, outputs_and_gradients, starts_at
@@ -53,8 +54,8 @@ def test_bfloat16_is_rounded_as_torch_rounds_it_and_a_tail_stays_in_its_row():
 def test_a_bound_call_does_every_job_once_each_time(set_threads):
     total = torch.zeros(5 * LANES, dtype=torch.bfloat16)
     launch = add_into.bind(5, torch.ones_like(total), total)
-    for threads in 1, 2, 3, 7:
-        set_threads(threads)
+    for count in 1, 2, 3, 7:
+        set_threads(count)
         launch()
     assert total.eq(4).all()
 
@@ -66,10 +67,10 @@ def test_results_do_not_depend_on_the_number_of_threads(case, set_threads):
     sizes = {"key_heads": 3, "heads": 3, "value_size": 72} if name == "delta_rule" else {}
     inputs = make(batch=1, **sizes) | ({} if case == "norm" else {"starts": starts_at(70, [40])})
     results = []
-    for threads in 1, 2, 5:
-        set_threads(threads)
+    for count in 1, 2, 5:
+        set_threads(count)
         results.append(outputs_and_gradients(getattr(kernels, name), inputs))
-        assert torch.get_num_threads() == threads
+        assert torch.get_num_threads() == count
     torch.testing.assert_close(results[1:], results[:1] * 2, rtol=0, atol=0)
 
 
@@ -80,6 +81,17 @@ def test_kernels_start_no_threads_of_their_own(set_threads):
     before = set(Path("/proc/self/task").iterdir())
     kernels.delta_rule(**delta_inputs())
     assert set(Path("/proc/self/task").iterdir()) <= before
+
+
+def test_without_openmp_one_thread_does_every_share_and_says_so(set_threads, monkeypatch, capsys):
+    set_threads(3)
+    monkeypatch.setattr(threads.ctypes, "CDLL", lambda path: None)
+    monkeypatch.setattr(threads, "_runner", threads._runner.__wrapped__)
+    total = torch.zeros(5 * LANES, dtype=torch.bfloat16)
+    for _ in range(2):
+        add_into(5, torch.ones_like(total), total)
+    assert total.eq(2).all()
+    assert capsys.readouterr().err.count("run on one core") == 1
 
 
 def test_python_threads_may_call_at_once():

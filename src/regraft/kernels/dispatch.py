@@ -36,12 +36,13 @@ def delta_rule(
     """
     batch, length, heads, value_size = v.shape
     key_heads, key_size = k.shape[2:]
+    decay_channels = (key_size,) if log_decay.ndim == 4 else ()
     _check_divides(key_heads, heads, "key heads", "value heads")
     _check_shapes(
         v,
         q=(q, batch, length, key_heads, key_size),
         k=(k, batch, length, key_heads, key_size),
-        log_decay=(log_decay, batch, length, heads, *[key_size] * (log_decay.ndim == 4)),
+        log_decay=(log_decay, batch, length, heads, *decay_channels),
         beta=(beta, batch, length, heads),
         state=(state, batch, heads, key_size, value_size),
         starts=(starts, batch, length),

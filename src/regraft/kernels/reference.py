@@ -83,11 +83,11 @@ def causal_conv(
     documents = x.new_zeros(batch, length, dtype=torch.long) if starts is None else starts.cumsum(1)
     documents = F.pad(documents, (reach, 0))[..., None]
 
-    total = sum(
-        weight[:, tap] * inputs[:, tap : tap + length] * (documents[:, tap : tap + length] == documents[:, reach:])
-        for tap in range(reach + 1)
-    )
-    return F.silu(total if bias is None else total + bias).to(x.dtype)
+    total = inputs.new_zeros(channels) if bias is None else bias
+    for tap in range(reach + 1):
+        same_document = documents[:, tap : tap + length] == documents[:, reach:]
+        total = total + weight[:, tap] * inputs[:, tap : tap + length] * same_document
+    return F.silu(total).to(x.dtype)
 
 
 def gated_rms_norm(x: Tensor, gate: Tensor, weight: Tensor, epsilon: float, activation: Activation = "silu") -> Tensor:

@@ -28,10 +28,9 @@ LOG2_E = math.log2(math.e)
 
 _FLOAT, _INT = ir.FloatType(), ir.IntType(32)
 
-# For the functions that kernels call. They cannot be called from Python.
-inlined: Callable[[Callable[..., Any]], Callable[..., Any]] = numba.njit(
-    forceinline=True, error_model="numpy", no_cpython_wrapper=True, no_cfunc_wrapper=True
-)
+# For the functions that kernels call. They cannot be called from Python and so compile sooner.
+_INTERNAL: dict[str, Any] = {"error_model": "numpy", "no_cpython_wrapper": True, "no_cfunc_wrapper": True}
+inlined: Callable[[Callable[..., Any]], Callable[..., Any]] = numba.njit(forceinline=True, **_INTERNAL)
 
 
 class VectorType(types.Type):
@@ -159,7 +158,11 @@ class _Place:
 @instruction
 def load(typing: Any, array: Any, index: Any, lanes: Any) -> Any:
     """The `lanes` values that begin at the tuple `index`."""
-    return VectorType(lanes.literal_value)(array, index, lanes), lambda *call: _Place(*call, lanes.literal_value).load()
+
+    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        return _Place(context, builder, signature, arguments, lanes.literal_value).load()
+
+    return VectorType(lanes.literal_value)(array, index, lanes), emit
 
 
 @instruction
@@ -284,7 +287,7 @@ def round_up(size: int, multiple: int) -> int:
     return (size + multiple - 1) // multiple * multiple
 
 
-@numba.njit(no_cpython_wrapper=True, no_cfunc_wrapper=True)
+@numba.njit(**_INTERNAL)
 def scratch(rows: int, columns: int) -> Array:
     """Zeros that begin on a cache line. A vector that straddles two lines takes twice as long to move."""
     memory = np.zeros(rows * columns + LANES, np.float32)

@@ -18,7 +18,7 @@ import torch
 from llvmlite import ir
 from numba import types
 from numba.core import cgutils
-from numba.extending import intrinsic, is_jitted
+from numba.extending import is_jitted
 from torch import Tensor
 
 from regraft.kernels.cpu import simd
@@ -125,7 +125,7 @@ def _word(builder: Any, launch: Any, index: int) -> Any:
     return builder.gep(launch, [cgutils.int32_t(index)])
 
 
-@intrinsic
+@simd.instruction
 def _take_share(typing: Any, launch: Any) -> Any:
     def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
         return builder.atomic_rmw("add", _word(builder, arguments[0], _NEXT_SHARE), ir.IntType(64)(1), "monotonic")
@@ -133,7 +133,7 @@ def _take_share(typing: Any, launch: Any) -> Any:
     return types.int64(launch), emit
 
 
-@intrinsic
+@simd.instruction
 def _call_kernel(typing: Any, launch: Any, first: Any, last: Any) -> Any:
     def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
         words, *jobs = arguments
@@ -141,7 +141,7 @@ def _call_kernel(typing: Any, launch: Any, first: Any, last: Any) -> Any:
         kernel = builder.inttoptr(builder.load(_word(builder, words, _KERNEL)), kind.as_pointer())
         builder.call(kernel, [*jobs, _word(builder, words, _ARGUMENTS)])
 
-    return types.void(launch, first, last), emit
+    return types.void(launch, types.int64, types.int64), emit
 
 
 def _move_float_mode(builder: Any, instruction: str, mode: Any) -> Any:
@@ -153,12 +153,12 @@ def _move_float_mode(builder: Any, instruction: str, mode: Any) -> Any:
     return builder.load(slot)
 
 
-@intrinsic
+@simd.instruction
 def _float_mode(typing: Any) -> Any:
     return types.int32(), lambda context, builder, *_: _move_float_mode(builder, "stmxcsr", cgutils.int32_t(0))
 
 
-@intrinsic
+@simd.instruction
 def _set_float_mode(typing: Any, mode: Any) -> Any:
     def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
         _move_float_mode(builder, "ldmxcsr", arguments[0])
