@@ -7,8 +7,6 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from regraft.surgery.blueprint import open_model
-from regraft.surgery.placement import per_layer
 from transformers import AutoModelForCausalLM
 
 from regraft.mixers.registry import MIXERS
@@ -16,6 +14,8 @@ from regraft.mixers.span import Span
 from regraft.model import HybridCache
 from regraft.model.decoding import complete
 from regraft.model.loading import load_model
+from regraft.surgery.blueprint import open_model
+from regraft.surgery.placement import per_layer
 
 EXAMPLES = {name: example for spec in MIXERS.values() for name, example in spec.examples.items()}
 
@@ -29,6 +29,13 @@ def model(request, tiny_llama):
     for weight in model.requires_grad_(False).parameters():
         weight += 0.1 * torch.randn_like(weight)
     return model
+
+
+@pytest.fixture(autouse=True)
+def without_gradients():
+    """As in generation, so that single tokens take the fast path."""
+    with torch.no_grad():
+        yield
 
 
 def tokens(*shape, seed=0):
@@ -119,6 +126,7 @@ def test_the_cache_holds_the_declared_bytes(model):
     assert (cache.nbytes == 3 * model.architecture.cache_bytes(200, 4)) == model.blocks[0].mixer.spec.bounded
 
 
+@torch.enable_grad()
 def test_every_weight_in_use_gets_a_gradient(model):
     mixer = deepcopy(model.blocks[0].mixer).requires_grad_(True)
     mixer = getattr(mixer, "chosen", mixer)

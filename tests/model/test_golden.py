@@ -2,13 +2,13 @@
 
 import pytest
 import torch
-from regraft.surgery.convert import convert
 from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM
 
 import regraft.model  # noqa: F401
 from regraft.errors import UserError
 from regraft.model.loading import load_model
+from regraft.surgery.convert import convert
 
 CASES = [
     "apriel_h1",

@@ -5,12 +5,12 @@ from collections import Counter
 
 import pytest
 import torch
-from regraft.surgery.blueprint import open_model
 from transformers import AutoModelForCausalLM, DynamicCache
 
 from regraft.errors import UserError
 from regraft.model import HybridCache
 from regraft.model.loading import load_model, load_tokenizer, write_model
+from regraft.surgery.blueprint import open_model
 
 IDS = torch.arange(10, 22)[None]
 MIXERS = {"full": {"type": "attention"}, "near": {"type": "attention", "window_size": 2}, "gdn": {"type": "gdn"}}

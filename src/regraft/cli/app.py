@@ -4,6 +4,7 @@ import sys
 
 import typer
 
+from regraft.cli.bench import bench
 from regraft.cli.convert import convert
 from regraft.cli.distill import distill
 from regraft.cli.export import export
@@ -19,7 +20,7 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-for command in (convert, inspect, distill, generate, export):
+for command in (convert, inspect, distill, bench, generate, export):
     app.command()(command)
 
 

@@ -8,6 +8,8 @@ import torch
 from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 
+from regraft.kernels.cpu import attention as cpu
+
 _QUERIES_AT_ONCE = 128
 
 
@@ -38,6 +40,8 @@ def attention(
         return torch.cat(rows)
     if window is None or q.shape[2] <= window + sinks:
         return scaled_dot_product_attention(q, k, v, is_causal=causal, enable_gqa=True)
+    if _suits_cpu_kernel(q, k, v):
+        return cpu.attention(q, k, v, window, sinks)
     return _windowed(q, k, v, window, sinks)
 
 
@@ -56,13 +60,26 @@ def _windowed(q: Tensor, k: Tensor, v: Tensor, window: int, sinks: int) -> Tenso
     return torch.cat(outputs, dim=2)
 
 
-def attention_at(
-    q: Tensor, k: Tensor, v: Tensor, queries: Tensor, keys: Tensor, *, window: int | None = None, sinks: int = 0
+def attention_after(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    keys: Tensor,
+    values: Tensor,
+    held: Tensor,
+    past: Tensor,
+    *,
+    window: int | None = None,
+    sinks: int = 0,
 ) -> Tensor:
-    """Attention between tokens in any order, given the indices of the queries [B, T] and of the keys [B, S]."""
+    """Tokens that follow `past` [B] others. The cached `keys` and `values` are those of the tokens `held` [B, S]."""
+    if _suits_cpu_kernel(q, k, v) and keys.dtype == k.dtype:
+        return cpu.attention(q, k, v, window, sinks, (keys, values, held, past))
+    queries = past[:, None] + torch.arange(q.shape[2], device=q.device)
+    k, v, held = torch.cat([keys, k], dim=2), torch.cat([values, v], dim=2), torch.cat([held, queries], dim=1)
     blocks = zip(q.split(_QUERIES_AT_ONCE, dim=2), queries.split(_QUERIES_AT_ONCE, dim=1), strict=True)
     outputs = [
-        scaled_dot_product_attention(block, k, v, sees(at, keys, window, sinks)[:, None], enable_gqa=True)
+        scaled_dot_product_attention(block, k, v, sees(at, held, window, sinks)[:, None], enable_gqa=True)
         for block, at in blocks
     ]
     return torch.cat(outputs, dim=2)
@@ -74,3 +91,9 @@ def decode_attention(q: Tensor, k: Tensor, v: Tensor, counts: Tensor) -> Tensor:
     filled = torch.arange(k.shape[2], device=q.device) < counts[:, None, None, None]
     # A group's heads stand in for a run of queries, so that its keys are read once and in place.
     return scaled_dot_product_attention(q.reshape(batch, k.shape[1], -1, size), k, v, filled).reshape(q.shape)
+
+
+def _suits_cpu_kernel(*qkv: Tensor) -> bool:
+    """It has no backward pass."""
+    wants_gradient = torch.is_grad_enabled() and any(x.requires_grad for x in qkv)
+    return not wants_gradient and all(x.is_cpu and x.dtype in (torch.float32, torch.bfloat16) for x in qkv)

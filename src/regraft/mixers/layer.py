@@ -18,7 +18,10 @@ OPEN_GATE = 1.278  # SiLU is 1 here
 
 
 class Mixer(nn.Module):
-    """Mixes tokens: [B, T, D] → [B, T, D]. Every size comes from the spec, so a split spec gives one rank's share."""
+    """Mixes tokens: [B, T, D] → [B, T, D]. Every size comes from the spec, so a split spec gives one rank's share.
+
+    A mixer may also have a `record` method, to decode faster on a CPU: see `regraft.mixers.step`.
+    """
 
     spec: MixerSpec
     gated = False

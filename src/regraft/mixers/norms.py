@@ -4,6 +4,8 @@ import torch
 from torch import Tensor, nn
 
 from regraft.kernels import gated_rms_norm
+from regraft.kernels import step as fused
+from regraft.mixers.step import Step
 
 
 class RMSNorm(nn.Module):
@@ -17,6 +19,9 @@ class RMSNorm(nn.Module):
         scale = torch.rsqrt(torch.linalg.vector_norm(wide, dim=-1, keepdim=True).square() / x.shape[-1] + self.epsilon)
         return (wide * scale).to(x.dtype) * self.weight
 
+    def record(self, step: Step, x: Tensor) -> Tensor:
+        return fused.rms_norm(step, x, self.weight, self.epsilon)
+
 
 class GatedRMSNorm(nn.Module):
     """rms(x) ⊙ activation(gate), over each head."""
@@ -28,3 +33,7 @@ class GatedRMSNorm(nn.Module):
 
     def forward(self, x: Tensor, gate: Tensor) -> Tensor:
         return gated_rms_norm(x, gate, self.weight, self.epsilon, self.activation)
+
+    def record(self, step: Step, x: Tensor, gate: Tensor) -> Tensor:
+        normed = fused.rms_norm(step, x, self.weight, self.epsilon)
+        return fused.combine(step, fused.Formula[self.activation.upper()], normed, gate)

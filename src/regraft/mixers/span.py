@@ -55,6 +55,11 @@ class Span:
         """[B] real tokens in each row once this pass is done."""
         return self.indices[:, -1] + 1 if self.lengths is None else self.indices[:, 0] + self.lengths
 
+    def columns(self, start: int, stop: int) -> Self:
+        """These tokens of each row, as a pass of their own. It is for the cache to place them after the others."""
+        lengths = None if self.lengths is None else (self.lengths - start).clamp(0, stop - start)
+        return type(self)(self.positions[:, start:stop], lengths)
+
     def zero_pads(self, x: Tensor) -> Tensor:
         """`x` [B, T, ...] with zeros at the pads."""
         return x if self.real is None else x * self.real.view(*x.shape[:2], *[1] * (x.ndim - 2))

@@ -1,5 +1,8 @@
 """What a mixer remembers between forward passes."""
 
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 
 import torch
@@ -20,10 +23,38 @@ class MixerState:
     def nbytes(self) -> int:
         return sum(tensor.untyped_storage().nbytes() for tensor in self.tensors().values())
 
+    @property
+    def room(self) -> int:
+        """The tokens a row that fit without moving the tensors."""
+        return sys.maxsize
+
+    def reserve(self, tokens: int) -> None:
+        """Make `room` at least this. Only a state that grows has anything to do."""
+
     def select(self, rows: Tensor) -> None:
         """Keep these rows of the batch, in this order, repeats included."""
         for name, tensor in self.tensors().items():
             setattr(self, name, tensor.index_select(0, rows.to(tensor.device)))
+
+    def compact(self, rows: list[int]) -> None:
+        """`select` that copies only the rows that change place. None may move to where a kept row stands."""
+        for name, tensor in self.tensors().items():
+            for place, row in enumerate(rows):
+                if place != row:
+                    tensor[place] = tensor[row]
+            setattr(self, name, tensor[: len(rows)])
+
+    @contextmanager
+    def in_place(self) -> Iterator[None]:
+        """Whatever replaces a tensor in here is copied into it instead."""
+        before = self.tensors()
+        try:
+            yield
+            for name, tensor in before.items():
+                if getattr(self, name) is not tensor:
+                    tensor.copy_(getattr(self, name))
+        finally:
+            vars(self).update(before)
 
 
 @dataclass

@@ -1,5 +1,6 @@
 """From tokens to the last hidden state."""
 
+import math
 from typing import cast
 
 import torch
@@ -13,7 +14,11 @@ from regraft.model.blocks import Block, BlockSequence, build_norm
 from regraft.model.cache import HybridCache
 from regraft.model.padding import Padding
 from regraft.model.vision import VisionEncoder
+from regraft.model.widening import fastest_products
 from regraft.surgery.architecture import Architecture
+
+CPU_TOKENS_AT_ONCE, GPU_TOKENS_AT_ONCE = 2048, 32768
+FEWEST_COLUMNS = 32
 
 
 class Backbone(nn.Module):
@@ -56,21 +61,43 @@ class Backbone(nn.Module):
         else:
             span = Span.packed(padding.to_right(position_ids.expand(batch, width)), padding.lengths)
 
-        blocks = self.blocks
         if cache is None and use_cache and span.starts is None:
             cache = HybridCache()
+        hidden = padding.to_right(hidden)
+        if cache is None or span.starts is not None or torch.is_grad_enabled():
+            stages = self._run(hidden, span, cache, output_hidden_states)
+        else:
+            stages = self._prefill(hidden, span, cache, output_hidden_states)
+        stages = [padding.restore(stage) for stage in stages]
+        return BaseModelOutputWithPast(stages[-1], cache, tuple(stages) if output_hidden_states else None)
+
+    def _run(self, hidden: Tensor, span: Span, cache: HybridCache | None, keep_inputs: bool) -> list[Tensor]:
+        """Each block's input if it is wanted, and then the final norm's output."""
+        blocks, inputs = self.blocks, []
         if cache is not None:
             span = cache.open([block.mixer for block in blocks], self.placement, span)
-        hidden, inputs = padding.to_right(hidden), []
-        for layer, block in enumerate(blocks):
-            if output_hidden_states:
-                inputs.append(padding.restore(hidden))
-            hidden = block(hidden, span, None if cache is None else cache.states[layer])
+        with fastest_products(hidden):
+            for layer, block in enumerate(blocks):
+                if keep_inputs:
+                    inputs.append(hidden)
+                hidden = block(hidden, span, None if cache is None else cache.states[layer])
         if cache is not None:
             cache.close(span)
+        return [*inputs, self.norm(hidden)]
 
-        hidden = self.norm(padding.restore(hidden))
-        return BaseModelOutputWithPast(hidden, cache, (*inputs, hidden) if output_hidden_states else None)
+    def _prefill(self, hidden: Tensor, span: Span, cache: HybridCache, keep_inputs: bool) -> list[Tensor]:
+        """`_run` on a few columns at a time, so that the layers' working memory does not grow with the prompt."""
+        batch, width, _ = hidden.shape
+        passes = math.ceil(batch * width / (CPU_TOKENS_AT_ONCE if hidden.is_cpu else GPU_TOKENS_AT_ONCE))
+        columns = max(math.ceil(width / passes), FEWEST_COLUMNS)
+        if columns >= width:
+            return self._run(hidden, span, cache, keep_inputs)
+        total, pieces = cache.longest + width, []
+        for start in range(0, width, columns):
+            stop = min(start + columns, width)
+            pieces.append(self._run(hidden[:, start:stop], span.columns(start, stop), cache, keep_inputs))
+            cache.reserve(total)
+        return [torch.cat(stage, dim=1) for stage in zip(*pieces, strict=True)]
 
     def _embed(
         self, input_ids: Tensor | None, embeds: Tensor | None, pixel_values: Tensor | None, image_sizes: Tensor | None

@@ -3,12 +3,14 @@
 from collections.abc import Sequence
 
 from torch import Tensor, nn
-from transformers.activations import ACT2FN
+from transformers.activations import ACT2FN, SiLUActivation
 
+from regraft.kernels import step as fused
 from regraft.mixers.layer import Mixer
 from regraft.mixers.norms import RMSNorm
 from regraft.mixers.span import Span
 from regraft.mixers.state import MixerState
+from regraft.mixers.step import Step
 from regraft.surgery import blocks as specs
 
 
@@ -29,6 +31,12 @@ class Mlp(nn.Module):
             return self.down_proj(self.activation(self.up_proj(hidden)))
         return self.down_proj(self.activation(self.gate_proj(hidden)) * self.up_proj(hidden))
 
+    def record(self, step: Step, hidden: Tensor) -> Tensor:
+        if self.gate_proj is None or type(self.activation) not in (nn.SiLU, SiLUActivation):
+            raise fused.Unfusable
+        gate, up = step.fuse(self.gate_proj, hidden), step.fuse(self.up_proj, hidden)
+        return step.fuse(self.down_proj, fused.combine(step, fused.Formula.SILU, up, gate))
+
 
 class Block(nn.Module):
     def __init__(self, spec: specs.Block, size: int) -> None:
@@ -41,6 +49,14 @@ class Block(nn.Module):
     def forward(self, hidden: Tensor, span: Span, state: MixerState | None = None) -> Tensor:
         hidden = hidden + self.mixer(self.input_layernorm(hidden), span, state)
         return hidden + self.mlp(self.post_attention_layernorm(hidden))
+
+    def record(self, step: Step, hidden: Tensor, state: MixerState) -> Tensor:
+        """`hidden` is updated in place."""
+        fused.combine(
+            step, fused.Formula.SUM, hidden, step.apply(self.mixer, step.apply(self.input_layernorm, hidden), state)
+        )
+        update = step.apply(self.mlp, step.apply(self.post_attention_layernorm, hidden))
+        return fused.combine(step, fused.Formula.SUM, hidden, update)
 
 
 class BlockSequence(nn.Module):

@@ -1,7 +1,8 @@
 """One state for each layer, behind the interface that transformers' `generate` expects of a cache."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import replace
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -30,6 +31,13 @@ class HybridCache(Cache):
         self.longest = 0
         self.columns = 0
         """Tokens fed to each row, pads included: how transformers counts."""
+        self.room = 0
+        """Tokens that each row is known to have room for."""
+        self.step: Any = None
+        """The fast decode step, which `regraft.model.stepping` ties to the addresses of the states' tensors."""
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"step": None}  # a copy has other addresses
 
     @property
     def nbytes(self) -> int:
@@ -45,13 +53,35 @@ class HybridCache(Cache):
             raise UserError("This cache was filled under another placement of mixers. Start a new one.")
         elif len(self.lengths) != len(span.positions):
             raise UserError(f"This cache holds {len(self.lengths)} rows, but the input has {len(span.positions)}.")
+        self.step = None
         return replace(span, past=self.lengths, longest_past=self.longest)
 
     def close(self, span: Span) -> None:
         width = span.positions.shape[1]
-        self.lengths = span.totals
-        self.longest = self.longest + width if span.lengths is None else int(self.lengths.max())
-        self.columns += width
+        self.advance(span.totals, self.longest + width if span.lengths is None else int(span.totals.max()), width)
+
+    def advance(self, lengths: Tensor, longest: int, columns: int) -> None:
+        self.lengths, self.longest = lengths, longest
+        self.columns += columns
+
+    def reserve(self, tokens: int) -> None:
+        """Make room for this many tokens in each row of a filled cache."""
+        if tokens > self.room:
+            self.step = None
+            for state in self.states:
+                state.reserve(tokens)
+            self.room = min(state.room for state in self.states)
+
+    def drop(self, finished: Collection[int]) -> list[int]:
+        """Remove these rows, and return the old index of each that is left. The last ones move into the gaps."""
+        assert self.lengths is not None
+        kept = len(self.lengths) - len(finished)
+        movers = (row for row in range(kept, len(self.lengths)) if row not in finished)
+        rows = [next(movers) if row in finished else row for row in range(kept)]
+        self.step, self.lengths = None, self.lengths[rows]
+        for state in self.states:
+            state.compact(rows)
+        return rows
 
     def __len__(self) -> int:
         return len(self.states)
@@ -68,7 +98,7 @@ class HybridCache(Cache):
 
     def batch_select_indices(self, indices: Tensor) -> None:
         if self.lengths is not None:
-            self.lengths = self.lengths[indices.to(self.lengths.device)]
+            self.step, self.lengths = None, self.lengths[indices.to(self.lengths.device)]
             for state in self.states:
                 state.select(indices)
 

@@ -17,6 +17,8 @@ from regraft.model.backbone import Backbone
 from regraft.model.blocks import Block
 from regraft.model.cache import CANNOT_FORGET, HybridCache
 from regraft.model.config import RegraftConfig
+from regraft.model.padding import Padding
+from regraft.model.stepping import decode
 
 # Decays compound over thousands of tokens, and bf16 keeps under three digits of them.
 FP32_PARAMETERS = ("A_log", "dt_bias")
@@ -80,6 +82,12 @@ class RegraftForCausalLM(PreTrainedModel, GenerationMixin):
             raise UserError(f"This model keeps its state in a regraft.model.HybridCache, not a {type(cache).__name__}.")
         if self.training and cache is None:
             self._activate(sample=True)
+        kept = slice(-logits_to_keep, None) if isinstance(logits_to_keep, int) else logits_to_keep
+        extras = inputs_embeds, labels, pixel_values, output_hidden_states or None
+        if cache is not None and all(extra is None for extra in extras) and _is_next_token(input_ids, attention_mask):
+            assert input_ids is not None
+            if (logits := decode(self, cache, input_ids, position_ids)) is not None:
+                return CausalLMOutputWithPast(None, logits[:, kept], cache)
         outputs = self.model(
             input_ids,
             attention_mask,
@@ -91,7 +99,6 @@ class RegraftForCausalLM(PreTrainedModel, GenerationMixin):
             image_sizes=image_sizes,
             output_hidden_states=bool(output_hidden_states),
         )
-        kept = slice(-logits_to_keep, None) if isinstance(logits_to_keep, int) else logits_to_keep
         logits = self.lm_head(outputs.last_hidden_state[:, kept])
         loss = None if labels is None else self.loss_function(logits, labels, logits.shape[-1], **loss_options)
         return CausalLMOutputWithPast(loss, logits, outputs.cache, outputs.hidden_states)
@@ -121,3 +128,10 @@ class RegraftForCausalLM(PreTrainedModel, GenerationMixin):
                     block.mixer.active = list(odds)[int(torch.multinomial(torch.tensor(list(odds.values())), 1))]
                 else:
                     block.mixer.active = spec.main_mixer_name if self._placement is None else self._placement[layer]
+
+
+def _is_next_token(input_ids: Tensor | None, attention_mask: Tensor | None) -> bool:
+    """Whether this is one real token for each row, with no gradient wanted."""
+    if input_ids is None or input_ids.shape[1:] != (1,) or torch.is_grad_enabled():
+        return False
+    return Padding.of(attention_mask, len(input_ids), 1).lengths is None

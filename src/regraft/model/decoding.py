@@ -10,6 +10,9 @@ from regraft.errors import UserError
 from regraft.model.cache import HybridCache
 from regraft.model.causal_lm import RegraftForCausalLM
 
+# A new batch size needs a new fast step, so finished replies leave only once they are this much of the batch.
+_IDLE_SHARE = 1 / 8
+
 
 def stop_tokens(model: RegraftForCausalLM) -> set[int]:
     ids = model.generation_config.eos_token_id
@@ -53,17 +56,21 @@ def stream(
     lengths = torch.tensor([len(prompt) for prompt in prompts], device=device)
     ids = pad_sequence([torch.tensor(prompt) for prompt in prompts], batch_first=True, padding_side="left").to(device)
     mask: Tensor | None = torch.arange(ids.shape[1], 0, -1, device=device) <= lengths[:, None]
+    finished: set[int] = set()
     for _ in range(max_new_tokens):
         logits = model(ids, attention_mask=mask, cache=cache, logits_to_keep=1).logits[:, 0]
         tokens = _choose(logits, temperature, generator).tolist()
-        yield from zip(rows, tokens, strict=True)
-        going = [index for index, token in enumerate(tokens) if token not in stop]
-        if not going:
+        for index, token in enumerate(tokens):
+            if index not in finished:
+                yield rows[index], token
+                if token in stop:
+                    finished.add(index)
+        if len(finished) == len(rows):
             return
-        if len(going) < len(rows):
-            cache.batch_select_indices(torch.tensor(going))
-            rows = [rows[index] for index in going]
-        ids, mask = torch.tensor([[tokens[index]] for index in going], device=device), None
+        if len(finished) >= _IDLE_SHARE * len(rows):
+            going, finished = cache.drop(finished), set()
+            rows, tokens = [rows[index] for index in going], [tokens[index] for index in going]
+        ids, mask = torch.tensor(tokens, device=device)[:, None], None
 
 
 def _choose(logits: Tensor, temperature: float, generator: torch.Generator) -> Tensor:

@@ -27,11 +27,18 @@ def compute_dtype(device: torch.device | str) -> torch.dtype:
         return DTYPES[name.lower()]
     if torch.device(device).type == "cuda":
         return torch.bfloat16 if torch.cuda.is_bf16_supported(including_emulation=False) else torch.float32
-    return _faster_cpu_dtype()
+    return faster_cpu_dtype()
+
+
+def decoding_dtype(stored: str, device: torch.device | str) -> torch.dtype:
+    """Decoding waits for memory, not arithmetic, so on a CPU it keeps weights that are `stored` in bf16 as they are."""
+    if stored == "bfloat16" and torch.device(device).type == "cpu" and not os.environ.get("REGRAFT_DTYPE"):
+        return torch.bfloat16
+    return compute_dtype(device)
 
 
 @functools.cache
-def _faster_cpu_dtype() -> torch.dtype:
+def faster_cpu_dtype() -> torch.dtype:
     """Measured, since flags mislead: of two CPUs with AVX512-bf16, it triples one's speed and halves the other's."""
     if not any(present and "bf16" in flag for flag, present in torch.cpu.get_capabilities().items()):
         return torch.float32

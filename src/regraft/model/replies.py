@@ -8,6 +8,7 @@ from transformers import PreTrainedTokenizerBase
 from regraft.errors import UserError
 from regraft.model.causal_lm import RegraftForCausalLM
 from regraft.model.decoding import stop_tokens, stream
+from regraft.model.device import decoding_dtype, default_device
 from regraft.model.loading import Source, as_blueprint, load_model, load_tokenizer
 
 
@@ -35,7 +36,8 @@ def generate(
     if len(ids) >= (limit := blueprint.architecture.embeddings.max_position_embeddings):
         raise UserError(f"The prompt has {len(ids):,} tokens, which leaves no room in this model's {limit:,}.")
     room = min(max_new_tokens, limit - len(ids))
-    return reply(load_model(blueprint, placement=placement), tokenizer, ids, room, temperature=temperature, seed=seed)
+    loaded = load_model(blueprint, dtype=decoding_dtype(blueprint.dtype, default_device()), placement=placement)
+    return reply(loaded, tokenizer, ids, room, temperature=temperature, seed=seed)
 
 
 def encode_prompt(tokenizer: PreTrainedTokenizerBase, prompt: str, raw: bool = False) -> list[int]:

@@ -33,9 +33,9 @@ class VisionEncoder(nn.Module):
         self.encoder = BlockSequence(spec.encoder.layers, spec.hidden_size)
         self.adapter = nn.Sequential(
             OrderedDict(
-                linear_1=nn.Linear(spec.hidden_size, spec.adapter.intermediate_size),
+                linear_1=nn.Linear(spec.hidden_size, spec.adapter.intermediate_size, spec.adapter.add_linear_biases),
                 activation=ACT2FN[spec.adapter.activation],
-                linear_2=nn.Linear(spec.adapter.intermediate_size, text_size),
+                linear_2=nn.Linear(spec.adapter.intermediate_size, text_size, spec.adapter.add_linear_biases),
             )
         )
         self._across_images = [getattr(layer.mixer, "cross_document_attention", False) for layer in spec.encoder.layers]

@@ -1,15 +1,20 @@
 """Grouped-query attention with rotary positions, over the whole past or over a window and its sinks."""
 
+import functools
+
 import torch
 from torch import Tensor, nn
 
-from regraft.kernels.attention import attention, attention_at, decode_attention
+from regraft.kernels import step as fused
+from regraft.kernels.attention import attention, attention_after, decode_attention
+from regraft.mixers.attention.rotary import Rotary
 from regraft.mixers.attention.spec import AttentionSpec
 from regraft.mixers.attention.state import KeyValues
 from regraft.mixers.layer import Mixer
 from regraft.mixers.norms import RMSNorm
 from regraft.mixers.span import Span
 from regraft.mixers.state import MixerState
+from regraft.mixers.step import Step
 
 # Transferred attention starts at its teacher's weights, and a recurrent mixer's rates would shake it off them.
 _SHARE_OF_RATES = 0.1
@@ -51,12 +56,24 @@ class Attention(Mixer):
             .flatten(2)
         )
 
+    def record(self, step: Step, hidden: Tensor, state: KeyValues) -> Tensor:
+        assert state.keys is not None and state.values is not None
+        size = self.spec.head_size
+        cos, sin = step.shared(
+            (self.spec.rotary, size),
+            lambda span: torch.stack(self.rotation(span, torch.float32))[:, :, 0, 0],
+            *(2, len(hidden), size),
+        )
+        q, k, v = (step.fuse(layer, hidden) for layer in (self.q_proj, self.k_proj, self.v_proj))
+        q, k = (fused.rotate(step, step.fuse(norm, x), cos, sin) for norm, x in ((self.q_norm, q), (self.k_norm, k)))
+        return step.fuse(self.o_proj, fused.attend(step, q, k, v, state.keys, state.values, step.past, state.sinks))
+
     def rotation(self, span: Span, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
         """The cosine and the signed sine of each token's angles, [B, T, 1, d]."""
         rotary, size = self.spec.rotary, self.spec.head_size
 
         def compute() -> tuple[Tensor, Tensor]:
-            frequencies = torch.tensor(rotary.frequencies(size), dtype=torch.float32, device=span.positions.device)
+            frequencies = _frequencies(rotary, size, span.positions.device)
             if span.positions.ndim == 2:
                 angles = span.positions[..., None, None] * frequencies
             else:  # image patches: rows take the even frequencies and columns the odd ones
@@ -77,15 +94,20 @@ class Attention(Mixer):
             keys, values = state.read(span.longest_past + 1)
             return decode_attention(q, keys, values, span.totals.clamp(max=keys.shape[2]))
         else:
-            keys, values = (torch.cat(pair, dim=2) for pair in zip(state.read(span.longest_past), (k, v), strict=True))
-            indices = torch.cat([state.held_indices(span), span.indices], dim=1)
-            mixed = attention_at(q, keys, values, span.indices, indices, window=window, sinks=sinks)
+            cached = *state.read(span.longest_past), state.held_indices(span), span.past
+            mixed = attention_after(q, k, v, *cached, window=window, sinks=sinks)
         if state is not None:
             state.write(k, v, span)
         return mixed
 
     def _step_size(self, name: str, weight: Tensor) -> float:
         return _SHARE_OF_RATES * super()._step_size(name, weight)
+
+
+@functools.cache
+def _frequencies(rotary: Rotary, size: int, device: torch.device) -> Tensor:
+    """Kept, because a CUDA graph cannot copy from the host."""
+    return torch.tensor(rotary.frequencies(size), dtype=torch.float32, device=device)
 
 
 def _rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:

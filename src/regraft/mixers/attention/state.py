@@ -1,5 +1,6 @@
 """The keys and values that attention keeps."""
 
+import sys
 from dataclasses import dataclass
 
 import torch
@@ -20,6 +21,11 @@ class KeyValues(MixerState):
     keys: Tensor | None = None
     """[B, G, slots, d], already rotated."""
     values: Tensor | None = None
+
+    @property
+    def room(self) -> int:
+        slots = 0 if self.keys is None else self.keys.shape[2]
+        return slots if self.slots_for(slots + 1) > slots else sys.maxsize
 
     def slots_for(self, tokens: int) -> int:
         return tokens if self.window is None else min(tokens, self.sinks + self.window)
@@ -43,19 +49,19 @@ class KeyValues(MixerState):
 
     def write(self, k: Tensor, v: Tensor, span: Span) -> None:
         """Store this pass's keys and values [B, G, T, d], less the pads and what the window has already left."""
-        keys, values = self.reserve(span.longest_past + k.shape[2], like=k)
+        if self.keys is None or self.values is None:
+            self.keys, self.values = (each.new_zeros(*k.shape[:2], 0, k.shape[3]) for each in (k, v))
+        self.reserve(span.longest_past + k.shape[2])
         rows, steps, slots = span.shared(("slots", self.window, self.sinks), lambda: self._destinations(span))
-        keys[rows, :, slots] = k.detach()[rows, :, steps]
-        values[rows, :, slots] = v.detach()[rows, :, steps]
+        self.keys[rows, :, slots] = k.detach()[rows, :, steps]
+        self.values[rows, :, slots] = v.detach()[rows, :, steps]
 
-    def reserve(self, tokens: int, like: Tensor) -> tuple[Tensor, Tensor]:
-        """Make room for `tokens` a row. Room grows by an eighth at least, so that copying costs O(1) a token."""
-        held = 0 if self.keys is None else self.keys.shape[2]
-        if held < self.slots_for(tokens):
-            slots = self.slots_for(max(tokens, held + max(held // 8, _SLOTS_AT_ONCE)))
-            self.keys, self.values = (_grown(old, slots, like) for old in (self.keys, self.values))
+    def reserve(self, tokens: int) -> None:
+        """When it runs out token by token, room grows by an eighth, so that copying costs O(1) a token."""
         assert self.keys is not None and self.values is not None
-        return self.keys, self.values
+        if (held := self.room) < tokens:
+            slots = self.slots_for(tokens if tokens > held + 1 else held + max(held // 8, _SLOTS_AT_ONCE))
+            self.keys, self.values = (_grown(old, slots) for old in (self.keys, self.values))
 
     def _destinations(self, span: Span) -> tuple[Tensor, Tensor, Tensor]:
         indices, totals = span.indices, span.totals[:, None]
@@ -64,14 +70,12 @@ class KeyValues(MixerState):
             is_sink = indices < self.sinks
             kept = kept & (is_sink | (indices >= totals - self.window))
             slots = torch.where(is_sink, indices, self.sinks + (indices - self.sinks) % self.window)
+        if indices.shape[1] == 1 and span.lengths is None:  # `nonzero` would make a GPU wait for the host
+            return torch.arange(len(slots), device=slots.device), torch.zeros_like(slots[:, 0]), slots[:, 0]
         rows, steps = kept.nonzero(as_tuple=True)
         return rows, steps, slots[rows, steps]
 
 
-def _grown(old: Tensor | None, slots: int, like: Tensor) -> Tensor:
-    batch, groups, _, size = like.shape
-    # Zeros, because a masked slot still meets a weight of 0, and 0 · NaN is NaN.
-    new = like.new_zeros(batch, groups, slots, size)
-    if old is not None:
-        new[:, :, : old.shape[2]] = old
-    return new
+def _grown(old: Tensor, slots: int) -> Tensor:
+    # With zeros, because a masked slot still meets a weight of 0, and 0 · NaN is NaN.
+    return torch.nn.functional.pad(old, (0, 0, 0, slots - old.shape[2]))

@@ -5,11 +5,13 @@ from torch import Tensor, nn
 from torch.nn.functional import softplus
 
 from regraft.kernels import delta_rule
+from regraft.kernels import step as fused
 from regraft.mixers.gdn.spec import GdnSpec
 from regraft.mixers.layer import DECAY_RATE, GATE_RATE, OPEN_GATE, Mixer, depthwise_convolution
 from regraft.mixers.norms import GatedRMSNorm
 from regraft.mixers.span import Span
 from regraft.mixers.state import MixerState, RecurrentState, convolve
+from regraft.mixers.step import Step
 
 
 class GatedDeltaNet(Mixer):
@@ -53,6 +55,16 @@ class GatedDeltaNet(Mixer):
         if state is not None:
             state.memory = memory.detach()
         return self.norm(mixed, z.unflatten(-1, value_heads)).flatten(2)
+
+    def record(self, step: Step, hidden: Tensor, state: RecurrentState) -> Tensor:
+        assert state.history is not None and state.memory is not None
+        qkv, z = step.fuse(self.in_proj_qkvz, hidden).split([2 * self.keys + self.values, self.values], dim=-1)
+        qkv = fused.causal_conv(step, qkv, self.convolution.weight[:, 0], None, state.history)
+        q, k, v = qkv.split([self.keys, self.keys, self.values], dim=-1)
+        b, a = step.fuse(self.in_proj_ba, hidden).chunk(2, dim=-1)
+        steps = fused.combine(step, fused.Formula.SOFTPLUS, a, self.dt_bias)
+        mixed = fused.delta_rule(step, q, k, v, steps, self.A_log, b, state.memory)
+        return step.fuse(self.out_proj, step.fuse(self.norm, mixed, z))
 
     @torch.no_grad()
     def open_gate(self, unit: Tensor) -> None:

@@ -5,11 +5,13 @@ from torch import Tensor, nn
 from torch.nn.functional import softplus
 
 from regraft.kernels import delta_rule
+from regraft.kernels import step as fused
 from regraft.mixers.kda.spec import KdaSpec
 from regraft.mixers.layer import DECAY_RATE, GATE_RATE, OPEN_GATE, Mixer, depthwise_convolution
 from regraft.mixers.norms import GatedRMSNorm
 from regraft.mixers.span import Span
 from regraft.mixers.state import MixerState, RecurrentState, convolve
+from regraft.mixers.step import Step
 
 _GATES = ("f_a_proj", "f_b_proj", "g_a_proj", "g_b_proj", "beta_proj")
 
@@ -58,6 +60,21 @@ class KimiDeltaAttention(Mixer):
         if state is not None:
             state.memory = memory.detach()
         return self.norm(mixed, self.g_b_proj(self.g_a_proj(hidden)).unflatten(-1, heads)).flatten(2)
+
+    def record(self, step: Step, hidden: Tensor, state: RecurrentState) -> Tensor:
+        assert state.history is not None and state.memory is not None
+        inputs = (self.q_proj, self.q_conv), (self.k_proj, self.k_conv), (self.v_proj, self.v_conv)
+        q, k, v = (
+            fused.causal_conv(step, step.fuse(projection, hidden), convolution.weight[:, 0], None, history)
+            for (projection, convolution), history in zip(inputs, state.history.chunk(3, dim=-1), strict=True)
+        )
+        f, gate = (
+            step.fuse(b, step.fuse(a, hidden))
+            for a, b in ((self.f_a_proj, self.f_b_proj), (self.g_a_proj, self.g_b_proj))
+        )
+        steps = fused.combine(step, fused.Formula.SOFTPLUS, f, self.dt_bias)
+        mixed = fused.delta_rule(step, q, k, v, steps, self.A_log, step.fuse(self.beta_proj, hidden), state.memory)
+        return step.fuse(self.o_proj, step.fuse(self.norm, mixed, gate))
 
     @torch.no_grad()
     def open_gate(self, unit: Tensor) -> None:

@@ -5,10 +5,12 @@ from torch import Tensor, nn
 from torch.nn.functional import silu, softplus
 
 from regraft.kernels import selective_scan
+from regraft.kernels import step as fused
 from regraft.mixers.layer import DECAY_RATE, GATE_RATE, OPEN_GATE, Mixer, depthwise_convolution
 from regraft.mixers.mamba.spec import MambaSpec
 from regraft.mixers.span import Span
 from regraft.mixers.state import MixerState, RecurrentState, convolve
+from regraft.mixers.step import Step
 
 
 class Mamba(Mixer):
@@ -54,6 +56,21 @@ class Mamba(Mixer):
         if state is not None:
             state.memory = memory.detach()
         return torch.addcmul(mixed, x, self.D.to(x.dtype)) * silu(z)
+
+    def record(self, step: Step, hidden: Tensor, state: RecurrentState) -> Tensor:
+        assert state.history is not None and state.memory is not None
+        spec = self.spec
+        z, x, b, c = step.fuse(self.in_proj, hidden).split([spec.d_inner, spec.d_xb, spec.d_xb, spec.d_inner], dim=-1)
+        if spec.repeat_kv_before_conv:
+            x = fused.repeat(step, x, spec.state_size, spec.d_inner)
+        x = fused.causal_conv(step, x, self.conv1d.weight[:, 0], self.conv1d.bias, state.history)
+        if not spec.repeat_kv_before_conv:
+            x = fused.repeat(step, x, spec.state_size, spec.d_inner)
+        steps = step.fuse(self.dt_proj, step.fuse(self.dt_in_proj, hidden))
+        again = self.dt_proj.bias if spec.dt_proj_bias else steps.new_zeros(spec.d_inner)
+        steps = fused.combine(step, fused.Formula.SOFTPLUS, steps, again)
+        mixed = fused.selective_scan(step, x, steps, self.A_log, b, c, self.D, state.memory)
+        return step.fuse(self.out_proj, fused.combine(step, fused.Formula.SILU, mixed, z))
 
     def _repeat(self, x: Tensor) -> Tensor:
         """[B, T, X] → [B, T, E], each group of N channels repeated in place."""

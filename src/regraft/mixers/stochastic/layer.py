@@ -7,6 +7,7 @@ from torch import Tensor, nn
 from regraft.mixers.layer import Mixer
 from regraft.mixers.span import Span
 from regraft.mixers.state import MixerState
+from regraft.mixers.step import Step
 from regraft.mixers.stochastic.spec import StochasticSpec
 
 
@@ -32,6 +33,9 @@ class Stochastic(Mixer):
 
     def forward(self, hidden: Tensor, span: Span, state: MixerState | None = None) -> Tensor:
         return self.chosen(hidden, span, state)  # through its call, so that hooks on the chosen mixer run
+
+    def record(self, step: Step, hidden: Tensor, state: MixerState) -> Tensor:
+        return step.apply(self.chosen, hidden, state)
 
     def new_state(self) -> MixerState:
         return self.chosen.new_state()

@@ -1,0 +1,162 @@
+"""`regraft bench`: a model beside its teacher, over batches and contexts."""
+
+import os
+from collections.abc import Mapping, Sequence
+from functools import partial
+from itertools import product
+from typing import Any
+
+import torch
+
+from regraft.checkpoint.sizes import format_size
+from regraft.errors import UserError
+from regraft.evaluation.scoring import evaluating
+from regraft.evaluation.speed.engines import STEPS, Engine, Regraft, Transformers
+from regraft.evaluation.speed.timing import PeakMemory, race, summary
+from regraft.model import RegraftForCausalLM
+from regraft.model.device import decoding_dtype, default_device
+from regraft.model.loading import Source, as_blueprint, load_model
+from regraft.surgery.blueprint import Blueprint
+from regraft.terminal import progress
+
+BATCHES = (1, 8)
+CONTEXTS = (256, 2048)
+_DECODE_SECONDS, _PREFILL_SECONDS = 3.0, 5.0
+_PROBE_BYTES = 1 << 30  # past any CPU's or GPU's own cache
+
+
+def bench(
+    model: Source,
+    vs: Source | None = None,
+    *,
+    batches: Sequence[int] = BATCHES,
+    contexts: Sequence[int] = CONTEXTS,
+    placement: str | Sequence[str] | None = None,
+) -> dict[str, Any]:
+    """Time prefill at each context, and decoding at each batch and context. `vs` is the teacher.
+
+    The figures at the top level are those of the largest batch at the longest context.
+    """
+    if not (batches and contexts) or min(*batches, *contexts) < 1:
+        raise UserError("--batch and --context must each be at least 1.")
+    batches, contexts = sorted(set(batches)), sorted(set(contexts))
+    blueprints = {"model": as_blueprint(model)} | ({} if vs is None else {"teacher": as_blueprint(vs)})
+    if vs is not None and not isinstance(vs, Blueprint) and Transformers.runs(blueprints["teacher"]):
+        blueprints["transformers"] = blueprints["teacher"]
+    device = default_device()
+    dtype = decoding_dtype(blueprints["model"].dtype, device)
+    _check_room(list(blueprints.values()), batches[-1], contexts[-1], dtype, device)
+
+    loaded = load_model(blueprints["model"], dtype=dtype, placement=placement)
+    engines: dict[str, Engine] = {"model": Regraft(loaded)}
+    if "teacher" in blueprints:
+        engines["teacher"] = Regraft(load_model(blueprints["teacher"], dtype=dtype))
+    if "transformers" in blueprints:
+        engines["transformers"] = Transformers(blueprints["teacher"], like=loaded)
+
+    decode, prefill = [], []
+    with progress("Timing", (len(batches) + 1) * len(contexts), "cases") as bar:
+        for batch, context in product(batches, contexts):
+            decode.append(time_decoding(engines, batch, context))
+            bar.advance()
+        for context in contexts:
+            prefill.append(time_prefill(engines, context))
+            bar.advance()
+    return {
+        **{key: value for key, value in (prefill[-1] | decode[-1]).items() if key not in engines},
+        "device": torch.cuda.get_device_name(device) if device.type == "cuda" else "cpu",
+        "threads": torch.get_num_threads(),
+        "dtype": str(dtype).removeprefix("torch."),
+        "decode": decode,
+        "prefill": prefill,
+    }
+
+
+def compare_decoding(
+    model: RegraftForCausalLM, teacher: RegraftForCausalLM | None = None, *, batch: int, context: int
+) -> dict[str, Any]:
+    """One of `bench`'s decode cases, for models that are already loaded. It takes a few seconds."""
+    models = {"model": model, "teacher": teacher}
+    with evaluating(model, teacher):
+        return time_decoding({name: Regraft(each) for name, each in models.items() if each is not None}, batch, context)
+
+
+@torch.no_grad()
+def time_decoding(engines: Mapping[str, Engine], batch: int, context: int) -> dict[str, Any]:
+    """`engines` has a "model", and may have its "teacher" and the teacher in "transformers"."""
+    for engine in engines.values():
+        engine.fill(batch, context)
+    sizes = {name: engine.cache_bytes for name, engine in engines.items()}
+    model = engines["model"]
+    assert isinstance(model, Regraft)
+    probe = torch.ones(min(model.step_bytes, _PROBE_BYTES) // 4, dtype=torch.float32, device=model.model.device)
+    runs = {name: engine.decode for name, engine in engines.items()} | {
+        "memory": lambda: [probe.sum() for _ in range(STEPS)]
+    }
+    race(runs, rounds=1)  # kernels are compiled, and graphs captured
+    times = race(runs, rounds=3, seconds=_DECODE_SECONDS)
+    steps = {name: summary([time / STEPS for time in each]) for name, each in times.items()}
+    bandwidth = probe.nbytes / steps["memory"]["median"]
+
+    def ratio(values: Mapping[str, float], other: str) -> float | None:
+        return values[other] / values["model"] if other in values else None
+
+    medians = {name: step["median"] for name, step in steps.items()}
+    result = {
+        "batch": batch,
+        "context": context,
+        "decode_speedup": ratio(medians, "teacher"),
+        "decode_speedup_vs_transformers": ratio(medians, "transformers"),
+        "decode_over_floor": medians["model"] * bandwidth / model.step_bytes,
+        "cache_ratio": sizes["model"] / sizes["teacher"] if "teacher" in sizes else None,
+        "memory_bytes_per_second": bandwidth,
+        "synthetic_cache": True,
+    }
+    for name, engine in engines.items():
+        engine.cache = None
+        result[name] = {
+            "step_seconds": steps[name],
+            "tokens_per_second": batch / medians[name],
+            "cache_bytes": sizes[name],
+            "weight_bytes": engine.weight_bytes,
+        }
+    return result
+
+
+@torch.no_grad()
+def time_prefill(engines: Mapping[str, Engine], context: int, rounds: int = 2) -> dict[str, Any]:
+    """One prompt, so that its time is also the time to the first token."""
+    peaks = {}
+    for name, engine in engines.items():
+        with PeakMemory() as memory:  # also the warm-up
+            engine.prefill(context)
+        peaks[name] = engine.weight_bytes + memory.peak
+    runs = {name: partial(engine.prefill, context) for name, engine in engines.items()}
+    times = {name: summary(each) for name, each in race(runs, rounds=rounds, seconds=_PREFILL_SECONDS).items()}
+    speedups = {name: time["median"] / times["model"]["median"] for name, time in times.items()}
+    return {
+        "context": context,
+        "prefill_speedup": speedups.get("teacher"),
+        "prefill_speedup_vs_transformers": speedups.get("transformers"),
+    } | {
+        name: {"first_token_seconds": time, "tokens_per_second": context / time["median"], "peak_bytes": peaks[name]}
+        for name, time in times.items()
+    }
+
+
+def _check_room(
+    blueprints: list[Blueprint], batch: int, context: int, dtype: torch.dtype, device: torch.device
+) -> None:
+    architectures = [blueprint.architecture for blueprint in blueprints]
+    needed = sum(
+        each.parameters * dtype.itemsize + batch * each.cache_bytes(context, dtype.itemsize) for each in architectures
+    )
+    if device.type == "cuda":
+        room = torch.cuda.get_device_properties(device).total_memory
+    else:
+        room = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    if needed > room:
+        raise UserError(
+            f"The weights and caches for a batch of {batch:,} at {context:,} tokens take {format_size(needed)}, and "
+            f"this device has {format_size(room)}. Lower --batch or --context."
+        )

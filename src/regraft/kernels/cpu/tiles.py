@@ -1,0 +1,149 @@
+"""Products of a few rows of activations with a matrix that is read once, where it lies, in fp32 or bf16.
+
+A BLAS packs the matrix first, which is one more pass over memory than a decode step can afford.
+"""
+
+from itertools import product
+from typing import Any
+
+import numba
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
+from numba.core.codegen import get_host_cpu_features
+
+from regraft.kernels.cpu.simd import Array, VectorType, call_llvm, inlined, instruction, write
+
+_FEATURES = (get_host_cpu_features() if numba.config.CPU_FEATURES is None else numba.config.CPU_FEATURES).split(",")
+REGISTER_LANES = 16 if "+avx512f" in _FEATURES else 8 if "+avx" in _FEATURES else 4
+
+# A tile's sums stay in registers. AVX-512 and NEON have 32 of them, and older x86 has 16.
+ROWS = 2 if "+sse2" in _FEATURES and "+avx512f" not in _FEATURES else 4
+COLUMNS = 4
+AHEAD = 4096  # bytes that are on their way from memory while a tile is multiplied
+NOTHING = -1e30  # a score that the softmax gives no weight
+
+_FLOAT, _INT = ir.FloatType(), ir.IntType(32)
+
+
+@inlined
+def multiply(x: Array, matrix: Array, first: int, last: int, out: Array) -> None:
+    """out[:, first:last] = x · matrix[first:last]ᵀ. `last` is a multiple of `COLUMNS` or the end of `out`'s rows."""
+    tile_bytes = COLUMNS * matrix.strides[0]
+    passes = (len(x) + ROWS - 1) // ROWS
+    # Each pass over a tile fetches its share of a later one, so that memory is never idle.
+    pace = REGISTER_LANES * matrix.itemsize // passes
+    share = tile_bytes // passes
+    for column in range(first, last, COLUMNS):
+        fetch = max(tile_bytes, AHEAD)
+        for row in range(0, len(x), ROWS):
+            if row + 1 == len(x):
+                write(out, (row, column), _dots(x, row, matrix, column, fetch, pace, 1)[0])
+            else:
+                sums = _dots(x, row, matrix, column, fetch, pace, ROWS)
+                for each in range(min(ROWS, len(x) - row)):
+                    write(out, (row + each, column), sums[each])
+            fetch += share
+
+
+@instruction
+def _dots(typing: Any, x: Any, row: Any, matrix: Any, column: Any, fetch: Any, pace: Any, rows: Any) -> Any:
+    """For `rows` rows of `x`, their products with `COLUMNS` rows of `matrix`. Past its end, each repeats its last row.
+
+    Meanwhile it prefetches from `fetch` bytes after the tile's start, `pace` bytes for each load of the matrix.
+    """
+    result = types.UniTuple(VectorType(COLUMNS), rows.literal_value)
+
+    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        values = [context.cast(builder, arguments[i], signature.args[i], types.intp) for i in (1, 3, 4, 5)]
+        left, size = _row_pointers(context, builder, x, arguments[0], values[0], rows.literal_value)
+        right, _ = _row_pointers(context, builder, matrix, arguments[2], values[1], COLUMNS)
+        cursor = cgutils.alloca_once_value(builder, builder.add(builder.ptrtoint(right[0], size.type), values[2]))
+
+        def sweep(lanes: int, start: Any, stop: Any) -> list[Any]:
+            kind = ir.VectorType(_FLOAT, lanes)
+            sums = [cgutils.alloca_once_value(builder, kind(None)) for _ in product(left, right)]
+            with cgutils.for_range_slice(builder, start, stop, size.type(lanes)) as (at, _):
+                for _ in right:
+                    _prefetch(builder, cursor, values[3])
+                xs = [_load(builder, pointer, at, lanes, x.dtype) for pointer in left]
+                ws = [_load(builder, pointer, at, lanes, matrix.dtype) for pointer in right]
+                for slot, pair in zip(sums, product(xs, ws), strict=True):
+                    term = builder.fmul(*pair, flags=["contract"])
+                    builder.store(builder.fadd(builder.load(slot), term, flags=["contract"]), slot)
+            return [builder.load(slot) for slot in sums]
+
+        whole = builder.and_(size, size.type(-REGISTER_LANES))
+        totals = cgutils.alloca_once_value(builder, _totals(builder, sweep(REGISTER_LANES, size.type(0), whole)))
+        with builder.if_then(builder.icmp_signed("<", whole, size), likely=False):
+            builder.store(builder.fadd(builder.load(totals), _totals(builder, sweep(1, whole, size))), totals)
+        flat = builder.load(totals)
+        parts = [_pick(builder, flat, flat, range(i * COLUMNS, (i + 1) * COLUMNS)) for i in range(len(left))]
+        return context.make_tuple(builder, result, parts)
+
+    return result(x, row, matrix, column, fetch, pace, rows), emit
+
+
+def _row_pointers(context: Any, builder: Any, kind: Any, value: Any, first: Any, count: int) -> tuple[list[Any], Any]:
+    array = context.make_array(kind)(context, builder, value)
+    height, width = cgutils.unpack_tuple(builder, array.shape)
+    pointers = []
+    for offset in range(count):
+        row = call_llvm(
+            builder, "smin.i64", first.type, builder.add(first, first.type(offset)), builder.sub(height, first.type(1))
+        )
+        pointers.append(cgutils.get_item_pointer(context, builder, kind, array, [row, first.type(0)]))
+    return pointers, width
+
+
+def _load(builder: Any, pointer: Any, at: Any, lanes: int, element: Any) -> Any:
+    floats, integers = ir.VectorType(_FLOAT, lanes), ir.VectorType(_INT, lanes)
+    stored = floats if element == types.float32 else ir.VectorType(ir.IntType(16), lanes)
+    vector = builder.load(builder.bitcast(builder.gep(pointer, [at]), stored.as_pointer()), align=2)
+    return (
+        vector
+        if stored is floats
+        else builder.bitcast(builder.shl(builder.zext(vector, integers), integers(16)), floats)
+    )
+
+
+def _prefetch(builder: Any, cursor: Any, pace: Any) -> None:
+    address = builder.load(cursor)
+    call_llvm(
+        builder, "prefetch.p0", ir.VoidType(), builder.inttoptr(address, cgutils.voidptr_t), *map(_INT, (0, 3, 1))
+    )
+    builder.store(builder.add(address, pace), cursor)
+
+
+def _pick(builder: Any, left: Any, right: Any, lanes: range) -> Any:
+    return builder.shuffle_vector(left, right, ir.VectorType(_INT, len(lanes))(list(lanes)))
+
+
+def _totals(builder: Any, vectors: list[Any]) -> Any:
+    """One vector of each one's sum. Folding them in pairs takes a third of the work of summing each alone."""
+    count = len(vectors)
+    while len(vectors) > 1 or vectors[0].type.count > count:
+        lanes = vectors[0].type.count
+        both = lanes * min(len(vectors), 2)
+        pairs = list(zip(vectors[::2], vectors[1::2] or vectors, strict=True))
+        if lanes * len(vectors) == count:
+            vectors = [_pick(builder, *pair, range(both)) for pair in pairs]
+        else:
+            vectors = [builder.fadd(*(_pick(builder, *pair, range(i, both, 2)) for i in (0, 1))) for pair in pairs]
+    return vectors[0]
+
+
+@instruction
+def larger(typing: Any, left: Any, right: Any) -> Any:
+    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        return builder.select(builder.fcmp_ordered(">", *arguments), *arguments)
+
+    return left(left, right), emit
+
+
+@instruction
+def largest(typing: Any, vector: Any) -> Any:
+    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        return call_llvm(builder, f"vector.reduce.fmax.v{vector.lanes}f32", _FLOAT, arguments[0], fastmath=["nnan"])
+
+    return types.float32(vector), emit

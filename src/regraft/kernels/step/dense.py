@@ -1,0 +1,108 @@
+"""The steps that have no state. Activations are fp32 [rows, width]; weights are fp32 or bf16."""
+
+import math
+from enum import IntEnum
+from typing import Any
+
+from torch import Tensor
+
+from regraft.kernels.cpu.simd import LANES, LOG2_E, Vector, exp2, inlined, read, sigmoid, splat, total, write
+from regraft.kernels.cpu.threads import Threaded
+from regraft.kernels.cpu.tiles import larger, multiply
+from regraft.kernels.step.program import Program
+
+
+class Formula(IntEnum):
+    SUM = 0
+    """x + y"""
+    SOFTPLUS = 1
+    """softplus(x + y)"""
+    SILU = 2
+    """x · silu(y)"""
+    SIGMOID = 3
+    """x · sigmoid(y)"""
+
+
+def linear(program: Program, x: Tensor, weight: Tensor) -> Tensor:
+    out = program.buffer(len(x), len(weight))
+    program.launch(_linear, math.ceil(len(weight) / LANES), x, weight, out)
+    return out
+
+
+def rms_norm(program: Program, x: Tensor, weight: Tensor, epsilon: float) -> Tensor:
+    """Over each run of `len(weight)` channels."""
+    out = program.buffer(*x.shape)
+    heads = (-1, len(weight))
+    program.launch(_rms_norm, len(x), x.unflatten(1, heads), weight, float(epsilon), out.unflatten(1, heads))
+    return out
+
+
+def combine(program: Program, formula: Formula, x: Tensor, y: Tensor) -> Tensor:
+    """Replace `x` by the formula. `y` may be one row for all."""
+    program.launch(_combine, len(x), int(formula), x, y.expand_as(x))
+    return x
+
+
+def repeat(program: Program, x: Tensor, size: int, width: int) -> Tensor:
+    """Widen `x` by repeating each run of `size` channels in place."""
+    out = program.buffer(len(x), width)
+    program.launch(_repeat, len(x), x.unflatten(1, (-1, size)), out.unflatten(1, (-1, size)))
+    return out
+
+
+@Threaded
+def _linear(first: int, last: int, arguments: Any) -> None:
+    """A job is a cache line of each row of the result."""
+    x, weight, out = arguments[0]
+    multiply(x, weight, first * LANES, min(last * LANES, len(weight)), out)
+
+
+@Threaded
+def _rms_norm(first: int, last: int, arguments: Any) -> None:
+    x, weight, epsilon, out = arguments[0]
+    _, heads, size = x.shape
+    for b in range(first, last):
+        for h in range(heads):
+            squares = splat(0, LANES)
+            for j in range(0, size, LANES):
+                part = read(x, (b, h, j))
+                squares += part * part
+            scale = 1 / math.sqrt(total(squares) / size + epsilon)
+            for j in range(0, size, LANES):
+                write(out, (b, h, j), read(x, (b, h, j)) * scale * read(weight, (j,)))
+
+
+@Threaded
+def _combine(first: int, last: int, arguments: Any) -> None:
+    formula, xs, ys = arguments[0]
+    for b in range(first, last):
+        for j in range(0, xs.shape[1], LANES):
+            x, y = read(xs, (b, j)), read(ys, (b, j))
+            if formula == Formula.SUM:
+                x += y
+            elif formula == Formula.SOFTPLUS:
+                x = _softplus(x + y)
+            else:
+                x *= y * sigmoid(y) if formula == Formula.SILU else sigmoid(y)
+            write(xs, (b, j), x)
+
+
+@Threaded
+def _repeat(first: int, last: int, arguments: Any) -> None:
+    x, out = arguments[0]
+    _, runs, size = out.shape
+    for b in range(first, last):
+        for run in range(runs):
+            for j in range(0, size, LANES):
+                write(out, (b, run, j), read(x, (b, run * x.shape[1] // runs, j)))
+
+
+@inlined
+def _softplus(x: Vector) -> Vector:
+    """max(x, 0) + log(1 + e), for e = exp(−|x|). The logarithm is 2·atanh(e / (2 + e)), whose series is short."""
+    e = exp2(larger(x, 0.0 - x) * -LOG2_E)
+    s = e / (2.0 + e)
+    series = splat(0, LANES)
+    for power in range(13, 0, -2):
+        series = series * s * s + 2 / power
+    return larger(x, splat(0, LANES)) + s * series

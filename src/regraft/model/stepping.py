@@ -1,0 +1,140 @@
+"""The fast path for one token a row after a filled cache: fused kernels on a CPU, a CUDA graph on a GPU.
+
+Both work on fixed addresses. A step belongs to its cache, which drops it when its own tensors move, and it checks
+before each token that the model's have not.
+"""
+
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor, nn
+
+from regraft.kernels.cpu.tensors import empty
+from regraft.kernels.step import Unfusable
+from regraft.mixers.span import Span
+from regraft.mixers.step import Step
+from regraft.model.cache import HybridCache
+from regraft.terminal import say_once
+
+if TYPE_CHECKING:
+    from regraft.model.causal_lm import RegraftForCausalLM
+
+
+def decode(model: "RegraftForCausalLM", cache: HybridCache, ids: Tensor, positions: Tensor | None) -> Tensor | None:
+    """The logits [B, 1, V] after `ids` [B, 1], or None, with the cache untouched, if this takes the ordinary path."""
+    if cache.lengths is None or len(ids) != len(cache.lengths) or model.model.placement != cache.placement:
+        return None
+    cache.reserve(cache.longest + 1)
+    if cache.step is None or not cache.step.watch.unchanged(model):
+        cache.step = _build(model, cache)
+    if cache.step is None:
+        return None
+    logits = cache.step(ids, cache.lengths[:, None] if positions is None else positions, cache.lengths, cache.longest)
+    cache.advance(cache.lengths + 1, cache.longest + 1, columns=1)
+    return logits
+
+
+def _build(model: "RegraftForCausalLM", cache: HybridCache) -> "FusedStep | GraphedStep | None":
+    watch = Watch(model)
+    if watch.hooked():
+        say_once("This model has hooks on its modules, so it decodes by the slower, ordinary path.")
+        return None
+    if model.device.type == "cuda":
+        return GraphedStep(model, cache, watch)
+    try:
+        return FusedStep(model, cache, watch)
+    except Unfusable:
+        say_once(
+            f"No fused kernels suit this model ({model.dtype} on {model.device}), so it decodes by the slower path."
+        )
+        return None
+
+
+class Watch:
+    """Notices a module or weight that is replaced, moved or hooked. One that is trained in place needs no notice."""
+
+    def __init__(self, model: nn.Module) -> None:
+        self._model = model
+        # Walking the model takes a tenth of a small model's step, so these keep its modules' own dictionaries.
+        modules = list(model.modules())
+        self._children = [module._modules for module in modules if module._modules]
+        self._weights = [module._parameters for module in modules if module._parameters]
+        self._attributes = [vars(module) for module in modules[1:]]
+        self._hooks = [hooks for module in modules[1:] for hooks in (module._forward_pre_hooks, module._forward_hooks)]
+        self._hooks += [nn.modules.module._global_forward_pre_hooks, nn.modules.module._global_forward_hooks]
+        self._seen = None if self.hooked() else self._look()
+
+    def hooked(self) -> bool:
+        # accelerate's hooks replace a module's `forward`.
+        return any(self._hooks) or any("forward" in attributes for attributes in self._attributes)
+
+    def unchanged(self, model: nn.Module) -> bool:
+        return model is self._model and not self.hooked() and self._look() == self._seen
+
+    def _look(self) -> tuple[list[Any], ...]:
+        children = [child for each in self._children for child in each.values()]
+        weights = [weight.data_ptr() for each in self._weights for weight in each.values() if weight is not None]
+        return children, weights
+
+
+class FusedStep:
+    def __init__(self, model: "RegraftForCausalLM", cache: HybridCache, watch: Watch) -> None:
+        if model.device.type != "cpu":
+            raise Unfusable
+        self.watch, self._embed, self._dtype = watch, model.model.embed_tokens, model.dtype
+        self._hidden = empty(cache.batch_size, model.architecture.hidden_size)
+        self._step = step = Step(torch.zeros(cache.batch_size, dtype=torch.long), model.dtype)
+        for block, state in zip(model.blocks, cache.states, strict=True):
+            step.fuse(block, self._hidden, state)
+            step.recycle()
+        self._logits = step.fuse(model.lm_head, step.apply(model.model.norm, self._hidden))
+
+    def __call__(self, ids: Tensor, positions: Tensor, past: Tensor, longest: int) -> Tensor:
+        with torch.inference_mode(self._hidden.is_inference()), torch.no_grad():
+            self._hidden.copy_(self._embed(ids[:, 0]))
+            self._step.past.copy_(past)
+            self._step.run(Span(positions.expand_as(ids), past=past, longest_past=longest))
+        return self._logits[:, None].to(self._dtype, copy=True)
+
+
+class GraphedStep:
+    """The ordinary layers, made to run the same operations on the same memory for every token."""
+
+    def __init__(self, model: "RegraftForCausalLM", cache: HybridCache, watch: Watch) -> None:
+        self.watch, self._model, self._states = watch, model, cache.states
+        with torch.inference_mode(False):
+            self.inputs = torch.zeros(3, cache.batch_size, 1, dtype=torch.long, device=model.device)
+        self._room = cache.room
+        self._graph: torch.cuda.CUDAGraph | None = None
+        self._calls = 0
+
+    def __call__(self, ids: Tensor, positions: Tensor, past: Tensor, longest: int) -> Tensor:
+        torch.stack([ids, positions.expand_as(ids), past[:, None]], out=self.inputs)
+        self._calls += 1
+        # The first call compiles and tunes kernels, which a capture forbids. Beam search never makes a second.
+        if self._calls == 2:
+            self._capture()
+        if self._graph is None:
+            return self.compute()
+        self._graph.replay()
+        return self._logits.clone()
+
+    def compute(self) -> Tensor:
+        """Attention is told that the cache is full, so that it reads every slot, and masks those not yet in use."""
+        ids, positions, past = self.inputs
+        span = Span(positions, past=past[:, 0], longest_past=self._room - 1)
+        hidden = self._model.model.embed_tokens(ids)
+        for block, state in zip(self._model.blocks, self._states, strict=True):
+            with state.in_place():
+                hidden = block(hidden, span, state)
+        return self._model.lm_head(self._model.model.norm(hidden))
+
+    def _capture(self) -> None:
+        graph = torch.cuda.CUDAGraph()
+        try:
+            with torch.cuda.device(self.inputs.device), torch.cuda.graph(graph):
+                self._logits = self.compute()
+        except RuntimeError as error:
+            say_once(f"Decoding runs without CUDA graphs, which is slower: {str(error).splitlines()[0]}")
+        else:
+            self._graph = graph
