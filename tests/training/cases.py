@@ -3,6 +3,7 @@
 import json
 import random
 
+import pytest
 from safetensors.torch import load_file
 
 from regraft.schema import parse_config
@@ -51,3 +52,21 @@ def weights(folder):
 
 def metrics(folder):
     return [json.loads(line) for line in (folder / "metrics.jsonl").read_text().splitlines()]
+
+
+def assert_same_figures(ours, theirs, tolerance):
+    for one, other in zip(metrics(ours), metrics(theirs), strict=True):
+        assert one.pop("stage") == other.pop("stage")
+        assert one | {"seconds": 0} == pytest.approx(other | {"seconds": 0}, rel=tolerance, abs=0)
+
+
+def assert_same_training(ours, theirs, start):
+    """Every logged figure agrees, and so does the change in every weight.
+
+    Adam hides a gradient's scale, but the logged norm does not. It also magnifies the rounding of gradients that are
+    near zero, so the changes get more room than the figures.
+    """
+    assert_same_figures(ours, theirs, 1e-3)
+    before, expected = weights(start), weights(theirs)
+    for name, weight in weights(ours).items():
+        assert (weight - expected[name]).norm() <= 0.05 * (expected[name] - before[name]).norm(), name

@@ -64,7 +64,7 @@ def distill(
     tokenizer = _common_tokenizer(student, teacher)
     given = Streams(config, tokenizer, generations=None)
     given.check(number for number, stage in enumerate(config.stages) if not reads_generations(config, stage))
-    same = on_first_rank(lambda: _same_parts(student, teacher))
+    same = on_first_rank(lambda: same_parts(student, teacher))
     roles = assign_roles(config.stages, student.architecture, teacher and teacher.architecture, same)
 
     workspace = Workspace(out)
@@ -106,7 +106,7 @@ def _common_tokenizer(student: Blueprint, teacher: Blueprint | None) -> PreTrain
     return tokenizer
 
 
-def _same_parts(student: Blueprint, teacher: Blueprint | None) -> dict[str, str]:
+def same_parts(student: Blueprint, teacher: Blueprint | None) -> dict[str, str]:
     if teacher is None:
         return {}
     return match_parts(

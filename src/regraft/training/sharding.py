@@ -4,6 +4,7 @@ Under tensor parallelism a rank runs an ordinary, smaller mixer or MLP on its sh
 summed. FSDP2 then shards those shares among the data ranks. `Weight` undoes and redoes both.
 """
 
+import warnings
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -87,7 +88,7 @@ def sum_shares(module: nn.Module, output: nn.Linear, mesh: DeviceMesh) -> None:
     def leave(module: nn.Module, arguments: tuple[Any, ...], share: Tensor) -> Tensor:
         if output.bias is not None:  # every share added all of it
             share = share - output.bias.to(share.dtype) * (1 - 1 / size(mesh))
-        return DTensor.from_local(share, mesh, [Partial()]).full_tensor().clone()  # FSDP2 cannot hook a view
+        return DTensor.from_local(share, mesh, [Partial()]).full_tensor()
 
     module.register_forward_pre_hook(enter)
     module.register_forward_hook(leave)
@@ -95,6 +96,8 @@ def sum_shares(module: nn.Module, output: nn.Linear, mesh: DeviceMesh) -> None:
 
 def shard(module: nn.Module, mesh: DeviceMesh, gather_as: torch.dtype | None = None, reshard: bool = True) -> None:
     """Shard by FSDP2. Gradients are summed in fp32, since the losses are already means over every rank's tokens."""
+    # A projection with a bias returns a view, which is safe because the residual is never added in place.
+    warnings.filterwarnings("ignore", "FSDP2-wrapped module .* returned a view tensor")
     policy = MixedPrecisionPolicy(param_dtype=gather_as, reduce_dtype=torch.float32, cast_forward_inputs=False)
     sharded = fully_shard(module, mesh=mesh, mp_policy=policy, reshard_after_forward=reshard)
     sharded.set_reshard_after_backward(reshard, recurse=False)

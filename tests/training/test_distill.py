@@ -1,0 +1,209 @@
+"""The command from end to end, in one process."""
+
+import json
+import re
+import shutil
+from itertools import pairwise
+from pathlib import Path
+
+import pytest
+import torch
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+from transformers import AutoModelForCausalLM
+
+from regraft.data.stream import TokenStream
+from regraft.errors import UserError
+from regraft.evaluation.divergence import compare
+from regraft.model.loading import load_model, load_tokenizer
+from regraft.schema import load_config
+from regraft.surgery.blueprint import open_model
+from regraft.training import prediction
+from regraft.training.assembly import check_split
+from regraft.training.config import TrainingConfig
+from regraft.training.distill import distill
+from regraft.training.loaded import train_loaded
+from tests.tiny import save_tiny_llama
+from tests.training.cases import config, metrics, stage, weights
+
+EXAMPLES = sorted((Path(__file__).parents[2] / "examples" / "training").glob("*.yaml"))
+
+
+def changed(before, after):
+    old = weights(before)
+    return {name for name, weight in weights(after).items() if not torch.equal(weight, old[name])}
+
+
+def test_each_stage_brings_the_student_closer(tiny_llama, hybrid, chats, tmp_path):
+    stages = stage("fit", 8), stage("align", 12), stage("distill", 8, mixer_rate=3e-3)
+    settings = config(chats, *stages, held_out={"tokens": 256, "every": 5}, tensorboard=str(tmp_path / "board"))
+    summary = distill(hybrid, tmp_path / "out", teacher=tiny_llama, config=settings)
+    kl = [summary.before.kl, *(each.held_out.kl for each in summary.stages)]
+    assert all(after < 0.95 * before for before, after in pairwise(kl)), kl
+    assert changed(hybrid, tmp_path / "out") == {name for name in weights(hybrid) if ".mixer." in name}
+
+    # The figure is that of the checkpoint that was written, and the tokens are the stream's.
+    tokenizer = load_tokenizer(tiny_llama)
+    held_out = TokenStream([chats], tokenizer, length=64, split="held_out", repeat=False).take(4)
+    models = (load_model(each, dtype=torch.float32) for each in (tmp_path / "out", tiny_llama))
+    assert compare(*models, [held_out]).kl.value == pytest.approx(kl[-1], rel=1e-3)
+    assert summary.tokens == int(TokenStream([chats], tokenizer, length=64).take(3 * 28).real.sum())
+
+    assert json.loads((tmp_path / "out" / "training.json").read_text()) == summary.model_dump(mode="json")
+    measured = [row for row in metrics(tmp_path / "out") if "held_out/kl" in row]
+    assert [row["step"] for row in measured if row["stage"] == "2-align"] == [5, 10, 12]
+    board = EventAccumulator(str(tmp_path / "board")).Reload()
+    assert [event.value for event in board.Scalars("3-distill/loss")] == pytest.approx(
+        [loss for _, loss in summary.stages[2].curve]
+    )
+
+
+def test_the_fit_improves_each_mixer_and_does_not_undo_training(tiny_llama, hybrid, chats):
+    teacher, tokenizer = load_model(tiny_llama, dtype=torch.float32), load_tokenizer(tiny_llama)
+    student = load_model(hybrid, dtype=torch.float32)
+
+    def errors(*stages):
+        """Each layer's, from an alignment step whose rate is too small to matter."""
+        probes = [stage("align", 1, rows=6, layers=[layer], rate_scale=1e-9, length=60 + layer) for layer in range(4)]
+        summary = train_loaded(student, teacher, tokenizer, config(chats, *stages, *probes, held_out={"tokens": 0}))
+        return torch.tensor([each.curve[0][1] for each in summary.stages[-4:]])
+
+    start, fitted = errors(stage("align", 1, rate_scale=1e-9)), errors(stage("fit", 8))
+    aligned, refitted = errors(stage("align", 12)), errors(stage("fit", 1, rows=1))
+    assert (fitted < 0.9 * start).all() and (aligned < fitted).all() and (refitted < 1.02 * aligned).all()
+
+
+def test_a_supernet_improves_in_every_placement(tiny_llama, supernet, chats, tmp_path):
+    settings = config(
+        chats, stage("fit", 4), stage("distill", 6, mixer_rate=3e-3, placements={"named": {"attention": 0.3}})
+    )
+    summary = distill(supernet, tmp_path / "out", teacher=tiny_llama, config=settings)
+    before, after = summary.before.placements, summary.stages[-1].held_out.placements
+    assert after["attention"].kl == 0 and all(after[name].kl < 0.9 * before[name].kl for name in ("window", "gdn"))
+    assert summary.before.kl == pytest.approx((before["window"].kl + before["gdn"].kl) / 2)
+    assert not any(".attention." in name for name in changed(supernet, tmp_path / "out"))
+
+
+def test_on_policy_scores_the_student_s_own_replies(tiny_llama, one_gdn, chats, tmp_path, monkeypatch):
+    seen = []
+    monkeypatch.setattr(
+        prediction, "mean_losses", lambda *args, real=prediction.mean_losses: seen.extend(args[1]) or real(*args)
+    )
+    settings = config(chats, stage("on_policy", 1, rows=2, sampling_temperature=0))
+    distill(one_gdn, tmp_path / "out", teacher=tiny_llama, config=settings)
+    (batch,), tokenizer = seen, load_tokenizer(one_gdn)
+    scored = batch.targets >= 0
+    logits = load_model(one_gdn, dtype=torch.float32, device=batch.real.device)(batch.input_ids).logits
+    assert torch.equal(logits.argmax(-1)[scored], batch.targets[scored])
+    for tokens, row in zip(batch.input_ids, scored, strict=True):
+        assert tokenizer.decode(tokens[: int(row.int().argmax()) + 1]).endswith("<|start|>assistant\n")
+
+
+def test_fine_tuning_needs_no_teacher_and_keeps_the_head_tied(one_gdn, chats, tmp_path):
+    settings = config(chats, stage("sft", 4, rate=1e-2, train=["head", "mlps"], layers=[1]), dtype="bfloat16")
+    summary = distill(one_gdn, tmp_path / "out", config=settings)
+    assert summary.before.kl is None and summary.stages[0].held_out.cross_entropy < summary.before.cross_entropy - 0.2
+    mlp = {f"model.decoder.blocks.1.mlp.{name}_proj.weight" for name in ("gate", "up", "down")}
+    assert changed(one_gdn, tmp_path / "out") == {"model.embed_tokens.weight", *mlp}  # the frozen were never rounded
+    model = load_model(tmp_path / "out")
+    assert model.lm_head.weight is model.model.embed_tokens.weight and model.generation_config.eos_token_id == [2, 0]
+
+
+def test_training_in_memory_leaves_the_teacher_alone(tiny_llama, one_gdn, chats):
+    student, teacher = (load_model(each, dtype=torch.bfloat16) for each in (one_gdn, tiny_llama))
+    student.blocks[3].mlp, student.model.embed_tokens = teacher.blocks[3].mlp, teacher.model.embed_tokens
+    student.lm_head = teacher.lm_head
+    before, dtypes = {k: v.clone() for k, v in teacher.state_dict().items()}, [p.dtype for p in student.parameters()]
+    train_loaded(
+        student, teacher, load_tokenizer(tiny_llama), config(chats, stage("distill", 2, train=["all"], rate=1e-2))
+    )
+    torch.testing.assert_close(dict(teacher.state_dict()), before, rtol=0, atol=0)
+    assert not torch.equal(student.lm_head.weight, teacher.lm_head.weight)
+    assert student.lm_head.weight is student.model.embed_tokens.weight
+    assert [parameter.dtype for parameter in student.parameters()] == dtypes
+
+
+def test_without_data_the_teacher_s_generations_are_read_counted_and_reused(cli, tiny_llama, one_gdn, tmp_path):
+    (tmp_path / "config.yaml").write_text(f"generated: {{path: {tmp_path / 'kept.jsonl'}, tokens: 400}}")
+    command = ["distill", one_gdn, tmp_path / "out", "--teacher", tiny_llama, "--config", tmp_path / "config.yaml"]
+    status, out, _ = cli(*command, "--tokens", 1500, "--json")
+    summary = json.loads(out)
+    assert status == 0 and [each["type"] for each in summary["stages"]] == ["fit", "align", "distill"]
+    assert summary["generated_tokens"] == 400 and 400 < summary["tokens"] <= 1900
+    status, out, err = cli(*command, "--tokens", 1500, "--overwrite")
+    assert status == 0 and "Reusing" in err and f"after {summary['tokens']:,} tokens" in out
+    assert "2-align: trains 1 of 4 mixers; freezes embeddings, norms, the other mixers, mlps" in err
+
+
+def test_heads_padded_to_different_sizes_are_compared_on_what_they_share(tiny_llama, one_gdn, chats, tmp_path):
+    padded = shutil.copytree(tiny_llama, tmp_path / "padded")
+    model = AutoModelForCausalLM.from_pretrained(tiny_llama)
+    model.resize_token_embeddings(272, mean_resizing=False)
+    model.save_pretrained(padded)
+    settings = config(chats, stage("distill", 1))
+    plain, wide = (
+        distill(one_gdn, tmp_path / f"{t.name}_out", teacher=t, config=settings) for t in (tiny_llama, padded)
+    )
+    assert wide.stages[0].held_out.kl == pytest.approx(plain.stages[0].held_out.kl, rel=1e-4)
+
+
+@pytest.fixture(scope="module")
+def bad(tmp_path_factory, tiny_llama):
+    folder = tmp_path_factory.mktemp("bad")
+    swapped = shutil.copytree(tiny_llama, folder / "swapped") / "tokenizer.json"
+    tokenizer = json.loads(swapped.read_text())
+    ids = tokenizer["model"]["vocab"]
+    ids["a"], ids["b"] = ids["b"], ids["a"]
+    swapped.write_text(json.dumps(tokenizer))
+    save_tiny_llama(folder / "narrow", vocab_size=128)
+    save_tiny_llama(folder / "shallow", num_hidden_layers=3)
+    (folder / "empty.jsonl").touch()
+    (folder / "broken.jsonl").write_text('{"text": "fine"}\n{"text": "cut\n')
+    (folder / "prose.txt").write_text("No replies here. " * 99)
+    return folder
+
+
+@pytest.mark.parametrize(
+    ("arguments", "settings", "message"),
+    [
+        ("--teacher {bad}/swapped", "", "different tokenizers"),
+        ("--teacher {bad}/narrow", "", "128 entries and the student's 259"),
+        ("--teacher {bad}/shallow", "", "student has 4 layers of width 32 and the teacher 3"),
+        ("--teacher {student}", "", "nothing to train"),
+        ("", "", "needs a teacher"),
+        ("--teacher {teacher} --data {bad}/absent.txt", "", "absent.txt"),
+        ("--teacher {teacher} --data {bad}/empty.jsonl", "", "empty.jsonl"),
+        ("--teacher {teacher} --data {bad}/broken.jsonl", "", r"broken.jsonl\D+2"),
+        ("--teacher {teacher} --tokens 0", "", "at least 1"),
+        ("--data {bad}/prose.txt", "stages: [{type: sft, tokens: 9}]", "nothing to supervise"),
+        ("", "stages: [{type: sft, tokens: 9}]", "needs data"),
+        ("--teacher {teacher}", "stages:\n- type: align\n  token: 9", r"config.yaml\D+3.*Did you mean 'tokens'"),
+        ("--teacher {teacher}", "stages: [{type: distil}]", "Did you mean 'distill'"),
+        ("--teacher {teacher}", "stages: [{type: distill, losses: {}}]", "at least one loss"),
+        ("--teacher {teacher}", "stages: [{type: fit, layers: [4]}]", "layer 4"),
+        ("--teacher {teacher}", "stages: [{type: distill, placements: {strategy: uniform}}]", "not a supernet"),
+        ("--teacher {teacher}", "hardware: {tensor_parallel: 2}", "does not divide the number of ranks"),
+    ],
+)
+def test_mistakes_are_refused_before_any_work(cli, bad, tiny_llama, one_gdn, tmp_path, arguments, settings, message):
+    (tmp_path / "config.yaml").write_text(settings or "seed: 0")
+    flags = [word.format(bad=bad, teacher=tiny_llama, student=one_gdn) for word in arguments.split()]
+    status, out, err = cli("distill", one_gdn, tmp_path / "out", "--config", tmp_path / "config.yaml", *flags)
+    assert (status, out) == (2, "") and re.search(message, err) and err.count("\n") == 1, err
+    assert [path.name for path in tmp_path.iterdir()] == ["config.yaml"]
+
+
+def test_an_existing_output_is_kept(cli, tiny_llama, one_gdn, tmp_path):
+    (tmp_path / "mine.txt").write_text("mine")
+    assert cli("distill", one_gdn, tmp_path, "--teacher", tiny_llama)[0] == 2
+    assert cli("distill", one_gdn, one_gdn, "--teacher", tiny_llama, "--overwrite")[0] == 2
+    assert [path.name for path in tmp_path.iterdir()] == ["mine.txt"]
+
+
+def test_heads_that_do_not_divide_are_named(one_gdn):
+    with pytest.raises(UserError, match=r"Layer 0: .*head_groups 2 cannot be split among 4 ranks"):
+        check_split(open_model(one_gdn).architecture, 4)
+
+
+@pytest.mark.parametrize("path", EXAMPLES, ids=lambda path: path.name)
+def test_the_example_configs_are_valid(path):
+    assert load_config(TrainingConfig, path).tokens > 0

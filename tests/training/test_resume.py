@@ -1,0 +1,151 @@
+"""A run that is stopped at any moment must end as if it had not been."""
+
+import math
+import shutil
+import signal
+
+import pytest
+import torch
+
+from regraft.errors import UserError
+from regraft.training import prediction
+from regraft.training.config import Hardware
+from regraft.training.distill import distill
+from regraft.training.optimizer import Optimizer
+from regraft.training.workspace import Workspace
+from tests.training.cases import assert_same_figures, assert_same_training, config, metrics, stage, weights, write_chats
+from tests.training.processes import launch, run_until_killed
+
+EVERY_STEP = {"save_minutes": 0}
+UPDATE = ("regraft.training.optimizer:Optimizer", "step")
+
+
+def checkpoints(out):
+    return sorted(path.name for path in Workspace(out).folder.glob("checkpoint-*"))
+
+
+def test_kills_at_any_moment_leave_the_weights_of_an_unbroken_run(tiny_llama, one_gdn, chats, tmp_path):
+    stages = stage("fit", 2), stage("align", 4), stage("distill", 4), stage("on_policy", 3, length=48, batch_tokens=192)
+    settings = config(chats, *stages, generated={"share": 0.3, "tokens": 200}, hardware=EVERY_STEP)
+    run = {"student": one_gdn, "out": tmp_path / "out", "teacher": tiny_llama, "config": settings}
+    moments = [
+        # While the fit solves, with the generations made.
+        (("regraft.training.fit:OutputFit", "solve", 1), []),
+        # While alignment gathers statistics for its last solve, which no checkpoint holds.
+        ((*UPDATE, 4), ["checkpoint-001-000000001"]),
+        # In a save: the tensors are written, and their index is not.
+        (("torch.distributed.checkpoint:FileSystemWriter", "finish", 3), ["checkpoint-002-000000001"]),
+        # In a save: the new checkpoint has its name, and the old one is still there.
+        (
+            ("regraft.training.workspace:Workspace", "_remove", 4),
+            ["checkpoint-003-000000000", "checkpoint-003-000000001"],
+        ),
+        # While OUT is being written.
+        (("shutil", "copyfile", 1), ["checkpoint-004-000000000"]),
+    ]
+    for moment, kept in moments:
+        assert launch(1, run_until_killed, run, *moment) == -signal.SIGKILL, moment
+        assert checkpoints(run["out"]) == kept and not run["out"].exists()
+
+    resumed, unbroken = distill(**run), distill(**run | {"out": tmp_path / "unbroken"})
+    torch.testing.assert_close(weights(run["out"]), weights(tmp_path / "unbroken"), rtol=0, atol=0)
+    assert_same_figures(run["out"], tmp_path / "unbroken", tolerance=0)
+    assert resumed.tokens == unbroken.tokens
+    assert [each.curve for each in resumed.stages] == [each.curve for each in unbroken.stages]
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["out", "unbroken"]
+
+
+def test_a_run_resumes_on_other_ranks(tiny_llama, supernet, chats, tmp_path):
+    settings = config(chats, stage("distill", 8, layers=[2, 3]), held_out={"tokens": 0})
+    run = {"student": supernet, "out": tmp_path / "out", "teacher": tiny_llama}
+    for tensor_parallel, saved_step in [(1, 2), (2, 4)]:
+        hardware = Hardware(tensor_parallel=tensor_parallel, **EVERY_STEP)
+        spread = run | {"config": settings.model_copy(update={"hardware": hardware})}
+        assert launch(2, run_until_killed, spread, *UPDATE, 3) != 0
+        assert checkpoints(run["out"]) == [f"checkpoint-000-{saved_step:09}"]
+    distill(**run, config=settings)
+    distill(**run | {"out": tmp_path / "unbroken"}, config=settings)
+    assert_same_training(run["out"], tmp_path / "unbroken", supernet)
+
+
+def interrupted(run, monkeypatch):
+    def step(self, step, norm, original=Optimizer.step):
+        if step == 2:
+            raise KeyboardInterrupt
+        original(self, step, norm)
+
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(Optimizer, "step", step)
+        distill(**run)
+
+
+def test_changes_are_named_and_cost_no_work(tiny_llama, one_gdn, hybrid, chats, tmp_path, monkeypatch):
+    data = shutil.copy(chats, tmp_path)
+
+    def settings(rate=1e-3, more=()):
+        return config(data, stage("distill", 4, mixer_rate=rate), *more, hardware=EVERY_STEP)
+
+    run = {"student": one_gdn, "out": tmp_path / "out", "teacher": tiny_llama, "config": settings()}
+    interrupted(run, monkeypatch)
+    for change, message in [
+        ({"config": settings(2e-3)}, r"stages\[0\].mixer_rate was 0.001 and is 0.002"),
+        ({"config": settings(more=[stage("sft")])}, r"stages\[1\] was added"),
+        ({"seed": 5, "overwrite": True}, "seed was 0 and is 5"),
+        ({"student": hybrid}, "the student has changed"),
+    ]:
+        with pytest.raises(UserError, match=message):
+            distill(**run | change)
+    write_chats(tmp_path / chats.name, seed=1)
+    with pytest.raises(UserError, match=f"{chats.name} has changed"):
+        distill(**run)
+
+    shutil.copy(chats, tmp_path)
+    assert checkpoints(run["out"]) == ["checkpoint-000-000000002"]
+    assert distill(**run).stages[0].steps == 4
+
+
+def test_the_work_folder_is_shared_with_no_one(tiny_llama, one_gdn, chats, tmp_path):
+    run = {"student": one_gdn, "out": tmp_path / "out", "teacher": tiny_llama, "config": config(chats, stage("fit"))}
+    with Workspace(run["out"]).claimed(), pytest.raises(UserError, match="Another run is working"):
+        distill(**run)
+    (tmp_path / "out.training").mkdir()
+    (tmp_path / "out.training" / "notes.txt").write_text("mine")
+    with pytest.raises(UserError, match="is in the way"):
+        distill(**run)
+    assert (tmp_path / "out.training" / "notes.txt").read_text() == "mine"
+
+
+def poison(monkeypatch, steps):
+    """Make the loss and gradients of these steps NaN, by way of the student's hidden state."""
+    calls = iter(range(100))
+
+    def logits(hidden, head, original=prediction.Logits):
+        return original(hidden * math.nan if hidden.requires_grad and next(calls) in steps else hidden, head)
+
+    monkeypatch.setattr(prediction, "Logits", logits)
+
+
+def test_a_step_that_is_not_finite_is_skipped(tiny_llama, one_gdn, chats, tmp_path, monkeypatch):
+    poison(monkeypatch, {1})
+    summary = distill(one_gdn, tmp_path / "out", teacher=tiny_llama, config=config(chats, stage("distill")))
+    assert summary.stages[0].skipped_steps == 1 and summary.stages[0].held_out.kl < summary.before.kl
+    assert [row["loss"] is None for row in metrics(tmp_path / "out") if "loss" in row] == [False, True, False]
+
+
+def test_a_run_that_diverges_stops_and_keeps_its_last_good_checkpoint(
+    tiny_llama, one_gdn, chats, tmp_path, monkeypatch
+):
+    settings = config(chats, stage("distill", 9), hardware=EVERY_STEP)
+    run = {"student": one_gdn, "out": tmp_path / "out", "teacher": tiny_llama, "config": settings}
+    with monkeypatch.context() as patch, pytest.raises(UserError, match="5 steps in a row"):
+        poison(patch, range(3, 100))
+        distill(**run)
+    assert checkpoints(run["out"]) == ["checkpoint-000-000000002"] and not run["out"].exists()
+    assert distill(**run).stages[0].skipped_steps == 0
+
+
+def test_a_last_update_that_ruins_the_model_is_not_written(tiny_llama, one_gdn, chats, tmp_path):
+    settings = config(chats, stage("sft", 1, rate=1e39, mixer_rate=1e39))
+    with pytest.raises(UserError, match="not finite"):
+        distill(one_gdn, tmp_path / "out", config=settings)
+    assert not any(tmp_path.iterdir())
