@@ -37,7 +37,7 @@ def test_kills_at_any_moment_leave_the_weights_of_an_unbroken_run(tiny_llama, on
         (("torch.distributed.checkpoint:FileSystemWriter", "finish", 3), ["checkpoint-002-000000001"]),
         # In a save: the new checkpoint has its name, and the old one is still there.
         (
-            ("regraft.training.workspace:Workspace", "_remove", 4),
+            ("regraft.training.workspace:Workspace", "remove", 4),
             ["checkpoint-003-000000000", "checkpoint-003-000000001"],
         ),
         # While OUT is being written.
@@ -106,7 +106,7 @@ def test_changes_are_named_and_cost_no_work(tiny_llama, one_gdn, hybrid, chats, 
 
 def test_the_work_folder_is_shared_with_no_one(tiny_llama, one_gdn, chats, tmp_path):
     run = {"student": one_gdn, "out": tmp_path / "out", "teacher": tiny_llama, "config": config(chats, stage("fit"))}
-    with Workspace(run["out"]).claimed(), pytest.raises(UserError, match="Another run is working"):
+    with Workspace(run["out"]).claimed({}), pytest.raises(UserError, match="Another run is working"):
         distill(**run)
     (tmp_path / "out.training").mkdir()
     (tmp_path / "out.training" / "notes.txt").write_text("mine")

@@ -62,15 +62,15 @@ def distill(
     for model in models:
         check_split(model.architecture, config.hardware.tensor_parallel)
     tokenizer = _common_tokenizer(student, teacher)
-    given = Streams(config, tokenizer, generations=None)
-    given.check(number for number, stage in enumerate(config.stages) if not reads_generations(config, stage))
+    on_given_data = [number for number, stage in enumerate(config.stages) if not reads_generations(config, stage)]
+    Streams(config, tokenizer, generations=None).check(on_given_data)
     same = on_first_rank(lambda: same_parts(student, teacher))
     roles = assign_roles(config.stages, student.architecture, teacher and teacher.architecture, same)
 
     workspace = Workspace(out)
-    with workspace.claimed(), ExitStack() as stack:
-        settings = on_first_rank(lambda: _settings(config, student, teacher, workspace, ranks.device))
-        position = on_first_rank(lambda: workspace.begin(settings))
+    settings = on_first_rank(lambda: _settings(config, student, teacher, workspace, ranks.device))
+    with workspace.claimed(settings), ExitStack() as stack:
+        position = on_first_rank(workspace.position)
         pair = load_pair(student, teacher, roles, DTYPES[settings["dtype"]], ranks)
         streams = Streams(config, tokenizer, _generations(pair, tokenizer, config, workspace, position))
         streams.check(range(len(config.stages)))

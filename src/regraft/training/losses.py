@@ -17,7 +17,7 @@ from regraft.training.ranks import index, size, sum_over
 
 DIVERGENCES = ("reverse_kl", "forward_kl", "jensen_shannon")
 
-# Logits in a chunk: enough rows that reading the head does not dominate, on a CPU and on a GPU.
+# Logits in a chunk: enough rows that reading the head does not dominate. A CPU's 32 MB are the most that glibc reuses.
 CHUNK_LOGITS = {"cpu": 2**23, "cuda": 2**27}
 
 

@@ -10,6 +10,7 @@ import torch
 from regraft.errors import UserError
 from regraft.terminal import progress, say, say_once
 from regraft.training.align import Alignment
+from regraft.training.allocator import keep_freed_memory
 from regraft.training.batching import share_batch
 from regraft.training.config import AlignStage, FitStage, LogitStage, TrainingConfig
 from regraft.training.fit import fit
@@ -52,6 +53,8 @@ class Trainer:
     @torch.enable_grad()
     def run(self) -> Summary:
         position, stages = self.position, self.config.stages
+        if self.pair.ranks.device.type == "cpu":
+            keep_freed_memory()
         if position.begun and self.workspace:
             say(f"Resuming from {self.workspace.folder}")
             self.workspace.load(position, entries(self.pair.weights))

@@ -1,9 +1,9 @@
-"""The folder beside OUT where a long command keeps its work until it is done."""
+"""The folder beside OUT where a long job keeps its work until it is done, so that it can be stopped and resumed."""
 
 import json
 import os
 import shutil
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -13,70 +13,86 @@ from filelock import FileLock, Timeout
 from regraft.errors import UserError
 from regraft.training.ranks import on_first_rank
 
+_SETTINGS, _LOCK, _DRAFT = "settings.json", "lock", "writing"
 _SHOWN_CHANGES = 5
-_BOOKKEEPING = {"lock", "settings.json", "writing"}
 
 
 class WorkFolder:
-    def __init__(self, out: Path, suffix: str) -> None:
+    """OUT.suffix. Anything in it counts as work worth keeping, except for the names in `disposable`."""
+
+    def __init__(self, out: Path, suffix: str, disposable: Collection[str] = ()) -> None:
         self.folder = out.parent / f"{out.name}.{suffix}"
+        self._disposable = {_SETTINGS, _LOCK, _DRAFT, *disposable}
 
     @contextmanager
     def claimed(self, settings: Mapping[str, Any]) -> Iterator[None]:
-        """Keep other runs out, and refuse to go on from work that was done with other `settings`.
+        """Keep other runs out, and refuse work that was done with other `settings`. Every rank must enter it.
 
-        Every rank enters. The folder is removed when the run succeeds, or fails with nothing worth keeping.
+        The settings are JSON; under "contents" they may map the names of inputs to their digests. The folder is
+        removed when the block succeeds, or fails with nothing worth keeping.
         """
-        lock, finished = FileLock(self.folder / "lock"), False
+        lock = FileLock(self.folder / _LOCK)
+        finished = False
         try:
-            on_first_rank(lambda: self._claim(lock, settings))
+            on_first_rank(lambda: self._claim(lock, json.loads(json.dumps(settings))))
             yield
             finished = True
         finally:
             if lock.is_locked:
-                if finished or not self.has_work():
-                    remove(self.folder)
+                if finished or not self._holds_work():
+                    self.remove(self.folder)
                 lock.release()
 
-    def has_work(self) -> bool:
-        return any(path.name not in _BOOKKEEPING for path in self.folder.iterdir())
-
     def saved_settings(self) -> dict[str, Any]:
-        path = self.folder / "settings.json"
-        return json.loads(path.read_text(encoding="utf-8")) if path.is_file() else {}
+        """Those of the stopped run, if there is one."""
+        try:
+            return json.loads((self.folder / _SETTINGS).read_text())
+        except (FileNotFoundError, NotADirectoryError):
+            return {}
+        except ValueError:
+            raise self._in_the_way() from None
 
     def write(self, name: str, text: str) -> None:
-        """The file appears whole or not at all."""
-        draft = self.folder / "writing"
+        """The file appears whole."""
+        draft = self.folder / _DRAFT
         with draft.open("w", encoding="utf-8") as file:
             file.write(text)
             file.flush()
             os.fsync(file.fileno())
         draft.replace(self.folder / name)
 
-    def _claim(self, lock: FileLock, settings: Mapping[str, Any]) -> None:
+    def remove(self, folder: Path) -> None:
+        """Renames it first, so that a kill cannot leave half of it under its name."""
+        doomed = folder.with_name(f".{folder.name}.removed")
+        shutil.rmtree(doomed, ignore_errors=True)
+        # On a network file system the open lock file lingers, and with it its folder.
+        shutil.rmtree(folder.rename(doomed), ignore_errors=True)
+
+    def _claim(self, lock: FileLock, settings: dict[str, Any]) -> None:
         self.folder.mkdir(parents=True, exist_ok=True)
-        if not self.saved_settings() and {path.name for path in self.folder.iterdir()} - _BOOKKEEPING:
-            raise UserError(f"{self.folder} is in the way: a run keeps its work there. Move it, or choose another OUT.")
+        names = {path.name for path in self.folder.iterdir()}
+        if _SETTINGS not in names and names - {_LOCK, _DRAFT}:
+            raise self._in_the_way()
         try:
             lock.acquire(blocking=False)
         except Timeout:
             raise UserError(f"Another run is working in {self.folder}. Wait for it, or choose another OUT.") from None
-        changes = list(_changes(self.saved_settings(), json.loads(json.dumps(settings))))
-        if changes and self.has_work():
+        changes = list(_changes(self.saved_settings(), settings))
+        if changes and self._holds_work():
             more = f"; and {len(changes) - _SHOWN_CHANGES} more" if len(changes) > _SHOWN_CHANGES else ""
             raise UserError(
                 f"{self.folder} holds a stopped run with other settings: {'; '.join(changes[:_SHOWN_CHANGES])}{more}. "
                 "Put them back to resume it, or delete that folder to start afresh."
             )
-        self.write("settings.json", json.dumps(settings, indent=2))
+        for leftover in self.folder.glob(".*.removed"):
+            shutil.rmtree(leftover)
+        self.write(_SETTINGS, json.dumps(settings, indent=2))
 
+    def _holds_work(self) -> bool:
+        return any(path.name not in self._disposable for path in self.folder.iterdir())
 
-def remove(folder: Path) -> None:
-    """Renames first, so that a kill cannot leave half of it under its name."""
-    doomed = folder.with_name(f".{folder.name}.removed")
-    shutil.rmtree(doomed, ignore_errors=True)
-    shutil.rmtree(folder.rename(doomed))
+    def _in_the_way(self) -> UserError:
+        return UserError(f"{self.folder} is in the way: a run keeps its work there. Move it, or choose another OUT.")
 
 
 def _changes(old: Any, new: Any, key: str = "") -> Iterator[str]:
