@@ -40,12 +40,12 @@ def delta_rule(
     _check_divides(key_heads, heads, "key heads", "value heads")
     _check_shapes(
         v,
-        q=(q, batch, length, key_heads, key_size),
-        k=(k, batch, length, key_heads, key_size),
-        log_decay=(log_decay, batch, length, heads, *decay_channels),
-        beta=(beta, batch, length, heads),
-        state=(state, batch, heads, key_size, value_size),
-        starts=(starts, batch, length),
+        q=(q, [batch, length, key_heads, key_size]),
+        k=(k, [batch, length, key_heads, key_size]),
+        log_decay=(log_decay, [batch, length, heads, *decay_channels]),
+        beta=(beta, [batch, length, heads]),
+        state=(state, [batch, heads, key_size, value_size]),
+        starts=(starts, [batch, length]),
     )
     return _backend(v).delta_rule(q, k, v, log_decay, beta, state=state, starts=starts)
 
@@ -71,12 +71,12 @@ def selective_scan(
     _check_divides(shared * size, channels, "channels of b", "channels of x")
     _check_shapes(
         x,
-        step=(step, batch, length, channels),
-        rates=(rates, channels, size),
-        b=(b, batch, length, shared, size),
-        c=(c, batch, length, channels // size, size),
-        state=(state, batch, channels, size),
-        starts=(starts, batch, length),
+        step=(step, [batch, length, channels]),
+        rates=(rates, [channels, size]),
+        b=(b, [batch, length, shared, size]),
+        c=(c, [batch, length, channels // size, size]),
+        state=(state, [batch, channels, size]),
+        starts=(starts, [batch, length]),
     )
     return _backend(x).selective_scan(x, step, rates, b, c, state=state, starts=starts)
 
@@ -97,10 +97,10 @@ def causal_conv(
     width = weight.shape[-1]
     _check_shapes(
         x,
-        weight=(weight, channels, width),
-        bias=(bias, channels),
-        history=(history, batch, width - 1, channels),
-        starts=(starts, batch, length),
+        weight=(weight, [channels, width]),
+        bias=(bias, [channels]),
+        history=(history, [batch, width - 1, channels]),
+        starts=(starts, [batch, length]),
     )
     return _backend(x).causal_conv(x, weight, bias, history=history, starts=starts)
 
@@ -109,7 +109,7 @@ def gated_rms_norm(x: Tensor, gate: Tensor, weight: Tensor, epsilon: float, acti
     """weight ⊙ x / sqrt(mean(x²) + epsilon) ⊙ activation(gate), with the mean over the last axis."""
     if activation not in ("silu", "sigmoid"):
         raise ValueError(f"activation is {activation!r}, not silu or sigmoid")
-    _check_shapes(x, gate=(gate, *x.shape), weight=(weight, x.shape[-1]))
+    _check_shapes(x, gate=(gate, [*x.shape]), weight=(weight, [x.shape[-1]]))
     return _backend(x).gated_rms_norm(x, gate, weight, epsilon, activation)
 
 
@@ -137,8 +137,8 @@ def _check_divides(part: int, whole: int, part_name: str, whole_name: str) -> No
         raise ValueError(f"{part} {part_name} do not divide {whole} {whole_name}")
 
 
-def _check_shapes(main: Tensor, **arguments: tuple[Tensor | None, *tuple[int, ...]]) -> None:
+def _check_shapes(main: Tensor, **arguments: tuple[Tensor | None, list[int]]) -> None:
     """The compiled kernels follow raw pointers, so a wrong shape or device must stop here."""
-    for name, (tensor, *shape) in arguments.items():
+    for name, (tensor, shape) in arguments.items():
         if tensor is not None and (list(tensor.shape) != shape or tensor.device != main.device):
             raise ValueError(f"{name} is {list(tensor.shape)} on {tensor.device}, not {shape} on {main.device}")
