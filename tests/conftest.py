@@ -1,3 +1,4 @@
+import json
 import os
 from pathlib import Path
 
@@ -43,3 +44,13 @@ def cli(monkeypatch, capsys):
         return stopped.value.code, *capsys.readouterr()
 
     return run
+
+
+@pytest.fixture(scope="session")
+def chats(tmp_path_factory):
+    """A small JSONL file of questions and answers."""
+    path = tmp_path_factory.mktemp("chats") / "chats.jsonl"
+    things = ["apples", "boats", "cats", "drums", "eggs", "ferns", "goats", "hats", "inks", "jars"]
+    rows = [{"question": f"Are {a} like {b}?", "answer": f"No, {a} are not {b}."} for a in things for b in things]
+    path.write_text("".join(f"{json.dumps(row)}\n" for row in rows))
+    return path

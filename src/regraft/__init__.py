@@ -1,1 +1,46 @@
-"""Turn a trained attention model into a faster hybrid that still answers like the original."""
+"""Turn a trained attention model into a faster hybrid that still answers like the original.
+
+The public API is one function for each command, `UserError`, and the classes that `regraft.model` exports. Each
+function is imported when it is first used, so that `import regraft` loads neither torch nor transformers.
+"""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from regraft.errors import UserError
+
+if TYPE_CHECKING:
+    from regraft.evaluation.speed import bench
+    from regraft.evaluation.suite import evaluate as eval
+    from regraft.exporters.export import export
+    from regraft.exporters.inspect import inspect
+    from regraft.model.replies import generate
+    from regraft.recipes.retrofit import retrofit
+    from regraft.selection.search import search
+    from regraft.surgery.convert import convert
+    from regraft.training.distill import distill
+
+__all__ = ["UserError", "bench", "convert", "distill", "eval", "export", "generate", "inspect", "retrofit", "search"]
+
+_HOMES = {
+    "bench": "evaluation.speed:bench",
+    "convert": "surgery.convert:convert",
+    "distill": "training.distill:distill",
+    "eval": "evaluation.suite:evaluate",
+    "export": "exporters.export:export",
+    "generate": "model.replies:generate",
+    "inspect": "exporters.inspect:inspect",
+    "retrofit": "recipes.retrofit:retrofit",
+    "search": "selection.search:search",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'regraft' has no attribute '{name}'")
+    module, function = _HOMES[name].split(":")
+    return getattr(importlib.import_module(f"regraft.{module}"), function)
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -7,9 +7,12 @@ import typer
 from regraft.cli.bench import bench
 from regraft.cli.convert import convert
 from regraft.cli.distill import distill
+from regraft.cli.eval import eval
 from regraft.cli.export import export
 from regraft.cli.generate import generate
 from regraft.cli.inspect import inspect
+from regraft.cli.retrofit import retrofit
+from regraft.cli.search import search
 from regraft.errors import UserError
 
 app = typer.Typer(
@@ -20,7 +23,7 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-for command in (convert, inspect, distill, bench, generate, export):
+for command in (retrofit, convert, inspect, distill, search, eval, bench, generate, export):
     app.command()(command)
 
 

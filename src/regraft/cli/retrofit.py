@@ -1,0 +1,55 @@
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Option
+
+from regraft.cli import options
+
+
+def retrofit(
+    source: Annotated[str, Argument(metavar="SOURCE", help="The teacher: a folder or a Hub id.")],
+    out: Annotated[Path, Argument(metavar="OUT", help="The folder for the hybrid, its report and its model card.")],
+    mixer: Annotated[
+        str | None, Option(metavar="KIND", help="auto, window, gdn, kda or mamba.  [default: auto]")
+    ] = None,
+    layers: options.Layers = None,
+    speedup: options.Speedup = None,
+    data: options.Data = None,
+    tokens: Annotated[
+        int | None, Option(min=1, metavar="N", help="Tokens to train on, over all stages.  [default: the recipe's]")
+    ] = None,
+    recipe: Annotated[
+        str | None, Option(metavar="NAME|YAML", help="auto, recurrent, supernet, apriel-h1, or a file of your own.")
+    ] = None,
+    target: options.Target = None,
+    context: options.Context = None,
+    batch: options.Batch = None,
+    seed: options.Seed = None,
+    overwrite: options.Overwrite = False,
+    as_json: options.AsJson = False,
+) -> None:
+    """Turn a model into a faster hybrid: search, convert, train and measure.
+
+    A stopped run resumes when it is run again. For several GPUs: torchrun --nproc-per-node N -m regraft retrofit ...
+    """
+    from regraft.recipes.retrofit import retrofit
+    from regraft.terminal import is_first_rank, printable
+
+    report = retrofit(
+        source,
+        out,
+        mixer=mixer,
+        layers=layers,
+        speedup=speedup,
+        data=data or (),
+        tokens=tokens,
+        recipe=recipe,
+        target=target,
+        context=context,
+        batch=batch,
+        seed=seed,
+        overwrite=overwrite,
+    )
+    if is_first_rank():
+        closing = f"Wrote {out}. The full report is {out / 'report.html'}."
+        print(report.model_dump_json(indent=2, ensure_ascii=True) if as_json else printable(f"{report}\n\n{closing}"))

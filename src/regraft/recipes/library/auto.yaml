@@ -1,0 +1,24 @@
+# The default. Each layer keeps full attention, or gets a window with sinks or a recurrent mixer, whichever does the
+# least harm for the speed asked. A window starts from its teacher's own weights, so little training is needed.
+generated: {tokens: 12288}
+
+steps:
+  - search:
+      method: auto
+      mixers:  # layers are probed with the first
+        - {type: attention, window_size: 256, sink_tokens: 4}
+        - {type: attention, window_size: 128, sink_tokens: 4}
+        - {type: attention, window_size: 512, sink_tokens: 4}
+        - {type: attention, window_size: 1024, sink_tokens: 4}
+        - {type: attention, window_size: 2048, sink_tokens: 4}
+        - {type: gdn}
+      sample: {length: 2048, texts: 0, probes: 2}
+      check: {length: 2048, texts: 0, probes: 2, long_probes: 1}
+    train:
+      - {type: fit, tokens: 4096, length: 2048}
+      - {type: distill, tokens: 24576, length: 2048, mixer_rate: 3e-5}
+    long_texts: 0.7
+    only_if_better: true
+
+held_out: {tokens: 2048}
+report: {lengths: [2048, 8000], tokens: 3072, long_texts: 1, depths: 3, key_rows: 1, replies: 8}

@@ -1,0 +1,91 @@
+"""The figures of the report, measured on the weights as they are stored."""
+
+import platform
+import time
+from collections.abc import Sequence
+from importlib.metadata import version
+from pathlib import Path
+
+import numpy as np
+import torch
+from transformers import PreTrainedTokenizerBase
+
+from regraft.data.sources import DataSource
+from regraft.evaluation.speed import compare_decoding
+from regraft.evaluation.suite import evaluate_loaded
+from regraft.model import RegraftForCausalLM
+from regraft.model.loading import load_model
+from regraft.recipes.report import CacheSize, Report, StepReport
+from regraft.recipes.request import Request
+from regraft.selection.cost import Cost
+from regraft.selection.result import Effort
+from regraft.selection.search import shortfall
+from regraft.surgery.blueprint import Blueprint
+from regraft.training.ranks import world_size
+
+_SHORTEST_CONTEXT = 128
+
+
+def measure_result(
+    request: Request,
+    result: Blueprint,
+    tokenizer: PreTrainedTokenizerBase,
+    sources: Sequence[DataSource],
+    steps: list[StepReport],
+    generated: Effort,
+) -> Report:
+    started, ours, theirs = time.monotonic(), result.architecture, request.teacher.architecture
+    searches = [step.search for step in steps if step.search]
+    goal = request.schedule.goal
+    context = min(goal.context, ours.embeddings.max_position_embeddings)
+    # The search settles the speed-up when the request names neither that nor a number of layers.
+    speedup = goal.speedup or (searches[-1].goal.speedup if searches else None)
+    goal = goal.model_copy(update={"context": context, "speedup": speedup})
+
+    model, teacher = load_model(result), load_model(request.teacher)
+    speed = compare_decoding(model, teacher, batch=goal.batch, context=context)
+    quality = evaluate_loaded(
+        model, teacher, tokenizer, data=sources, sizes=request.schedule.recipe.report, seed=request.seed
+    )
+    if "likelihood" in quality:
+        own = ["the teacher's own chats and prose"] * (len(sources) > len(request.data))
+        quality["likelihood"]["text"] = ", ".join([*(Path(source.path).name for source in request.data), *own])
+
+    notes = [note for search in searches for note in search.notes] + shortfall(goal, speed["decode_speedup"])
+    notes += ["Training did not improve on the transferred weights, so they were kept."] * any(
+        s.discarded for s in steps
+    )
+    itemsize = np.dtype(result.dtype).itemsize
+    contexts = [*(size for size in (1 << n for n in range(32)) if _SHORTEST_CONTEXT <= size < context), context]
+    seconds = sum(search.effort.seconds for search in searches) + sum(s.training.seconds for s in steps if s.training)
+    return Report(
+        version=version("regraft"),
+        command=request.command,
+        teacher=request.source,
+        recipe=request.schedule.name,
+        goal=goal,
+        layers=[spec.label for spec in ours.mixers],
+        layer_map=ours.layer_map(),
+        cache=[
+            CacheSize(
+                context=size, bytes=ours.cache_bytes(size, itemsize), teacher_bytes=theirs.cache_bytes(size, itemsize)
+            )
+            for size in contexts
+        ],
+        predicted_speedup=Cost(theirs, context, goal.batch, itemsize).speedup(ours),
+        speed=speed,
+        quality=quality,
+        steps=steps,
+        generated_tokens=generated.generated_tokens,
+        seconds=generated.seconds + seconds + time.monotonic() - started,
+        hardware=_hardware(model),
+        notes=notes,
+    )
+
+
+def _hardware(model: RegraftForCausalLM) -> str:
+    device = f"{torch.get_num_threads()} threads of an {platform.machine()} CPU"
+    if model.device.type == "cuda":
+        device = torch.cuda.get_device_name(model.device)
+    ranks = f"{world_size()} ranks, each " if world_size() > 1 else ""
+    return f"{ranks}{device}, in {str(model.dtype).removeprefix('torch.')}"

@@ -1,0 +1,81 @@
+"""A recipe: the steps from a teacher to a hybrid, as a YAML file. Imports no torch."""
+
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import Field, model_validator
+
+from regraft.errors import UserError, suggest
+from regraft.evaluation.sizes import Sizes
+from regraft.schema import Invalid, Size, Strict, load_config
+from regraft.selection.config import SearchConfig
+from regraft.training.config import Hardware, HeldOut, Stage
+
+LIBRARY = Path(__file__).parent / "library"
+
+Share = Annotated[float, Field(gt=0, le=1)]
+
+
+class Step(Strict):
+    """Does whichever of `convert`, `search` and `train` it has, in that order, to the model that the last one left."""
+
+    convert: dict[str, Any] | None = None
+    """A surgery."""
+    search: SearchConfig | None = None
+    up_to: Share | None = None
+    """The search stops when this share of the layers is converted, short of the goal that later steps go on to."""
+    train: tuple[Annotated[Stage, Field(discriminator="type")], ...] = ()
+    long_texts: Annotated[float, Field(ge=0, lt=1)] = 0
+    """The share of the training rows that are one long text with keys to recall. A window learns only from those."""
+    only_if_better: bool = False
+    """Drop the training if the search's held-out rows measure better without it."""
+    keep: bool = False
+    """Keep the trained checkpoint, under steps/ in OUT."""
+
+    @model_validator(mode="after")
+    def _check_parts(self) -> Self:
+        if self.convert is None and self.search is None and not self.train:
+            raise Invalid("a step needs convert, search or train.")
+        for name, needed in (("up_to", "search"), ("only_if_better", "search"), ("keep", "train")):
+            if getattr(self, name) and not getattr(self, needed):
+                raise Invalid(f"needs a {needed} in the same step.", name)
+        return self
+
+
+class Generated(Strict):
+    """The teacher's own chats and prose."""
+
+    tokens: Size = 32_768
+    share: Annotated[float, Field(ge=0, lt=1)] = 0.4
+    """Of what is read, when there is --data too."""
+
+
+class Recipe(Strict):
+    steps: Annotated[tuple[Step, ...], Field(min_length=1)]
+    layers: Share | None = None
+    """The share of the layers to convert, when neither --layers nor --speedup is given."""
+    generated: Generated = Generated()
+    held_out: HeldOut = HeldOut()
+    dtype: Literal["float32", "bfloat16"] | None = None
+    hardware: Hardware = Hardware()
+    report: Sizes = Sizes()
+
+    @model_validator(mode="after")
+    def _reaches_the_goal(self) -> Self:
+        searches = [number for number, step in enumerate(self.steps) if step.search]
+        if searches and self.steps[searches[-1]].up_to is not None:
+            raise Invalid("the last search goes all the way to the goal. Remove this.", "steps", searches[-1], "up_to")
+        for number in searches[:-1]:
+            if self.steps[number].up_to is None:
+                raise Invalid("a search that another follows needs up_to, such as 0.5.", "steps", number)
+        return self
+
+
+def load_recipe(recipe: str | Path) -> Recipe:
+    """One that ships with the package, by name, or a YAML file."""
+    shipped = {path.stem: path for path in sorted(LIBRARY.glob("*.yaml"))}
+    if isinstance(recipe, str) and recipe.lower() in shipped:
+        return load_config(Recipe, shipped[recipe.lower()])
+    if not Path(recipe).exists() and not Path(recipe).suffix:
+        raise UserError(f"There is no recipe '{recipe}'. {suggest(str(recipe), shipped)} Or give a YAML file.")
+    return load_config(Recipe, recipe)

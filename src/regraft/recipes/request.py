@@ -1,0 +1,71 @@
+"""What `retrofit` was asked, checked before anything is loaded or written. Imports no torch."""
+
+import shlex
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from regraft.checkpoint.output import check_output
+from regraft.data.sources import DataSource, as_sources, check_sources, fingerprint
+from regraft.errors import UserError
+from regraft.recipes.schedule import Schedule, make_schedule
+from regraft.selection.config import Goal
+from regraft.surgery.blueprint import Blueprint, open_model
+
+
+@dataclass(frozen=True)
+class Request:
+    source: str
+    teacher: Blueprint
+    out: Path
+    overwrite: bool
+    data: list[DataSource]
+    schedule: Schedule
+    seed: int
+    command: str
+
+    @property
+    def inputs(self) -> list[Path]:
+        """What OUT must not replace."""
+        return [self.teacher.folder, Path(self.schedule.name), *(Path(source.path) for source in self.data)]
+
+    def settings(self) -> dict[str, Any]:
+        """Everything that the result depends on."""
+        return {
+            **self.schedule.goal.model_dump(),
+            "seed": self.seed,
+            "data": [source.model_dump() for source in self.data],
+            "contents": {"the teacher": self.teacher.fingerprint(), **fingerprint(self.data)},
+            "recipe": self.schedule.recipe.model_dump(mode="json", exclude={"hardware", "report"}),
+        }
+
+
+def make_request(
+    source: str | Path,
+    out: str | Path,
+    data: Sequence[DataSource | str | Path],
+    overwrite: bool,
+    **flags: Any,
+) -> Request:
+    """`flags` are the command's, by name, with None for one that was not given."""
+    flags = {name: value for name, value in flags.items() if value is not None}
+    if not 0 <= (seed := flags.get("seed", 0)) < 2**32:
+        raise UserError(f"--seed must be from 0 to {2**32 - 1}, not {seed}.")
+    goal = Goal.of(**flags)
+    check_sources(sources := as_sources(data))
+    teacher = open_model(source)
+    schedule = make_schedule(teacher, goal, flags.get("mixer"), flags.get("recipe"), flags.get("tokens"))
+    given = [*flags.items(), *(("data", each.path) for each in sources)]
+    command = shlex.join(
+        [
+            "regraft",
+            "retrofit",
+            str(source),
+            str(out),
+            *(word for name, value in given for word in (f"--{name}", str(value))),
+        ]
+    )
+    request = Request(str(source), teacher, Path(out).absolute(), overwrite, sources, schedule, seed, command)
+    check_output(request.out, overwrite, request.inputs)
+    return request

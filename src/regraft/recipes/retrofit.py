@@ -1,0 +1,40 @@
+"""`regraft retrofit`: the main job."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from regraft.data.sources import DataSource
+from regraft.recipes.request import make_request
+
+if TYPE_CHECKING:
+    from regraft.recipes.report import Report
+
+
+def retrofit(
+    source: str | Path,
+    out: str | Path,
+    *,
+    mixer: str | None = None,
+    layers: int | None = None,
+    speedup: float | None = None,
+    data: Sequence[DataSource | str | Path] = (),
+    tokens: int | None = None,
+    recipe: str | Path | None = None,
+    target: str | None = None,
+    context: int | None = None,
+    batch: int | None = None,
+    seed: int | None = None,
+    overwrite: bool = False,
+) -> "Report":
+    """Turn `source` into a hybrid at `out`, with `report.json`, `report.html` and a model card beside its weights.
+
+    The arguments are the flags of `regraft retrofit`. Work in progress lives in OUT.retrofitting, and the same call
+    resumes from it. Under torchrun every rank makes the same call.
+    """
+    aims = {"mixer": mixer, "layers": layers, "speedup": speedup, "target": target, "context": context, "batch": batch}
+    request = make_request(source, out, data, overwrite, **aims, recipe=recipe, tokens=tokens, seed=seed)
+
+    from regraft.recipes.run import Run  # only now, so that a mistake is told before torch has loaded
+
+    return Run(request).complete()

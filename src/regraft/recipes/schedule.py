@@ -1,0 +1,135 @@
+"""A recipe fitted to one request and one model. Whatever can be refused is refused here, from configs alone."""
+
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from regraft.errors import UserError
+from regraft.evaluation.sizes import Sizes
+from regraft.exporters.runtimes import check_teacher, require, runtime
+from regraft.recipes.recipe import Recipe, Step, load_recipe
+from regraft.selection.config import Goal, SearchConfig, mixer_kind
+from regraft.selection.menu import is_supernet
+from regraft.selection.problem import Problem
+from regraft.surgery.blueprint import Blueprint
+from regraft.training.config import Stage
+
+_FEWEST_GENERATED = 4096  # fewer leave too few documents to hold any out
+
+
+@dataclass(frozen=True)
+class Scheduled:
+    step: Step
+    goal: Goal | None
+    """Of its search."""
+
+
+@dataclass(frozen=True)
+class Schedule:
+    name: str
+    recipe: Recipe
+    """Scaled to the budget."""
+    steps: list[Scheduled]
+    goal: Goal
+
+
+def make_schedule(
+    teacher: Blueprint, goal: Goal, mixer: str | None, recipe: str | Path | None, tokens: int | None
+) -> Schedule:
+    mixer = mixer_kind(mixer)
+    if tokens is not None and tokens < 1:
+        raise UserError(f"--tokens must be at least 1, not {tokens}.")
+    if goal.target is not None:
+        check_teacher(teacher.architecture, teacher.folder, goal.target)
+    name = _default_recipe(mixer, goal) if recipe is None else recipe
+    loaded = load_recipe(name)
+    if goal.layers is None and goal.speedup is None and loaded.layers is not None:
+        goal = goal.model_copy(update={"layers": _count(loaded.layers, teacher)})
+    steps = _walk(loaded, teacher, goal, mixer)
+
+    share = 1.0 if tokens is None else tokens / max(sum(_budget(each.step, teacher) for each in steps), 1)
+    limit = teacher.architecture.embeddings.max_position_embeddings
+    steps = [replace(each, step=_scaled(each.step, share, limit)) for each in steps]
+    generated = max(round(loaded.generated.tokens * share), min(loaded.generated.tokens, _FEWEST_GENERATED, 8 * limit))
+    changes = {
+        "steps": tuple(each.step for each in steps),
+        "generated": loaded.generated.model_copy(update={"tokens": generated}),
+        "report": _scaled_report(loaded.report, min(share, 1)),
+    }
+    return Schedule(str(name), loaded.model_copy(update=changes), steps, goal)
+
+
+def _default_recipe(mixer: str, goal: Goal) -> str:
+    windows_run = goal.target is None or any("window" in mix for mix in runtime(goal.target).mixes)
+    return "auto" if mixer == "window" or (mixer == "auto" and windows_run) else "recurrent"
+
+
+def _walk(recipe: Recipe, teacher: Blueprint, goal: Goal, mixer: str) -> list[Scheduled]:
+    """Go through the steps with evenly spaced layers standing in for what each search will find."""
+    model, steps, converted, total = teacher, [], 0, None
+    if not any(step.search for step in recipe.steps) and (goal.layers or goal.speedup or mixer != "auto"):
+        raise UserError("This recipe has no search, so it cannot follow --layers, --speedup or --mixer.")
+    for step in recipe.steps:
+        model = model if step.convert is None else model.apply(step.convert)
+        if step.search is None:
+            steps.append(Scheduled(step, None))
+            continue
+        search = _with_mixer(step.search, mixer, model)
+        if total is None:
+            whole = Problem(model, teacher, goal, search)
+            total = whole.menu.converted(whole.evenly(whole.menu.names[0]))
+            if whole.periodic and step.up_to is not None:
+                raise UserError(f"--target {goal.target} fixes the layers, so a recipe cannot convert them in steps.")
+        count = total if step.up_to is None else min(_count(step.up_to, teacher), total)
+        if count > converted:
+            in_steps = step.up_to is not None or converted > 0
+            aim = goal.model_copy(update={"layers": count - converted, "speedup": None}) if in_steps else goal
+            problem = Problem(model, teacher, aim, search)
+            servable = next(filter(problem.servable, map(problem.evenly, problem.menu.names)))
+            model, converted = model.apply(problem.menu.surgery(servable)), count
+            steps.append(Scheduled(step.model_copy(update={"search": search}), aim))
+    if goal.target is not None:
+        require(model.architecture, goal.target)
+    return steps
+
+
+def _with_mixer(search: SearchConfig, mixer: str, model: Blueprint) -> SearchConfig:
+    if mixer != "auto" and is_supernet(model.architecture):
+        raise UserError(
+            "A supernet's mixers are listed in its recipe. Leave out --mixer, or edit a copy of the recipe."
+        )
+    return search.with_mixer(mixer)
+
+
+def _count(share: float, teacher: Blueprint) -> int:
+    return max(round(share * teacher.architecture.decoder.num_blocks), 1)
+
+
+def _budget(step: Step, teacher: Blueprint) -> int:
+    """The tokens that a step trains on. For a search that is an upper bound, since it takes every layer to be open."""
+    search, tokens = step.search, sum(stage.tokens for stage in step.train)
+    if search is None:
+        return tokens
+    trials = (
+        search.steps * search.step_tokens * teacher.architecture.decoder.num_blocks if search.method == "mmr" else 0
+    )
+    return tokens + trials + search.fit_tokens * search.fits
+
+
+def _scaled(step: Step, share: float, limit: int) -> Step:
+    search = step.search and step.search.scaled(share)
+    return step.model_copy(
+        update={"search": search, "train": tuple(_scaled_stage(each, share, limit) for each in step.train)}
+    )
+
+
+def _scaled_stage(stage: Stage, share: float, limit: int) -> Stage:
+    tokens = max(round(stage.tokens * share), 2)
+    length = min(stage.length, limit, tokens)
+    return stage.model_copy(
+        update={"tokens": tokens, "length": length, "batch_tokens": min(stage.batch_tokens, tokens)}
+    )
+
+
+def _scaled_report(sizes: Sizes, effort: float) -> Sizes:
+    counts = {name: getattr(sizes, name) for name in ("depths", "key_rows", "long_texts", "replies")}
+    return sizes.model_copy(update={name: count and max(round(count * effort), 1) for name, count in counts.items()})

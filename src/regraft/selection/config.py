@@ -1,0 +1,160 @@
+"""What a search is asked for, and how hard it looks. Imports no torch."""
+
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import Field, model_validator
+
+from regraft.errors import UserError, suggest
+from regraft.mixers.registry import MIXERS
+from regraft.schema import Count, Invalid, Size, Strict, parse_config
+
+Method = Literal["auto", "loo", "mmr", "window", "supernet", "uniform"]
+MixerSurgery = dict[str, Any]
+
+SINKS = 4
+# Apriel-H1's headline is 2.1 times the teacher's throughput.
+DEFAULT_SPEEDUP = 2.2
+
+
+def window(size: int) -> MixerSurgery:
+    return {"type": "attention", "window_size": size, "sink_tokens": SINKS}
+
+
+# The first is the one that layers are probed with, and the only one that --layers may use.
+WINDOWS = tuple(map(window, (256, 128, 512, 1024, 2048)))
+
+
+class Goal(Strict):
+    """How many layers leave full attention, or how much faster the model decodes `batch` rows of `context` tokens."""
+
+    layers: Size | None = None
+    speedup: Annotated[float, Field(gt=1)] | None = None
+    context: Annotated[int, Field(ge=128)] = 8000
+    batch: Size = 8
+    target: str | None = None
+    """The runtime that must be able to serve the result."""
+
+    @classmethod
+    def of(cls, **flags: Any) -> Self:
+        """From a command's flags, with None for one that was not given."""
+        given = {name: value for name, value in flags.items() if value is not None and name in cls.model_fields}
+        return parse_config(cls, given, "")
+
+    @model_validator(mode="after")
+    def _has_one_aim(self) -> Self:
+        if self.layers is not None and self.speedup is not None:
+            raise Invalid("give either --layers or --speedup, since each decides the other.")
+        return self
+
+
+class Sample(Strict):
+    """The rows that layouts are scored on. Lengths are cut to the goal's context and to the model's limit."""
+
+    length: Annotated[int, Field(ge=128)] = 1024
+    texts: Count = 2
+    """Rows of the data as it is."""
+    probes: Count = 1
+    """Rows of one long text, with keys to recall at its end."""
+    long_probes: Count = 0
+    """The same, at the goal's whole context."""
+
+    @model_validator(mode="after")
+    def _has_rows(self) -> Self:
+        if not self.texts + self.probes + self.long_probes:
+            raise Invalid("needs at least one row.", "texts")
+        return self
+
+    def scaled(self, share: float) -> Self:
+        """For a budget that is this share of the usual one. A kind of row that there was keeps one at least."""
+        rows = {name: getattr(self, name) for name in ("texts", "probes", "long_probes")}
+        return self.model_copy(update={name: count and max(round(count * share), 1) for name, count in rows.items()})
+
+
+_LONG = Sample(length=2048, texts=0, probes=3)
+
+
+class SearchConfig(Strict):
+    method: Method
+    mixers: tuple[MixerSurgery, ...] = ()
+    """What a layer may become, each as in a surgery. Methods that only rank layers use the first."""
+    sample: Sample | None = None
+    """From the training split, to score layers on."""
+    check: Sample | None = None
+    """From the held-out split, to measure whole candidates on."""
+    fit_tokens: Size = 8192
+    """For the closed-form fit that a recurrent mixer gets before it is measured."""
+    task: str | None = None
+    """loo: rank by the loss on a multiple-choice task, given as `regraft eval --task` takes it."""
+    whole_layers: bool = False
+    """loo: leave out each layer's MLP along with its mixer, as Apriel-H1 did."""
+    steps: Size = 100
+    """mmr: training steps for each layer."""
+    step_tokens: Annotated[int, Field(ge=2)] = 256
+    placements: Annotated[int, Field(ge=8)] = 64
+    """supernet: how many to score for the surrogate."""
+
+    @model_validator(mode="after")
+    def _options_suit_the_method(self) -> Self:
+        for name, method in {"task": "loo", "whole_layers": "loo", "steps": "mmr", "placements": "supernet"}.items():
+            if getattr(self, name) != type(self).model_fields[name].default and self.method != method:
+                raise Invalid(f"only the method {method} uses this, not {self.method}.", name)
+        return self
+
+    @property
+    def menu(self) -> tuple[MixerSurgery, ...]:
+        defaults: dict[str, tuple[MixerSurgery, ...]] = {
+            "auto": (*WINDOWS, {"type": "gdn"}),
+            "window": WINDOWS[:1],
+            "supernet": (WINDOWS[0], {"type": "gdn"}),
+            "mmr": ({"type": "mamba"},),
+        }
+        return self.mixers or defaults.get(self.method, ({"type": "gdn"},))
+
+    @property
+    def fits(self) -> int:
+        """How many of the menu's mixers are fitted before they are measured."""
+        return sum(kind_of(mixer) != "window" for mixer in self.menu)
+
+    @property
+    def scoring_rows(self) -> Sample:
+        return self.sample or (_LONG if self.method in ("auto", "window") else Sample())
+
+    @property
+    def checking_rows(self) -> Sample:
+        long = Sample(length=2048, texts=1, probes=2, long_probes=1)
+        return self.check or (long if self.method in ("auto", "window") else Sample())
+
+    def with_mixer(self, kind: str | None) -> Self:
+        """Limited to `--mixer KIND`: the menu's own mixers of that kind, or else the default one."""
+        if (kind := mixer_kind(kind)) == "auto":
+            return self
+        own = tuple(mixer for mixer in self.menu if kind_of(mixer) == kind)
+        return self.model_copy(update={"mixers": own or (WINDOWS if kind == "window" else ({"type": kind},))})
+
+    def scaled(self, share: float) -> Self:
+        """For a budget that is this share of the usual one. A larger one buys more training, not more scoring."""
+        effort = min(share, 1)
+        sizes = {
+            "sample": self.scoring_rows.scaled(effort),
+            "check": self.checking_rows.scaled(effort),
+            "fit_tokens": max(round(self.fit_tokens * effort), 1),
+        }
+        if self.method == "mmr":
+            sizes["steps"] = max(round(self.steps * effort), 1)
+        if self.method == "supernet":
+            sizes["placements"] = max(round(self.placements * effort), min(self.placements, 24))
+        return self.model_copy(update=sizes)
+
+
+def mixer_kind(flag: str | None) -> str:
+    """The value of `--mixer`, checked."""
+    kinds = ("auto", "window", *(name for name in MIXERS if name not in ("attention", "stochastic")))
+    if (kind := (flag or "auto").lower()) not in kinds:
+        raise UserError(f"There is no mixer '{flag}'. {suggest(kind, kinds)}")
+    return kind
+
+
+def kind_of(mixer: MixerSurgery) -> str:
+    """As `--mixer` calls it."""
+    kind = mixer.get("type", "attention")
+    return "window" if kind == "attention" else kind

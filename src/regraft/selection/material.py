@@ -1,0 +1,35 @@
+"""The data that a search or a recipe makes for itself."""
+
+import json
+from collections.abc import Sequence
+from pathlib import Path
+
+from transformers import PreTrainedTokenizerBase
+
+from regraft.data.generation import generate_data
+from regraft.data.sources import DataSource
+from regraft.model.loading import load_model, load_tokenizer
+from regraft.selection.scorer import long_probes
+from regraft.surgery.blueprint import Blueprint
+
+_SPARE_TEXTS = 3  # some are held out
+
+
+def generate(teacher: Blueprint, path: Path, tokens: int, seed: int) -> int:
+    return generate_data(load_model(teacher), load_tokenizer(teacher), path, tokens=tokens, seed=seed)
+
+
+def mixed_in(data: Sequence[DataSource], path: Path, share: float) -> list[DataSource]:
+    """`data` and the file at `path`, which takes `share` of the tokens, or all if there is no other data."""
+    weight = sum(source.weight for source in data) * share / (1 - share) if data else 1.0
+    return [*data, DataSource(path=str(path), weight=weight)]
+
+
+def write_long_texts(
+    tokenizer: PreTrainedTokenizerBase, sources: Sequence[DataSource], path: Path, length: int, tokens: int, seed: int
+) -> None:
+    """About `tokens` tokens of recall probes, each of which fills a row of `length`."""
+    probes = long_probes(tokenizer, length, tokens // length + _SPARE_TEXTS, sources, "train", seed + 1)
+    with path.open("w", encoding="utf-8") as file:
+        for probe in probes:
+            print(json.dumps({"text": tokenizer.decode(probe.input_ids[0], skip_special_tokens=True)}), file=file)

@@ -1,0 +1,171 @@
+"""A goal, checked against a model: which layouts meet it, and which of those some measure of damage prefers."""
+
+from collections.abc import Collection, Iterable, Sequence
+
+import ml_dtypes  # noqa: F401  (teaches numpy bfloat16)
+import numpy as np
+
+from regraft.errors import UserError
+from regraft.exporters.obstacles import periodic_layouts
+from regraft.exporters.runtimes import Target, check_teacher, require, runtime
+from regraft.selection.config import DEFAULT_SPEEDUP, Goal, MixerSurgery, SearchConfig, kind_of
+from regraft.selection.cost import Cost
+from regraft.selection.menu import Grafts, Menu, Placements, is_supernet
+from regraft.selection.optimiser import Damage, Layout, Point, frontier
+from regraft.surgery.blueprint import Blueprint
+
+# Where weights outweigh the cache, no hybrid reaches the default speed-up. It then saves this share of what one can.
+_FALLBACK_SAVING = 0.75
+
+
+class Problem:
+    """Reads no weights, and refuses a goal that cannot be met."""
+
+    def __init__(self, model: Blueprint, teacher: Blueprint, goal: Goal, config: SearchConfig) -> None:
+        self.notes: list[str] = []
+        self.context = min(goal.context, model.architecture.embeddings.max_position_embeddings)
+        self.cost = Cost(teacher.architecture, self.context, goal.batch, np.dtype(model.dtype).itemsize)
+        self.target: Target | None = None
+        if goal.target is not None:
+            check_teacher(teacher.architecture, teacher.folder, goal.target)
+            self.target = runtime(goal.target)
+        self.menu = self._menu(model, goal, config)
+        self.goal = self._reachable(goal).model_copy(update={"context": self.context})
+        if goal.target is not None and not any(self.servable(self.evenly(name)) for name in self.menu.names):
+            require(self.menu.architecture(self.evenly(self.menu.names[0])), goal.target)
+
+    @property
+    def periodic(self) -> bool:
+        """Whether the target leaves no choice of layers."""
+        return self.target is not None and self.target.periodic
+
+    def servable(self, layout: Layout) -> bool:
+        return self.target is None or self.target.holds(self.menu.architecture(layout))
+
+    def speedup(self, layout: Layout) -> float:
+        return self.cost.speedup(self.menu.architecture(layout))
+
+    def meets(self, layout: Layout) -> bool:
+        if self.goal.speedup is None:
+            return self.menu.converted(layout) == self.goal.layers
+        return self.speedup(layout) >= self.goal.speedup
+
+    def in_order(self, name: str, layers: Sequence[int]) -> Layout:
+        """`name` in as few of `layers`, from the first, as meet the goal."""
+        return self._first_to_meet(self.menu.with_mixer(name, layers[:count]) for count in range(1, len(layers) + 1))
+
+    def evenly(self, name: str) -> Layout:
+        """`name` in as few layers as meet the goal, with the others evenly spaced among them."""
+        layers = self.menu.open
+        kept = [
+            [layers[(turn + 1) * len(layers) // count - 1] for turn in range(count)]
+            for count in reversed(range(len(layers)))
+        ]
+        if self.periodic:
+            kept = self._periodic_choices()
+        return self._first_to_meet(self.menu.with_mixer(name, sorted(set(layers) - set(full))) for full in kept)
+
+    def mixes(self) -> list[list[str]]:
+        """The largest sets of the menu's mixers that the target can hold together."""
+        if self.target is None:
+            return [self.menu.names]
+        specs = {name: spec for options in self.menu.options for name, spec in options.items()}
+        kinds = {name: kind_of({"type": specs[name].type}) for name in self.menu.names}
+        sets = [[name for name in kinds if kinds[name] in mix] for mix in self.target.mixes]
+        if self.target.one_window_size:
+            sets = [[name] for names in sets for name in names]
+        return [names for names in sets if names]
+
+    def frontier(self, damage: Damage, reach: int = 0, names: Collection[str] | None = None) -> list[Point]:
+        """The least damaging layouts from fastest to slowest, or by their number of full layers if that is the goal."""
+        by_count, present = self.goal.speedup is None, self.menu.present
+        costs = [
+            {
+                name: int(not spec.bounded) if by_count else self.cost.of_mixer(spec)
+                for name, spec in specs.items()
+                if names is None or name in names or name == present[layer]
+            }
+            for layer, specs in enumerate(self.menu.options)
+        ]
+        return frontier(costs, damage, reach, every_cost=by_count)
+
+    def best(self, points: Sequence[Point], count: int = 1) -> list[Point]:
+        """The least damaging points of a frontier that meet the goal."""
+        if self.goal.speedup is None:
+            return [point for point in points if self.meets(point.layout)][:count]
+        budget = self.cost.mixer_budget(self.menu.model.architecture, self.goal.speedup)
+        return [point for point in reversed(points) if point.cost <= budget][:count]
+
+    def _first_to_meet(self, layouts: Iterable[Layout]) -> Layout:
+        """Or the last, which comes nearest."""
+        for layout in layouts:
+            if self.meets(layout):
+                break
+        return layout
+
+    def _periodic_choices(self) -> list[list[int]]:
+        layouts = periodic_layouts(len(self.menu.options)).values()
+        return sorted((list(full) for full in layouts if len(full) < len(self.menu.options)), key=len, reverse=True)
+
+    def _menu(self, model: Blueprint, goal: Goal, config: SearchConfig) -> Menu:
+        if is_supernet(model.architecture):
+            if config.method != "supernet":
+                raise UserError(f"{model.location} is a supernet. Use --method supernet, or extract a placement first.")
+            return Placements(model)
+        mixers = self._servable_mixers(config.menu, goal)
+        if config.method == "window" and kind_of(mixers[0]) != "window":
+            raise UserError(f"The method window scores layers under a window, not under {kind_of(mixers[0])}.")
+        # A window that holds the whole context saves nothing.
+        useful = [mixer for mixer in mixers if mixer.get("window_size", 0) < self.context]
+        if not useful:
+            raise UserError(f"A window of {mixers[0]['window_size']:,} saves nothing at {self.context:,} tokens.")
+        if goal.layers is not None:  # with no budget to keep it in check, the widest window would always win
+            windows = [mixer for mixer in useful if kind_of(mixer) == "window"]
+            useful = [mixer for mixer in useful if mixer not in windows[1:]]
+        return Grafts(model, useful if config.method in ("auto", "supernet") else useful[:1])
+
+    def _servable_mixers(self, mixers: Sequence[MixerSurgery], goal: Goal) -> list[MixerSurgery]:
+        if self.target is None:
+            return list(mixers)
+        kinds = set().union(*self.target.mixes)
+        if not (allowed := [mixer for mixer in mixers if kind_of(mixer) in kinds]):
+            raise UserError(
+                f"{self.target.title} cannot run {kind_of(mixers[0])} layers. "
+                f"Use --mixer {' or '.join(sorted(kinds))}, or another target than {goal.target}."
+            )
+        dropped = set() if self.target.sinks else {"sink_tokens"}
+        return [{key: value for key, value in mixer.items() if key not in dropped} for mixer in allowed]
+
+    def _reachable(self, goal: Goal) -> Goal:
+        menu = self.menu
+        if goal.layers is not None:
+            most = sum(any(spec.bounded for spec in menu.options[layer].values()) for layer in menu.open)
+            if goal.layers > most:
+                raise UserError(
+                    f"--layers is {goal.layers}, but this model has only {most} that can leave full attention."
+                )
+            counts = sorted({len(menu.open) - len(full) for full in self._periodic_choices()})
+            if self.periodic and goal.layers not in counts:
+                raise UserError(
+                    f"With --target {goal.target}, full attention must be every n-th layer, "
+                    f"so --layers can be {', '.join(map(str, counts))}."
+                )
+            return goal
+
+        fastest = tuple(min(specs, key=lambda name: self.cost.of_mixer(specs[name])) for specs in menu.options)
+        if self.periodic:
+            fastest = menu.with_mixer(menu.names[0], sorted(set(menu.open) - set(self._periodic_choices()[-1])))
+        most = self.speedup(fastest)
+        limit = (
+            f"At batch {goal.batch} and {self.context:,} tokens, no hybrid with {' or '.join(menu.names)} "
+            f"would decode more than {most:.2f} times as fast"
+        )
+        if (goal.speedup or 1) >= most:
+            raise UserError(
+                f"{limit}. Ask for less, or for a larger --batch or --context."
+            )
+        modest = 1 / (1 - _FALLBACK_SAVING * (1 - 1 / most))
+        if goal.speedup is None and most < DEFAULT_SPEEDUP * 1.1:
+            self.notes.append(f"{limit}, so the aim is {modest:.2f} times rather than {DEFAULT_SPEEDUP}.")
+            return goal.model_copy(update={"speedup": modest})
+        return goal.model_copy(update={"speedup": goal.speedup or DEFAULT_SPEEDUP})

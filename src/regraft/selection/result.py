@@ -1,0 +1,72 @@
+"""What a search found: the contents of scores.json."""
+
+from typing import Any
+
+from pydantic import BaseModel
+
+from regraft.plan.ranges import format_ranges
+from regraft.selection.config import Goal
+
+# A key's digits are few of a text's tokens, yet a model that loses them has lost what attention is for.
+RECALL_WEIGHT = 0.1
+
+
+class Score(BaseModel):
+    """KL(teacher ‖ model) in nats a token: over text, and over the tokens of keys that are asked back."""
+
+    kl: float
+    recall_kl: float
+
+    @property
+    def damage(self) -> float:
+        return self.kl + RECALL_WEIGHT * self.recall_kl
+
+
+class Candidate(Score):
+    """A layout, measured on held-out rows before any training but a closed-form fit."""
+
+    name: str
+    layers: list[str]
+    """Each layer's mixer."""
+    speedup: float
+    """Predicted from the mixers' specs."""
+    cache_ratio: float
+    meets_goal: bool
+    chosen: bool = False
+
+
+class Effort(BaseModel):
+    scored_tokens: int = 0
+    """Run forward only, counted once for each layout that they were run through."""
+    trained_tokens: int = 0
+    generated_tokens: int = 0
+    seconds: float = 0
+
+
+class SearchResult(BaseModel):
+    method: str
+    goal: Goal
+    score_meaning: str
+    layer_scores: list[float | None]
+    """The harm of converting each layer; None where it was not scored."""
+    candidates: list[Candidate]
+    surgery: dict[str, Any]
+    """Turns the model into the chosen candidate."""
+    measured_speedup: float | None = None
+    notes: list[str] = []
+    effort: Effort
+
+    @property
+    def chosen(self) -> Candidate:
+        return next(candidate for candidate in self.candidates if candidate.chosen)
+
+    def __str__(self) -> str:
+        width = max(len(candidate.name) for candidate in self.candidates)
+        lines = [f"  {'candidate':<{width}}  speed-up  cache      KL  recall KL  full attention"]
+        for each in sorted(self.candidates, key=lambda candidate: candidate.speedup):
+            full = format_ranges(layer for layer, label in enumerate(each.layers) if label == "attention")
+            figures = f"{each.speedup:7.2f}×  {each.cache_ratio:5.0%}  {each.kl:6.3f}  {each.recall_kl:9.3f}"
+            lines.append(f"{'*' if each.chosen else ' '} {each.name:<{width}}  {figures}  {full or 'none'}")
+        timed = "" if self.measured_speedup is None else f" Timed, it is {self.measured_speedup:.2f}×."
+        setting = f"batch {self.goal.batch} and {self.goal.context:,} tokens"
+        return "\n".join([*lines, f"* is chosen. Speed-ups are predicted for {setting}.{timed}", *self.notes])

@@ -1,0 +1,172 @@
+"""`regraft search`: run a method, measure what it finds against evenly spaced layers, and write the surgery."""
+
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from regraft.checkpoint.output import check_output, staged
+from regraft.data.sources import DataSource, as_sources, check_sources, fingerprint
+from regraft.data.vocabulary import check_tokenizers
+from regraft.evaluation.speed import compare_decoding
+from regraft.model.loading import Source, as_blueprint, load_tokenizer
+from regraft.schema import Document, read_document
+from regraft.selection.config import Goal, SearchConfig
+from regraft.selection.journal import Journal
+from regraft.selection.material import generate, mixed_in
+from regraft.selection.methods import METHODS, Findings
+from regraft.selection.methods.rankings import ranking_task
+from regraft.selection.optimiser import Layout
+from regraft.selection.problem import Problem
+from regraft.selection.result import Candidate, SearchResult
+from regraft.selection.workshop import Workshop
+from regraft.terminal import progress
+from regraft.training.work_folder import WorkFolder
+
+_GENERATED_TOKENS = 8192
+# Timings of one step spread by about this much from run to run.
+_TIMING_TOLERANCE = 0.05
+
+
+def search(
+    model: Source,
+    out: str | Path,
+    *,
+    method: str,
+    mixer: str | None = None,
+    layers: int | None = None,
+    speedup: float | None = None,
+    context: int | None = None,
+    batch: int | None = None,
+    target: str | None = None,
+    teacher: Source | None = None,
+    data: Sequence[DataSource | str | Path] = (),
+    task: str | None = None,
+    steps: int | None = None,
+    config: Mapping[str, Any] | str | Path | None = None,
+    seed: int = 0,
+    overwrite: bool = False,
+) -> SearchResult:
+    """Find which layers of `model` to convert, and write `surgery.yaml` and `scores.json` into the folder `out`.
+
+    The arguments are the flags of `regraft search`. `config` has further settings, with the keys of a recipe's
+    `search`. The teacher is by default the model itself. Work in progress lives in OUT.searching.
+    """
+    out, sources = Path(out).absolute(), as_sources(data)
+    settings = _settings(config, method=method.lower(), task=task, steps=steps).with_mixer(mixer)
+    goal = Goal.of(layers=layers, speedup=speedup, context=context, batch=batch, target=target)
+    model = as_blueprint(model)
+    teacher = model if teacher is None else as_blueprint(teacher)
+    inputs = [model.folder, teacher.folder, *(Path(source.path) for source in sources)]
+    problem = Problem(model, teacher, goal, settings)
+    check_output(out, overwrite, inputs)
+    check_sources(sources)
+    check_tokenizers(load_tokenizer(teacher), load_tokenizer(model))
+    if settings.task is not None:
+        ranking_task(settings.task, seed)
+
+    contents = {"the model": model.fingerprint(), "the teacher": teacher.fingerprint(), **fingerprint(sources)}
+    request = {
+        **settings.model_dump(),
+        **goal.model_dump(),
+        "data": [each.model_dump() for each in sources],
+        "seed": seed,
+    }
+    work = WorkFolder(out, "searching")
+    with work.claimed(request | {"contents": contents}):
+        journal, generations = Journal(work.folder / "journal.json"), work.folder / "generations.jsonl"
+        if not sources:
+            journal.effort.generated_tokens = generate(teacher, generations, _GENERATED_TOKENS, seed)
+            sources = mixed_in((), generations, 1)
+        shop = Workshop(problem, settings, teacher, sources, seed, journal)
+        result, layout = run_search(shop)
+        timing = compare_decoding(
+            shop.student(layout, fitted=False), shop.teacher, batch=goal.batch, context=problem.context
+        )
+        result.measured_speedup = timing["decode_speedup"]
+        result.notes += shortfall(problem.goal, timing["decode_speedup"])
+        with staged(out, overwrite, inputs) as folder:
+            (folder / "surgery.yaml").write_text(surgery_yaml(result))
+            (folder / "scores.json").write_text(result.model_dump_json(indent=2) + "\n")
+    return result
+
+
+def run_search(shop: Workshop) -> tuple[SearchResult, Layout]:
+    problem, menu, method = shop.problem, shop.menu, shop.config.method
+    if problem.periodic and method != "uniform":
+        problem.notes.append(
+            f"{problem.goal.target} needs full attention in every n-th layer, so {method} was not run."
+        )
+        method = "uniform"
+    findings: Findings = METHODS[method](shop)
+
+    finalists = {name: layout for name, layout in findings.finalists.items() if problem.servable(layout)}
+    servable = [name for name in menu.names if problem.servable(problem.evenly(name))]
+    used = Counter(name for layout in finalists.values() for name in layout)
+    baseline = problem.evenly(max(servable, key=lambda name: (problem.meets(problem.evenly(name)), used[name])))
+    names: dict[Layout, str] = {}
+    for name, layout in [*finalists.items(), ("uniform", baseline), *findings.others.items()]:
+        names.setdefault(layout, name)
+    if "uniform" not in names.values():
+        names[baseline] += " = uniform"
+
+    scores = {}
+    with progress("Measuring candidates on held-out text", len(names), "layouts") as bar:
+        for layout in names:
+            scores[layout] = shop.measure(layout)
+            bar.advance()
+    contenders = [*finalists.values(), *([baseline] if findings.baseline_competes or not finalists else [])]
+    chosen = min(contenders, key=lambda layout: (not problem.meets(layout), scores[layout].damage))
+    if not problem.meets(chosen):
+        problem.notes.append("No layout that was found meets the request. This one comes nearest.")
+
+    candidates = [
+        Candidate(
+            name=name,
+            layers=[spec.label for spec in menu.specs(layout)],
+            speedup=problem.speedup(layout),
+            cache_ratio=problem.cost.cache_ratio(menu.architecture(layout)),
+            **scores[layout].model_dump(),
+            meets_goal=problem.meets(layout),
+            chosen=layout == chosen,
+        )
+        for layout, name in names.items()
+    ]
+    result = SearchResult(
+        method=method,
+        goal=problem.goal,
+        score_meaning=findings.meaning,
+        layer_scores=[findings.scores.get(layer) for layer in range(len(menu.options))],
+        candidates=candidates,
+        surgery=menu.surgery(chosen),
+        notes=problem.notes,
+        effort=shop.journal.effort,
+    )
+    return result, chosen
+
+
+def shortfall(goal: Goal, measured: float) -> list[str]:
+    """A note if the timed speed-up is not what was asked for."""
+    if goal.speedup is None or measured >= goal.speedup * (1 - _TIMING_TOLERANCE):
+        return []
+    return [
+        f"The request is not met on this machine: a decode step is {measured:.2f} times as fast as the teacher's, "
+        f"not {goal.speedup:.2f}. Ask for a larger --speedup, or time it with `regraft bench` where it will be served."
+    ]
+
+
+def surgery_yaml(result: SearchResult) -> str:
+    header = f"# Found by the method {result.method}. Apply it with: regraft convert MODEL OUT -s surgery.yaml\n"
+    return header + yaml.safe_dump(result.surgery, sort_keys=False, default_flow_style=None, width=120)
+
+
+def _settings(config: Mapping[str, Any] | str | Path | None, **flags: Any) -> SearchConfig:
+    document = read_document(config) if isinstance(config, str | Path) else Document(config or {}, "search")
+    if isinstance(document.data, Mapping):
+        document = replace(
+            document, data={**document.data, **{key: flag for key, flag in flags.items() if flag is not None}}
+        )
+    return document.parse(SearchConfig)

@@ -1,0 +1,113 @@
+"""What every method works with: the loaded models, students made from them, and ways to score those."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from functools import cached_property
+
+from torch import Tensor, nn
+
+from regraft.data.corpus import Split
+from regraft.data.sources import DataSource
+from regraft.mixers.attention.spec import AttentionSpec
+from regraft.model import RegraftForCausalLM
+from regraft.model.loading import dtype_of, empty_model, load_model, load_tokenizer, read_tensor
+from regraft.selection.config import Sample, SearchConfig
+from regraft.selection.journal import Journal
+from regraft.selection.menu import Grafts
+from regraft.selection.optimiser import Layout
+from regraft.selection.problem import Problem
+from regraft.selection.result import Score
+from regraft.selection.scorer import Scorer, draw_rows
+from regraft.surgery.blueprint import Blueprint
+from regraft.terminal import hushed, say
+from regraft.training.config import FitStage, Generated, HeldOut, Stage, TrainingConfig
+from regraft.training.loaded import train_loaded
+
+
+class Workshop:
+    def __init__(
+        self,
+        problem: Problem,
+        config: SearchConfig,
+        teacher: Blueprint,
+        sources: Sequence[DataSource],
+        seed: int,
+        journal: Journal,
+    ) -> None:
+        self.problem, self.menu, self.config = problem, problem.menu, config
+        self.sources, self.seed, self.journal = tuple(sources), seed, journal
+        self.tokenizer, self.model = load_tokenizer(teacher), load_model(self.menu.model).requires_grad_(False)
+        self._loaded = {weight: self.model.get_parameter(name) for name, weight in self.menu.model.plan.items()}
+        self.teacher = self._assemble(teacher)
+        self._fitted: dict[str, dict[str, Tensor]] = {}
+
+    @cached_property
+    def scorer(self) -> Scorer:
+        return self.scorer_of(self.config.scoring_rows, "train")
+
+    @cached_property
+    def checker(self) -> Scorer:
+        return self.scorer_of(self.config.checking_rows, "held_out")
+
+    def scorer_of(self, sample: Sample, split: Split) -> Scorer:
+        rows = draw_rows(self.tokenizer, sample, self.problem.context, self.sources, split, self.seed)
+        return Scorer(self.model, self.teacher, rows, self.journal.effort)
+
+    def score(self, layout: Layout) -> Score:
+        """On the training split."""
+        return self._remembered(f"score {layout}", self.scorer, layout)
+
+    def measure(self, layout: Layout) -> Score:
+        """On the held-out split."""
+        return self._remembered(f"measure {layout}", self.checker, layout)
+
+    def student(self, layout: Layout, fitted: bool = True) -> RegraftForCausalLM:
+        """The model with this layout. It holds the loaded model's own tensors wherever it can."""
+        weights = {}
+        for layer, name in enumerate(layout):
+            if fitted and self._needs_fit(layer, name):
+                weights |= {key: value for key, value in self._fit(name).items() if f".blocks.{layer}.mixer." in key}
+        return self._assemble(self.menu.model.apply(self.menu.surgery(layout), self.seed), weights)
+
+    def swapped(self, student: RegraftForCausalLM, layout: Layout) -> dict[int, nn.Module]:
+        """The student's blocks that differ from the model's."""
+        return {layer: student.blocks[layer] for layer, name in enumerate(layout) if name != self.menu.present[layer]}
+
+    def train(self, student: RegraftForCausalLM, stages: Iterable[Stage]) -> None:
+        config = TrainingConfig(
+            data=self.sources,
+            stages=tuple(stages),
+            generated=Generated(share=0),
+            held_out=HeldOut(tokens=0),
+            seed=self.seed,
+        )
+        with hushed():
+            self.journal.effort.trained_tokens += train_loaded(student, self.teacher, self.tokenizer, config).tokens
+
+    def _remembered(self, key: str, scorer: Scorer, layout: Layout) -> Score:
+        score = self.journal.once(key, lambda: scorer.score(self.swapped(self.student(layout), layout)).model_dump())
+        return Score(**score)
+
+    def _needs_fit(self, layer: int, name: str) -> bool:
+        """A window works as transferred, and a supernet's mixers have been trained."""
+        is_new = isinstance(self.menu, Grafts) and name != self.menu.present[layer]
+        return is_new and not isinstance(self.menu.options[layer][name], AttentionSpec)
+
+    def _fit(self, name: str) -> dict[str, Tensor]:
+        """Each mixer is fitted to its own layer of the teacher, so one fit serves every layout."""
+        if name not in self._fitted:
+            say(f"Fitting {name} to {len(self.menu.open)} layers in closed form")
+            student = self.student(self.menu.with_mixer(name, self.menu.open), fitted=False)
+            length = min(1024, self.problem.context)
+            self.train(student, [FitStage(tokens=self.config.fit_tokens, length=length, layers=tuple(self.menu.open))])
+            self._fitted[name] = {key: weight for key, weight in student.named_parameters() if ".mixer." in key}
+        return self._fitted[name]
+
+    def _assemble(self, blueprint: Blueprint, given: Mapping[str, Tensor] | None = None) -> RegraftForCausalLM:
+        weights = {name: self._loaded[weight] for name, weight in blueprint.plan.items() if weight in self._loaded}
+        weights |= given or {}
+        for name in blueprint.plan.keys() - weights.keys():
+            weights[name] = read_tensor(blueprint, name).to(self.model.device, dtype_of(name, self.model.dtype))
+        model = empty_model(blueprint).requires_grad_(False)
+        model.load_state_dict(weights, strict=False, assign=True)  # a tied head is absent
+        model.tie_weights()
+        return model

@@ -1,0 +1,187 @@
+import json
+import shlex
+from pathlib import Path
+
+import pytest
+import torch
+import yaml
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+import regraft
+import regraft.model
+from regraft.recipes import run
+from regraft.surgery.blueprint import open_model
+
+SMALL = ["--tokens", 3000]
+
+
+@pytest.fixture(autouse=True)
+def untimed(monkeypatch):
+    monkeypatch.setattr("regraft.evaluation.speed.comparison._DECODE_SECONDS", 0)
+    monkeypatch.setenv("REGRAFT_DTYPE", "float32")
+
+
+def retrofit(cli, *arguments):
+    status, out, err = cli("retrofit", *arguments)
+    assert status == 0, err
+    report = json.loads((arguments[1] / "report.json").read_text())
+    assert [spec.label for spec in open_model(arguments[1]).architecture.mixers] == report["layers"]
+    assert [path.name for path in arguments[1].parent.iterdir() if path.is_dir()] == [arguments[1].name]
+    return report, out, err
+
+
+def write_recipe(path, *steps, **keys):
+    sizes = {
+        "lengths": [256],
+        "tokens": 256,
+        "long_texts": 0,
+        "depths": 1,
+        "key_rows": 0,
+        "replies": 1,
+        "reply_tokens": 4,
+    }
+    defaults = {"generated": {"share": 0}, "held_out": {"tokens": 256}, "report": sizes}
+    path.write_text(yaml.safe_dump({"steps": list(steps), **defaults, **keys}))
+    return path
+
+
+def search_step(method="uniform", **keys):
+    rows = {"length": 128, "texts": 1, "probes": 0}
+    return {"search": {"method": method, "sample": rows, "check": rows, "fit_tokens": 128}, **keys}
+
+
+def test_the_default_needs_no_data_and_prints_what_it_made(cli, tiny_llama, tmp_path):
+    report, out, _ = retrofit(cli, tiny_llama, tmp_path / "out", *SMALL)
+    assert report["recipe"] == "auto" and report["predicted_speedup"] >= 2.1 and report["cache_ratio"] < 0.5
+    assert any("uniform" in each["name"] for each in report["steps"][0]["search"]["candidates"])
+    assert report["layer_map"] in out
+    assert all(label in out for label in ("KL from the teacher", "Cache saved", "Teacher: ", "Hybrid: "))
+    assert 0.5 * 3000 < report["trained_tokens"] <= 3000 and report["generated_tokens"] > 0
+    assert shlex.split(report["command"]) == [
+        "regraft",
+        "retrofit",
+        str(tiny_llama),
+        str(tmp_path / "out"),
+        "--tokens",
+        "3000",
+    ]
+
+    model, tokenizer = (
+        AutoModelForCausalLM.from_pretrained(tmp_path / "out"),
+        AutoTokenizer.from_pretrained(tmp_path / "out"),
+    )
+    assert model.generation_config.eos_token_id == [2, 0] and model.lm_head.weight is model.model.embed_tokens.weight
+    assert tokenizer.chat_template == AutoTokenizer.from_pretrained(tiny_llama).chat_template
+    assert all((tmp_path / "out" / name).stat().st_size for name in ("report.html", "README.md"))
+
+
+def test_gdn_layers_are_ranked_fitted_aligned_and_distilled(cli, tiny_llama, chats, tmp_path):
+    flags = ["--mixer", "GDN", "--layers", 2, "--data", chats, "--tokens", 16000]
+    report, _, err = retrofit(cli, tiny_llama, tmp_path / "out", *flags)
+    (step,) = report["steps"]
+    ranked = sorted(range(4), key=step["search"]["layer_scores"].__getitem__)
+    assert [layer for layer, label in enumerate(report["layers"]) if label == "gdn"] == sorted(ranked[:2])
+    assert [stage["type"] for stage in step["training"]["stages"]] == ["fit", "align", "distill"]
+    assert step["training"]["stages"][-1]["held_out"]["kl"] < 0.8 * step["training"]["before"]["kl"]
+    assert err.count("trains 2 of 4 mixers") == 3
+
+
+def test_apriel_h1_converts_in_steps_and_keeps_each(cli, tiny_llama, chats, tmp_path):
+    deep = tmp_path / "deep" / "model"
+    regraft.convert(tiny_llama, deep, [{"decoder": {"num_blocks": 6}}])
+    report, _, _ = retrofit(cli, deep, tmp_path / "run" / "out", "--recipe", "apriel-h1", "--data", chats, *SMALL)
+    assert [step["search"] and step["search"]["method"] for step in report["steps"]] == ["loo", "mmr", "mmr", None]
+    assert report["steps"][-1]["training"]["stages"][0]["type"] == "sft"
+    kept = [open_model(tmp_path / "run/out" / step["checkpoint"]).architecture for step in report["steps"][:3]]
+    mambas = [{layer for layer, spec in enumerate(each.mixers) if spec.type == "mamba"} for each in kept]
+    assert list(map(len, mambas)) == [3, 4, 5] and mambas[0] < mambas[1] < mambas[2]
+
+
+def test_supernet_is_trained_searched_and_extracted(cli, tiny_llama, chats, tmp_path):
+    report, _, _ = retrofit(
+        cli, tiny_llama, tmp_path / "out", "--recipe", "supernet", "--layers", 3, "--data", chats, *SMALL
+    )
+    supernet, hybrid = open_model(tmp_path / "out/steps/1-supernet"), open_model(tmp_path / "out")
+    extracted = supernet.apply(report["steps"][1]["search"]["surgery"])
+    assert report["layers"].count("attention") == 1 and extracted.names == hybrid.names
+    assert all((extracted.read(name) == hybrid.read(name)).all() for name in hybrid.names)
+
+
+@pytest.mark.parametrize("target", ["transformers", "gguf"])
+def test_a_target_gives_a_model_that_exports(cli, tiny_llama, chats, tmp_path, target):
+    recipe = write_recipe(tmp_path / "recipe.yaml", search_step("auto"))
+    retrofit(cli, tiny_llama, tmp_path / "out", "--recipe", recipe, "--target", target, "--layers", 2, "--data", chats)
+    status, _, err = cli("export", tmp_path / "out", tmp_path / "exported", "--format", target)
+    assert status == 0, err
+
+
+def test_training_that_does_harm_is_dropped(cli, tiny_llama, chats, tmp_path):
+    harmful = {"type": "distill", "tokens": 512, "length": 128, "batch_tokens": 128, "mixer_rate": 1}
+    recipe = write_recipe(tmp_path / "recipe.yaml", search_step("window", train=[harmful], only_if_better=True))
+    report, out, _ = retrofit(cli, tiny_llama, tmp_path / "out", "--recipe", recipe, "--layers", 2, "--data", chats)
+    assert report["steps"][0]["discarded"] and "did not improve" in out
+    teacher, hybrid = open_model(tiny_llama), open_model(tmp_path / "out")
+    assert all((teacher.read(name) == hybrid.read(name)).all() for name in teacher.names)
+
+
+def test_a_stopped_recipe_resumes_at_its_step(tiny_llama, chats, tmp_path, monkeypatch):
+    train = [{"type": "align", "tokens": 256, "length": 128, "batch_tokens": 128}]
+    recipe = write_recipe(tmp_path / "recipe.yaml", search_step(up_to=0.25, train=train), search_step(train=train))
+    calls = []
+
+    def start(name, layers=3):
+        return regraft.retrofit(tiny_llama, tmp_path / name, recipe=recipe, layers=layers, data=[chats])
+
+    def watched(name):
+        original = getattr(run, name)
+
+        def call(*arguments, **keywords):
+            calls.append(name)
+            if len(calls) == 4:
+                raise KeyboardInterrupt
+            return original(*arguments, **keywords)
+
+        monkeypatch.setattr(run, name, call)
+
+    start("unbroken")
+    watched("run_search"), watched("distill")
+    with pytest.raises(KeyboardInterrupt):
+        start("broken")
+    assert not (tmp_path / "broken").exists()
+    with pytest.raises(regraft.UserError, match="layers was 3 and is 2"):
+        start("broken", layers=2)
+    start("broken")
+    assert calls == ["run_search", "distill", "run_search", "distill", "distill"]
+    assert len({(tmp_path / name / "model.safetensors").read_bytes() for name in ("broken", "unbroken")}) == 1
+
+
+MISTAKES = {
+    "missing model": (["./absent", "out"], "absent"),
+    "missing data": (["TEACHER", "out", "--data", "absent.jsonl"], "absent.jsonl"),
+    "empty data": (["TEACHER", "out", "--data", "empty.txt"], "empty.txt"),
+    "too many layers": (["TEACHER", "out", "--mixer", "gdn", "--layers", 99], "only 4"),
+    "existing out": (["TEACHER", "taken"], "--overwrite"),
+    "out is the source": (["TEACHER", "TEACHER", "--overwrite"], "is an input"),
+    "out holds the data": (["TEACHER", "taken", "--overwrite", "--data", "taken/notes.txt"], "notes.txt"),
+    "unknown mixer": (["TEACHER", "out", "--mixer", "gnd"], "'gdn'"),
+    "unknown recipe": (["TEACHER", "out", "--recipe", "supernt"], "'supernet'"),
+    "mistyped recipe": (["TEACHER", "out", "--recipe", "typo.yaml"], "typo.yaml, line 3"),
+    "unreachable speed": (["TEACHER", "out", "--speedup", 400], "Ask for less"),
+    "slower": (["TEACHER", "out", "--speedup", 0.5], "greater than 1"),
+    "unservable mixer": (["TEACHER", "out", "--mixer", "window", "--target", "gguf"], "cannot run window"),
+    "unservable order": (["TEACHER", "out", "--layers", 1, "--target", "gguf"], "can be 2, 3"),
+}
+
+
+@pytest.mark.parametrize(("arguments", "message"), MISTAKES.values(), ids=MISTAKES)
+def test_mistakes_are_told_at_once_and_write_nothing(cli, tiny_llama, tmp_path, monkeypatch, arguments, message):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(torch, "from_numpy", None)  # no weight may be read
+    Path("empty.txt").touch()
+    Path("taken").mkdir()
+    Path("taken/notes.txt").write_text("Some words to train on.\n" * 50)
+    Path("typo.yaml").write_text("steps:\n  - search: {method: loo}\n    trian: []\n")
+    before = sorted(tmp_path.rglob("*"))
+    status, out, err = cli("retrofit", *(tiny_llama if word == "TEACHER" else word for word in arguments))
+    assert (status, out) == (2, "") and message in err and len(err.splitlines()) == 1
+    assert sorted(tmp_path.rglob("*")) == before

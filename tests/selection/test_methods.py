@@ -1,0 +1,117 @@
+import json
+
+import pytest
+import torch
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+import regraft
+from regraft.selection.scorer import Scorer
+from regraft.surgery.blueprint import open_model
+
+WINDOW = {"type": "attention", "window_size": 32, "sink_tokens": 4}
+QUICK = {"sample": {"length": 384, "texts": 1, "probes": 1}, "check": {"length": 384, "texts": 0, "probes": 1}}
+SETTINGS = {
+    "loo": {"fit_tokens": 512},
+    "mmr": {"steps": 3, "step_tokens": 64, "fit_tokens": 512},
+    "window": {"mixers": [WINDOW]},
+    "supernet": {"mixers": [WINDOW, {"type": "kda"}], "placements": 16, "fit_tokens": 512},
+    "auto": {"mixers": [WINDOW, {"type": "gdn"}], "fit_tokens": 512},
+    "uniform": {"fit_tokens": 512},
+}
+
+
+@pytest.fixture(autouse=True)
+def untimed(monkeypatch):
+    monkeypatch.setattr("regraft.evaluation.speed.comparison._DECODE_SECONDS", 0)
+
+
+def full_layers(architecture):
+    return [layer for layer, spec in enumerate(architecture.mixers) if not spec.bounded]
+
+
+def test_the_fixture_recalls_across_hundreds_of_tokens(recaller):
+    model, tokenizer = AutoModelForCausalLM.from_pretrained(recaller), AutoTokenizer.from_pretrained(recaller)
+    for digit in "25":
+        logits = model(torch.tensor([tokenizer.encode(digit + " and so on" * 40)])).logits
+        assert tokenizer.decode(logits[0, -1].argmax()) == digit
+
+
+@pytest.mark.parametrize("method", SETTINGS)
+def test_each_method_but_uniform_keeps_the_layer_that_recalls(method, recaller, chats, tmp_path):
+    config = QUICK | SETTINGS[method]
+    result = regraft.search(recaller, tmp_path / "found", method=method, layers=3, data=[chats], config=config)
+    regraft.convert(recaller, tmp_path / "hybrid", [tmp_path / "found/surgery.yaml"])
+    hybrid = open_model(tmp_path / "hybrid").architecture
+    assert full_layers(hybrid) == ([3] if method == "uniform" else [1])
+    assert [spec.label for spec in hybrid.mixers] == result.chosen.layers
+    assert any("uniform" in candidate.name for candidate in result.candidates)
+    scores = json.loads((tmp_path / "found/scores.json").read_text())["layer_scores"]
+    assert scores == [None] * 4 if method == "uniform" else max(scores) == scores[1]
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["found", "hybrid"]
+
+
+def test_a_supernets_placement_is_found_and_extracted(recaller, chats, tmp_path):
+    mixer = {"type": "stochastic", "mixers": {"full": {}, "near": WINDOW}}
+    regraft.convert(recaller, tmp_path / "supernet", [{"decoder": {"block": {"mixer": mixer}}}])
+    config = QUICK | {"placements": 12}
+    result = regraft.search(
+        tmp_path / "supernet", tmp_path / "found", method="supernet", speedup=2, data=[chats], config=config
+    )
+    assert result.surgery == {"extract": ["near", "full", "near", "near"]}
+    assert result.chosen.speedup >= 2 and result.measured_speedup > 0
+
+
+def test_layers_can_be_ranked_by_a_task(cli, recaller, chats, tmp_path):
+    """The right choice is the digit in the question, which only layer 1 can see."""
+    questions = [{"query": f"Question: {n} is which?", "choices": list("0123"), "gold": n} for n in range(4)]
+    (tmp_path / "test.jsonl").write_text("\n".join(map(json.dumps, questions)))
+    (tmp_path / "quick.yaml").write_text(json.dumps(QUICK | SETTINGS["window"]))
+    flags = ["--task", f"arc={tmp_path / 'test.jsonl'}", "--config", tmp_path / "quick.yaml", "--data", chats]
+    status, out, _ = cli(
+        "search", recaller, "--method", "loo", "--layers", 3, "--out", tmp_path / "found", *flags, "--json"
+    )
+    result = json.loads(out)
+    assert status == 0 and "loss on arc" in result["score_meaning"]
+    assert result["layer_scores"][1] > 1 > max(result["layer_scores"][:1] + result["layer_scores"][2:])
+
+
+def test_a_stopped_search_keeps_the_scores_that_it_has(recaller, chats, tmp_path, monkeypatch):
+    def run(name):
+        return regraft.search(
+            recaller, tmp_path / name, method="window", layers=2, data=[chats], config=QUICK | SETTINGS["window"]
+        )
+
+    calls, score = [], Scorer.score
+
+    def counted(self, swapped):
+        calls.append(sorted(swapped))
+        if len(calls) == 3:
+            raise KeyboardInterrupt
+        return score(self, swapped)
+
+    unbroken = run("unbroken")
+    monkeypatch.setattr(Scorer, "score", counted)
+    with pytest.raises(KeyboardInterrupt):
+        run("broken")
+    resumed = run("broken")
+    assert calls[:5] == [[0], [1], [2], [2], [3]]
+    assert (resumed.layer_scores, resumed.candidates) == (unbroken.layer_scores, unbroken.candidates)
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        (["--method", "lo"], "Did you mean 'loo'"),
+        (["--method", "loo", "--layers", 5], "only 4"),
+        (["--method", "loo", "--layers", 1, "--speedup", 2], "either --layers or --speedup"),
+        (["--method", "loo", "--speedup", 500], "Ask for less"),
+        (["--method", "loo", "--steps", 5], "only the method mmr"),
+        (["--method", "window", "--mixer", "gdn"], "under a window"),
+        (["--method", "window", "--context", 200], "saves nothing"),
+        (["--method", "loo", "--mixer", "kda", "--target", "transformers"], "cannot run kda"),
+    ],
+)
+def test_bad_requests_write_nothing(cli, tiny_llama, tmp_path, flags, message):
+    status, out, err = cli("search", tiny_llama, "--out", tmp_path / "found", *flags)
+    assert (status, out) == (2, "") and message in err
+    assert not any(tmp_path.iterdir())

@@ -1,0 +1,54 @@
+import pytest
+import torch
+
+from regraft.model.loading import load_model
+from regraft.selection.config import Goal, SearchConfig
+from regraft.selection.problem import Problem
+from regraft.surgery.blueprint import open_model
+
+
+@pytest.fixture
+def deep(tiny_llama):
+    return open_model(tiny_llama).apply({"decoder": {"num_blocks": 12}})
+
+
+def problem(model, method="loo", **goal):
+    return Problem(model, model, Goal(**goal), SearchConfig(method=method))
+
+
+def full(layout):
+    return [layer for layer, name in enumerate(layout) if name == "attention"]
+
+
+@pytest.mark.parametrize(
+    ("layers", "kept"), [(6, [1, 3, 5, 7, 9, 11]), (9, [3, 7, 11]), (7, [1, 3, 6, 8, 11]), (12, [])]
+)
+def test_uniform_spaces_full_attention_evenly(deep, layers, kept):
+    assert full(problem(deep, layers=layers).evenly("gdn")) == kept
+
+
+def test_a_speedup_converts_no_more_layers_than_it_needs(deep):
+    found = problem(deep, speedup=2)
+    layout = found.in_order("gdn", range(12))
+    one_fewer = found.menu.with_mixer("gdn", range(layout.count("gdn") - 1))
+    assert found.speedup(one_fewer) < 2 <= found.speedup(layout)
+
+
+def test_the_cost_counts_the_cache_that_the_model_really_holds(deep):
+    found = problem(deep, "auto", context=400, speedup=1.5)
+    layout = ("attention", "window 128+4", "gdn") * 4
+    hybrid = deep.apply(found.menu.surgery(layout))
+    ours, theirs = (
+        load_model(each, dtype=torch.float32)(torch.ones(1, 400).long()).cache.nbytes for each in (hybrid, deep)
+    )
+    assert found.cost.cache_ratio(hybrid.architecture) == pytest.approx(ours / theirs)
+
+
+def test_an_unreachable_default_is_lowered_and_said(deep):
+    found = problem(deep, batch=1, context=200)
+    assert 1 < found.goal.speedup < 2 and "so the aim is" in found.notes[0]
+
+
+def test_a_target_limits_the_menu(deep):
+    assert problem(deep, "auto", target="transformers").mixes() == [["window 256"], ["window 128"], ["gdn"]]
+    assert problem(deep, "auto", target="vllm").mixes() == [["window 256+4", "window 128+4", "gdn"]]
