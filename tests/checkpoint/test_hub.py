@@ -63,3 +63,16 @@ def test_a_model_that_cannot_be_had_is_explained(snapshot):
     for model, message in {"lab/none": "neither a folder nor a model", "lab/gated": "hf auth login"}.items():
         with pytest.raises(UserError, match=message):
             open_model(model)
+
+
+def test_only_a_model_that_was_fetched_opens_offline(snapshot, tmp_path, monkeypatch):
+    def offline(*_, **__):
+        raise huggingface_hub.utils.httpx.ConnectError("no route")
+
+    with monkeypatch.context() as patch:
+        patch.setattr(huggingface_hub, "parse_safetensors_file_metadata", offline)
+        with pytest.raises(UserError, match="your connection"):
+            open_model("lab/tiny")
+    names = convert("lab/tiny", tmp_path / "out").names
+    monkeypatch.setattr(huggingface_hub, "parse_safetensors_file_metadata", offline)
+    assert open_model("lab/tiny").names == names

@@ -90,10 +90,11 @@ def test_aliases_that_multiply_are_cut_short(load):
         ("# nothing\n", "is empty"),
         ("- a\n", "should hold keys and values"),
         (CLEAN.encode("latin-1"), "Save it as UTF-8"),
+        (CLEAN.replace("steps: ", "steps:\xa0"), "non-breaking spaces"),
         ("[" * 2000, "nested too deeply"),
         ("#" * (2**20 + 1), "too large"),
     ],
-    ids=["empty", "list", "latin-1", "deep", "large"],
+    ids=["empty", "list", "latin-1", "pasted", "deep", "large"],
 )
 def test_a_file_that_is_no_config_is_refused(load, content, message):
     with pytest.raises(UserError, match=message):

@@ -99,7 +99,7 @@ def test_converting_imports_neither_torch_nor_transformers(tiny_llama, tmp_path)
     log = subprocess.run(command, capture_output=True, text=True, check=True).stderr
     imported = {line.rpartition("|")[2].strip() for line in log.splitlines()}
     assert "numpy" in imported
-    assert not imported & {"torch", "transformers"}
+    assert not imported & {"torch", "transformers", "ml_dtypes"}
 
 
 def test_the_fingerprint_follows_weights_surgery_and_seed(tiny_llama, tmp_path):

@@ -1,5 +1,6 @@
 """What a surgery inherits, and what it refuses."""
 
+import re
 from pathlib import Path
 
 import numpy as np
@@ -60,6 +61,19 @@ def test_the_examples_do_what_they_say(llama):
     assert labels(deep.apply(EXAMPLES / "apriel_h1.yaml")).count("mamba") == 30
     assert labels(deep.apply(EXAMPLES / "all_mixers.yaml"))[:5] == ["attention", "gdn", "window 256+4", "kda", "mamba"]
     assert labels(llama.apply(EXAMPLES / "supernet.yaml").apply(EXAMPLES / "extract.yaml")) == ["window 256+4"] * 4
+
+
+def test_the_manuals_surgeries_apply(llama):
+    surgeries = re.findall(r"```yaml\n(.*?)```", (EXAMPLES.parents[1] / "docs/surgery.md").read_text(), re.DOTALL)
+    deep = llama.apply({"decoder": {"num_blocks": 30}})
+    assert surgeries
+    for surgery in surgeries:
+        assert "gdn" in deep.apply(yaml.safe_load(surgery)).architecture.layer_map()
+
+
+def test_weights_make_sampling_weighted(llama):
+    mixer = {"type": "stochastic", "mixers": {"full": {}, "gdn": GDN}, "sampling_weights": {"gdn": 3}}
+    assert llama.apply(everywhere(mixer)).architecture.mixers[0].probabilities == {"full": 0.25, "gdn": 0.75}
 
 
 def test_depth_is_cut_or_grown_by_repeating_layers(llama):

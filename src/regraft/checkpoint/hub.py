@@ -8,7 +8,7 @@ from pathlib import Path
 import huggingface_hub as hub
 from huggingface_hub import errors
 
-from regraft.checkpoint.header import Entry, dtype_name, read_header
+from regraft.checkpoint.header import INDEX_FILE, WEIGHTS_FILE, Entry, dtype_name, read_header
 from regraft.checkpoint.side_files import SIDE_FILES
 from regraft.errors import UserError
 
@@ -39,6 +39,8 @@ class HubModel:
     def entries(self, name: str) -> dict[str, Entry] | None:
         if (self._snapshot / name).is_file():
             return read_header(self._snapshot / name)[0]
+        if name == WEIGHTS_FILE and (self._snapshot / INDEX_FILE).is_file():
+            return None  # known to be sharded, and asking would fail offline
         with self._explained():
             try:
                 header = hub.parse_safetensors_file_metadata(self._name, name, revision=self._revision)
@@ -63,7 +65,7 @@ class HubModel:
             raise UserError(f"{name} is neither a folder nor a model on the Hub that you can read.") from None
         except errors.RemoteEntryNotFoundError:
             raise UserError(f"{name} is neither a folder nor a model on the Hub with a config.json.") from None
-        except (errors.LocalEntryNotFoundError, errors.HfHubHTTPError, errors.OfflineModeIsEnabled):
+        except (errors.LocalEntryNotFoundError, hub.utils.httpx.HTTPError, errors.OfflineModeIsEnabled):
             raise UserError(
                 f"{name} is not a folder, and could not be fetched from the Hub. Check the name and your connection."
             ) from None

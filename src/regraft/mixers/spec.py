@@ -4,9 +4,9 @@ import importlib
 import math
 from abc import abstractmethod
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any, ClassVar, Literal, NamedTuple, Self
+from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal, NamedTuple, Self
 
-from pydantic import model_validator
+from pydantic import Field, model_validator
 
 from regraft.errors import UserError
 from regraft.plan.initialiser import Initialiser
@@ -19,6 +19,8 @@ if TYPE_CHECKING:
     from regraft.mixers.attention.spec import AttentionSpec
 
 STATE_ITEMSIZE = 4  # recurrent state is float32 whatever the weights are
+
+KernelSize = Annotated[Size, Field(le=256)]
 
 
 class Split(NamedTuple):
@@ -36,7 +38,7 @@ class Host(NamedTuple):
 
 
 class Convolution(Strict):
-    kernel_size: Size = 4
+    kernel_size: KernelSize = 4
     activation: Literal["silu"] = "silu"
 
 

@@ -69,6 +69,8 @@ def read_document(path: str | Path) -> Document:
     except yaml.MarkedYAMLError as error:
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
         hint = " Indent with spaces." if "'\\t'" in str(error.problem) else ""
+        if "\N{NO-BREAK SPACE}".encode() in content:
+            hint += " The file has non-breaking spaces, as text pasted from a web page may. Retype them."
         raise UserError(f"{path}{line}: not valid YAML: {error.problem}.{hint}") from None
     except yaml.reader.ReaderError:
         raise UserError(f"{path} is not text. Save it as UTF-8.") from None

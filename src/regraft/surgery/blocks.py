@@ -90,7 +90,7 @@ class BlockSequence(Strict):
     def of(cls, layers: Sequence[Block]) -> Self:
         """The sequence with these layers, its blocks named after their mixers."""
         blocks: dict[str, Block] = {}
-        pattern = []
+        pattern: list[str] = []
         for layer in layers:
             name = next((name for name, block in blocks.items() if block == layer), None)
             if name is None:

@@ -14,6 +14,7 @@ from regraft.plan.ranges import parse_ranges
 from regraft.schema import Invalid, KeyPath, Strict, under, validated
 from regraft.schema.merge import merged
 from regraft.surgery.blocks import Block, BlockSequence, Depth, Mlp, Normalization, check_pattern
+from regraft.terminal import say_once
 
 Init = Literal["transfer", "apriel2", "random"]
 Part = TypeVar("Part", bound=Strict)
@@ -68,6 +69,8 @@ def change_decoder(
 
     default = source.layers[0]
     if (surgery.type or ("pattern" if named else source.type)) == "fixed":
+        if any(block != default for block in source.layers):
+            say_once("'type: fixed' gives every layer the config of layer 0. To keep each layer's own, leave it out.")
         change = change_block(default, surgery.block, hidden, ("block",))
         decoder, layers = BlockSequence(num_blocks=depth, block=change.block), [change] * depth
     else:
@@ -145,7 +148,8 @@ def _change_mixer(
     # With its type given, the mixers that are listed replace the source's. Without, they are added to them.
     kept = isinstance(source, StochasticSpec) and not (listed and "type" in surgery)
     choices = {}
-    for name, choice in ({name: {} for name in source.choices if kept} | dict(listed)).items():
+    unchanged: dict[str, Any] = {name: {} for name in source.choices if kept}
+    for name, choice in (unchanged | dict(listed)).items():
         here = (*path, "mixers", name)
         if choice is None and name not in source.choices:
             raise Invalid("there is no such mixer to remove. To add one, give its type or {}.", *here)

@@ -5,12 +5,12 @@ from collections.abc import Mapping
 from typing import Any, ClassVar, Literal, Self
 
 import numpy as np
-from pydantic import NonNegativeFloat, model_validator
+from pydantic import Field, NonNegativeFloat, model_validator
 
 from regraft.mixers.attention.donor import Donor
 from regraft.mixers.attention.spec import AttentionSpec
 from regraft.mixers.biases import linear_shapes
-from regraft.mixers.spec import STATE_ITEMSIZE, Host, MixerSpec, Split, require_divisor
+from regraft.mixers.spec import STATE_ITEMSIZE, Host, KernelSize, MixerSpec, Split, require_divisor
 from regraft.plan.initialiser import Initialiser
 from regraft.plan.weight import Shape, Weight, concat
 from regraft.schema import Invalid, Positive, Size
@@ -20,9 +20,9 @@ class MambaSpec(MixerSpec):
     type: Literal["mamba"] = "mamba"
     d_inner: Size
     d_xb: Size
-    state_size: Size = 16
+    state_size: Size = Field(16, le=4096)
     dt_rank: Size
-    d_conv: Size = 4
+    d_conv: KernelSize = 4
     repeat_kv_before_conv: bool = True
     conv_bias: bool = True
     dt_proj_bias: bool = True
