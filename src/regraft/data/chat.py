@@ -13,7 +13,7 @@ from jinja2 import TemplateError
 from transformers import PreTrainedTokenizerBase
 
 from regraft.data.documents import BadRow, Message
-from regraft.errors import UserError
+from regraft.terminal import say_once
 
 # For a base model, which has no template.
 _PLAIN_TEMPLATE = (
@@ -25,6 +25,20 @@ _PLAIN_TEMPLATE = (
 _OPEN, _CLOSE = "\ufdd0", "\ufdd1"
 _SLOT = re.compile(f"{_OPEN}([0-9]+){_CLOSE}")
 _EMPTY_TRACE = re.compile(r"<think>\s*</think>\s*$")
+
+# Made-up chats, from which a template's habits are learned.
+_EXCHANGE: list[Message] = [{"role": "user", "content": _OPEN}, {"role": "assistant", "content": _CLOSE}]
+_TOOL = {
+    "type": "function",
+    "function": {"name": "f", "description": "f", "parameters": {"type": "object", "properties": {}}},
+}
+_CALL = {"type": "function", "function": {"name": _CLOSE, "arguments": {"x": 1}}}
+_TOOL_USE: list[Message] = [
+    {"role": "user", "content": "a"},
+    {"role": "assistant", "content": "", "tool_calls": [_CALL]},
+    {"role": "tool", "content": "b"},
+    {"role": "assistant", "content": "c"},
+]
 
 
 class Rendered(NamedTuple):
@@ -42,14 +56,14 @@ class ChatFormat:
         self._tokenizer = tokenizer
         self._template = tokenizer.get_chat_template() if tokenizer.chat_template else _PLAIN_TEMPLATE
         self._opening = tokenizer.decode(opening_tokens(tokenizer))
-        self._knows_tools = "tool_calls" in self._template
-        try:
-            probe = self._apply([{"role": "user", "content": _OPEN}, {"role": "assistant", "content": _CLOSE}], [])
-        except BadRow as error:
-            raise UserError(f"The model cannot write a question and its answer: {error}.") from error
-        between, _, after = probe.partition(_OPEN)[2].partition(_CLOSE)
+        if not (exchange := self._trial(_EXCHANGE, [])):
+            say_once("The model's chat template cannot write a question and its answer, so chats get plain turns.")
+            self._template = _PLAIN_TEMPLATE
+            exchange = self._trial(_EXCHANGE, [])
+        between, _, after = exchange.partition(_OPEN)[2].partition(_CLOSE)
         self._before_reply = _EMPTY_TRACE.sub("", between).rstrip(" ")
-        self._end_of_turn = next(iter(after.split()), "")
+        self._end_of_turn = next(iter(re.findall(r"<[^<>]*>|\S+", after)), "")
+        self._knows_tools = bool(self._trial(_TOOL_USE, [_TOOL]))
 
     def prompt(self, messages: Sequence[Message], tools: Sequence[Any] = ()) -> list[int]:
         """The tokens from which a model writes the next reply, as it would in use."""
@@ -112,14 +126,22 @@ class ChatFormat:
         return turns
 
     def _adapted(self, messages: Sequence[Message], tools: Sequence[Any]) -> tuple[list[Message], list[Any]]:
-        """A template that knows no tools would drop them in silence. For it they are spelled out, as Hermes does."""
+        """Many templates drop tool calls in silence. For those they are spelled out, as Hermes does."""
         if self._knows_tools:
             return list(messages), list(tools)
         spelled = [_spelled_out(message) for message in messages]
         if tools:
-            offer = f"You may call these functions:\n<tools>\n{_json(tools)}\n</tools>"
+            offer = f"You may call these functions:\n<tools>\n{_json([tool['function'] for tool in tools])}\n</tools>"
             spelled[0]["content"] = f"{offer}\n\n{spelled[0]['content']}"
         return spelled, []
+
+    def _trial(self, messages: list[Message], tools: list[Any]) -> str:
+        """What the template writes for a made-up chat, or nothing if it rejects it or leaves out the marked part."""
+        try:
+            text = self._apply(messages, tools)
+        except BadRow:
+            return ""
+        return text if _CLOSE in text else ""
 
     def _apply(self, messages: list[Message], tools: list[Any], add_generation_prompt: bool = False) -> str:
         try:

@@ -77,6 +77,8 @@ def parse_document(row: Any, place: object, columns: Mapping[str, str]) -> Docum
 
     if (chat := _first(given, _CHAT)) is not None:
         messages = _messages(_decoded(chat, "the messages"))
+    elif "role" in given and "content" in given:
+        raise BadRow("it is a single message. Put each chat's messages in a list called 'messages'")
     elif (text := _first(given, _TEXT)) is not None and _first(given, _REPLY) is None:
         return Document(place, text=_text(text), finished=finished)
     elif _first(given, _PROMPT) is not None:
@@ -96,7 +98,8 @@ def parse_document(row: Any, place: object, columns: Mapping[str, str]) -> Docum
     if "system" in given and messages[0]["role"] != "system":
         messages.insert(0, {"role": "system", "content": _text(given["system"])})
     tools = _decoded(given.get("tools", []), "the tools")
-    return Document(place, messages=messages, tools=tools if isinstance(tools, list) else [tools], finished=finished)
+    tools = [{"type": "function", "function": _function(tool)} for tool in _listed(tools)]
+    return Document(place, messages=messages, tools=tools, finished=finished)
 
 
 def normal_fields(row: Any) -> dict[str, Any]:
@@ -145,21 +148,30 @@ def _message(turn: Any) -> Message:
     if trace := _first(fields, _TRACE):
         message["content"] = f"<think>\n{_text(trace).strip()}\n</think>\n\n{message['content']}"
     if calls:
-        calls = _decoded(calls, "a tool call")
-        message["tool_calls"] = [_tool_call(call) for call in (calls if isinstance(calls, list) else [calls])]
+        message["tool_calls"] = [_tool_call(call) for call in _listed(_decoded(calls, "a tool call"))]
     if message["role"] == "tool":
         message |= {name: fields[name] for name in ("tool_call_id", "name") if fields.get(name)}
     return message
 
 
 def _tool_call(call: Any) -> dict[str, Any]:
-    fields = normal_fields(call)
+    function = _function(call)
+    arguments = _decoded(function.get("arguments") or {}, "a tool call's arguments")
+    identity = {"id": call["id"]} if call.get("id") else {}
+    return {"type": "function", "function": {"name": function["name"], "arguments": arguments}, **identity}
+
+
+def _function(tool: Any) -> dict[str, Any]:
+    """A tool or a call of one, which OpenAI's form wraps and ShareGPT's does not."""
+    fields = normal_fields(tool)
     function = normal_fields(fields.get("function") or fields)
     if not isinstance(function.get("name"), str):
-        raise BadRow("a tool call has no name")
-    arguments = _decoded(function.get("arguments") or {}, "a tool call's arguments")
-    identity = {"id": fields["id"]} if fields.get("id") else {}
-    return {"type": "function", "function": {"name": function["name"], "arguments": arguments}, **identity}
+        raise BadRow("a tool or a tool call has no name")
+    return function
+
+
+def _listed(value: Any) -> list[Any]:
+    return value if isinstance(value, list) else [value]
 
 
 def _text(value: Any) -> str:

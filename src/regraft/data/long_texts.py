@@ -2,7 +2,7 @@
 
 import random
 from collections.abc import Iterator
-from itertools import chain, islice
+from itertools import chain, count, islice
 
 from transformers import PreTrainedTokenizerBase
 
@@ -34,29 +34,42 @@ def long_texts(
 def long_tokens(
     tokenizer: PreTrainedTokenizerBase, length: int, sources: Sources, split: Split, seed: int
 ) -> Iterator[list[int]]:
-    """The endless supply behind `long_texts`."""
-    if sources := list(sources):
-        stream = TokenStream(sources, tokenizer, length=length, split=split, seed=seed)
-        while True:
-            tokens: list[int] = []
-            while len(tokens) < length:
-                row = stream.take(1)
-                tokens += row.input_ids[row.real].tolist()
-            yield tokens[:length]
-    generator = random.Random(f"{seed} {split}")
-    while True:
-        paragraphs = (tokenizer(text, add_special_tokens=False).input_ids for text in _chronicle(generator))
-        yield list(islice(chain(opening_tokens(tokenizer), chain.from_iterable(paragraphs)), length))
+    """The endless supply behind `long_texts`.
+
+    No document recurs within a text, which would reward copying. If the sources are too small, it is made up to length.
+    """
+    sources, generator = list(sources), random.Random(f"{seed} {split}")
+    for lap in count():
+        tokens: list[int] = []
+        filled = False
+        for row in _one_pass(sources, tokenizer, length, split, hash((seed, lap))):
+            tokens += row
+            if len(tokens) >= length:
+                yield tokens[:length]
+                tokens, filled = [], True
+        if not filled:
+            paragraphs = (tokenizer(text, add_special_tokens=False).input_ids for text in _chronicle(generator))
+            yield list(islice(chain(tokens or opening_tokens(tokenizer), chain.from_iterable(paragraphs)), length))
+
+
+def _one_pass(
+    sources: Sources, tokenizer: PreTrainedTokenizerBase, length: int, split: Split, seed: int
+) -> Iterator[list[int]]:
+    if sources:
+        stream = TokenStream(sources, tokenizer, length=length, split=split, seed=seed, repeat=False)
+        while row := stream.take(1):
+            yield row.input_ids[row.real].tolist()
 
 
 def _chronicle(generator: random.Random) -> Iterator[str]:
     """Endless paragraphs about a few people. Each keeps a surname, a trade and a town, so far context pays."""
     columns = (generator.sample(words()[trait], _CAST) for trait in _TRAITS)
     cast = [dict(zip(_TRAITS, person, strict=True)) for person in zip(*columns, strict=True)]
-    sentences = sections("chronicle")["sentences"]
+    scenes, sentences = sections("chronicle")["scenes"], sections("chronicle")["sentences"]
     while True:
-        order = iter(generator.sample(sentences, len(sentences)))
-        while paragraph := list(islice(order, generator.randint(2, 6))):
+        order = generator.sample(sentences, len(sentences))
+        paragraphs = [*scenes, *(" ".join(order[at : at + 4]) for at in range(0, len(order), 4))]
+        for paragraph in generator.sample(paragraphs, len(paragraphs)):
             first, second = generator.sample(cast, 2)
             people = first | {f"{trait}2": value for trait, value in second.items()}
-            yield " ".join(fill(sentence, generator, people) for sentence in paragraph) + "\n\n"
+            yield f"{fill(paragraph, generator, people)}\n\n"

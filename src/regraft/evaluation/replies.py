@@ -9,6 +9,7 @@ from transformers import PreTrainedTokenizerBase
 from regraft.data.chat import ChatFormat
 from regraft.evaluation.answering import Reply, answer
 from regraft.evaluation.estimates import side_by_side
+from regraft.evaluation.scoring import common_limit
 from regraft.evaluation.sizes import Sizes
 from regraft.model import RegraftForCausalLM
 from regraft.terminal import say
@@ -64,7 +65,7 @@ def measure_replies(
     model: RegraftForCausalLM, teacher: RegraftForCausalLM | None, tokenizer: PreTrainedTokenizerBase, sizes: Sizes
 ) -> dict[str, Any]:
     """The shares of quiz questions answered rightly, and of open replies that end and that loop, with the replies."""
-    chat, limit = ChatFormat(tokenizer), max(sizes.lengths)
+    chat, limit = ChatFormat(tokenizer), common_limit(model, teacher)
 
     def fitting(prompts: Sequence[str]) -> list[str]:
         return [prompt for prompt in prompts if len(chat.prompt(_asked(prompt))) < limit]

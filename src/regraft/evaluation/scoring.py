@@ -29,12 +29,17 @@ def evaluating(*models: RegraftForCausalLM | None) -> Iterator[None]:
             model.train()
 
 
+def common_limit(*models: RegraftForCausalLM | None) -> int:
+    """The longest context that all of `models` can take."""
+    return min(model.config.max_position_embeddings for model in models if model is not None)
+
+
 def log_probabilities(model: RegraftForCausalLM, batch: Batch, vocabulary: int) -> Iterator[Tensor]:
     """Chunks of [tokens, vocabulary] in fp32, for the positions that have a target, row after row."""
     batch = batch.to(model.device)
-    length = int(batch.real.sum(1).max())
-    output = model.model(batch.input_ids[:, :length], position_ids=batch.position_ids[:, :length], use_cache=False)
-    hidden = output.last_hidden_state[batch.targets[:, :length] != IGNORED]
+    used = slice(None), slice(int(batch.real.sum(1).max()))
+    output = model.model(batch.input_ids[used], attention_mask=batch.real[used], position_ids=batch.position_ids[used])
+    hidden = output.last_hidden_state[batch.targets[used] != IGNORED]
     if not hidden.isfinite().all():
         raise UserError("The model's output is not finite: its weights are damaged, or overflow in this dtype.")
     for chunk in hidden.split(max(_LOGITS_AT_ONCE // vocabulary, 1)):

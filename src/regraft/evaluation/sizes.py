@@ -1,5 +1,7 @@
 """How much an evaluation measures."""
 
+from pydantic import Field
+
 from regraft.schema import Count, Size, Strict
 
 _SHORTEST = 128
@@ -11,7 +13,7 @@ class Sizes(Strict):
     Besides its replies, each model reads tokens + long_texts · max(lengths) + (depths + key_rows) · sum(lengths).
     """
 
-    lengths: tuple[Size, ...] = (512, 2048)  # of recall probes, each cut to the model's limit
+    lengths: tuple[Size, ...] = Field((512, 2048), min_length=1)  # of recall probes, each cut to the model's limit
     tokens: Count = 4096  # of the data, or of the teacher's own text, for KL and perplexity
     long_texts: Count = 2  # of the longest length, for KL by position
     depths: Count = 5  # pass keys at each length, one to a text

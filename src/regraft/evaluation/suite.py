@@ -16,7 +16,7 @@ from regraft.evaluation.estimates import difference, side_by_side
 from regraft.evaluation.likelihood import measure_likelihood
 from regraft.evaluation.recall import measure_recall
 from regraft.evaluation.replies import measure_replies
-from regraft.evaluation.scoring import evaluating
+from regraft.evaluation.scoring import common_limit, evaluating
 from regraft.evaluation.sizes import Sizes, lengths_up_to
 from regraft.evaluation.tasks import BENCHMARKS, Task, load_task
 from regraft.model import RegraftForCausalLM
@@ -117,7 +117,7 @@ def _run(
     seed: int,
 ) -> dict[str, Any]:
     started = time.monotonic()
-    sizes = sizes.within(min(one.config.max_position_embeddings for one in (model, teacher) if one is not None))
+    sizes = sizes.within(common_limit(model, teacher))
     results: dict[str, Any] = {}
     with evaluating(model, teacher):
         if "likelihood" in plan.built_in:

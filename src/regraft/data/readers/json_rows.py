@@ -11,8 +11,8 @@ from pathlib import Path
 from regraft.data.readers.rows import MAX_ROW_BYTES, NOT_UTF8, TOO_LONG, Line, Reader, Row, block_bytes
 from regraft.errors import UserError
 
-# An array of rows, bare or as the first value of a wrapper.
-_ARRAY = re.compile(rb'\s*(\{\s*"(?:data|rows|train|examples|items|records)"\s*:\s*)?\[')
+# An array of rows, bare or as the first value of a wrapper. An array of messages is itself one row.
+_ARRAY = re.compile(rb'\s*(\{\s*"(?:data|rows|train|examples|items|records)"\s*:\s*)?\[(?!\s*\{\s*"(?:role|from)")')
 _ONE_LINE_VALUE = re.compile(rb'\s*[\[{"].*[\]}"][ \t\r]*\n\s*[\[{"]')
 _BETWEEN_VALUES = re.compile(r"[\s,]*")
 _DECODER = json.JSONDecoder(strict=False)
@@ -80,6 +80,8 @@ class JsonValues:
             while True:
                 at = _BETWEEN_VALUES.match(buffer, at).end()  # type: ignore[union-attr]
                 if self._in_array and buffer.startswith("]", at):
+                    if buffer[at + 1 :].lstrip().startswith(("[", "{")):
+                        raise UserError(f"{Line(self._path, offset + at)}: more rows follow the end of the array.")
                     return
                 try:
                     _, end = _DECODER.raw_decode(buffer, at)

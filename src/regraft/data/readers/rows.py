@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, Protocol
 
 from regraft.data.documents import BadRow
 
-MAX_ROW_BYTES = 64 << 20
+MAX_ROW_BYTES = 16 << 20
 TOO_LONG = f"a row is longer than {MAX_ROW_BYTES >> 20} MiB"
 NOT_UTF8 = "this is not UTF-8 text. Save the file as UTF-8"
 

@@ -9,8 +9,8 @@ from regraft.data.documents import Document
 from regraft.data.readers.rows import NOT_UTF8, Line
 from regraft.errors import UserError
 
-_PERIOD = 1 << 20
-_HELD_OUT_BYTES = 48 << 10  # of each period: about 5%, and enough for a row of 8,000 tokens
+_PERIOD, _MOST_PERIODS = 1 << 20, 64
+_LONG_ROW_BYTES = 48 << 10  # 5% of a period is held out, or up to an eighth to make room for 8,000 tokens
 _SPACE = re.compile(rb"\s")
 
 
@@ -32,9 +32,10 @@ class TextFile:
 
     def stretches(self, held_out: bool) -> list[range]:
         """One split's bytes. The middle of each period is held out, since the ends of a file are seldom typical."""
-        periods = max(1, round(self.size / _PERIOD))
-        half = min(self.size // 8, _HELD_OUT_BYTES) // 2
-        middles = (self.size * (2 * period + 1) // (2 * periods) for period in range(periods))
+        periods = min(max(round(self.size / _PERIOD), 1), _MOST_PERIODS)
+        period = self.size // periods
+        half = max(period // 20, min(period // 8, _LONG_ROW_BYTES)) // 2
+        middles = (self.size * (2 * index + 1) // (2 * periods) for index in range(periods))
         edges = [0, *(middle + side * half for middle in middles for side in (-1, 1)), self.size]
         return [range(edges[at], edges[at + 1]) for at in range(held_out, len(edges) - 1, 2)]
 

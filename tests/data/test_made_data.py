@@ -1,0 +1,132 @@
+import json
+import random
+import re
+
+import pytest
+import torch
+
+from regraft.data import generation
+from regraft.data.generation import generate_data
+from regraft.data.long_texts import long_texts
+from regraft.data.probes import make_probe, recall_batch
+from regraft.data.seeds.templates import chat_prompt, fill, prose_opening, sections
+from regraft.data.stream import TokenStream
+from regraft.errors import UserError
+from regraft.model.loading import load_model
+from tests.data.samples import sums, supervised, write_jsonl
+from tests.tiny import save_tiny_llama, tiny_tokenizer
+
+
+@pytest.fixture(scope="module")
+def teacher(tiny_llama):
+    model = load_model(tiny_llama, dtype=torch.float32)
+    model.generation_config.eos_token_id = [2, *range(100, 108)]  # so that some replies end
+    return model
+
+
+def rows_of(path):
+    return [json.loads(line) for line in path.read_bytes().splitlines()]
+
+
+def test_every_seed_can_be_filled():
+    lines = [line for name in ("chats", "prose", "chronicle") for group in sections(name).values() for line in group]
+    assert len(set(lines)) == len(lines) > 300
+    assert not [text for line in lines if re.search("[{}]", text := fill(line, random.Random(0)))]
+
+
+def test_a_slot_is_filled_alike_and_its_twin_differently():
+    for seed in range(50):
+        first, twin, again = fill("{pet}|{pet2}|{pet}", random.Random(seed)).split("|")
+        assert first == again != twin
+
+
+def test_seeds_hardly_repeat_over_a_large_budget():
+    assert len({chat_prompt(index, 0) for index in range(100)}) == 100
+    assert len({chat_prompt(index, 0) for index in range(2000)}) > 1200
+    assert len({prose_opening(index, 0) for index in range(50)}) == 50
+
+
+def test_the_teacher_writes_chats_follow_ups_and_prose_to_the_budget(teacher, tokenizer, tmp_path):
+    path = tmp_path / "new" / "own.jsonl"
+    assert generate_data(teacher, tokenizer, path, tokens=1500) == 1500
+    rows = rows_of(path)
+    assert sum(row["tokens"] for row in rows) == 1500
+    assert {len(row.get("messages", ())) for row in rows} == {0, 2, 4}
+    assert {row["finish_reason"] for row in rows} == {"stop", "length"}
+    assert list(path.parent.iterdir()) == [path]
+    assert len(TokenStream([path], tokenizer, length=256, split="held_out").take(1)) == 1
+
+
+def test_generations_are_reused_and_other_files_are_left_alone(teacher, tokenizer, tmp_path):
+    generate_data(teacher, tokenizer, tmp_path / "own.jsonl", tokens=20)
+    assert generate_data(None, None, tmp_path / "own.jsonl", tokens=99) == 20
+    with pytest.raises(UserError, match="does not hold a teacher's generations"):
+        generate_data(teacher, tokenizer, write_jsonl(tmp_path / "mine.jsonl", sums(2)), tokens=20)
+    assert rows_of(tmp_path / "mine.jsonl") == sums(2)
+
+
+def test_a_stopped_run_leaves_no_file_and_resumes_to_the_same_one(teacher, tokenizer, tmp_path, monkeypatch):
+    monkeypatch.setattr(generation, "rows_at_once", lambda model, context: 2)
+    generate_data(teacher, tokenizer, tmp_path / "unbroken.jsonl", tokens=300)
+    write_round, started = generation._Author.write_round, []
+
+    def stop_once(author, number, wanted):
+        started.append(number)
+        if started == [0, 1]:
+            raise KeyboardInterrupt
+        return write_round(author, number, wanted)
+
+    monkeypatch.setattr(generation._Author, "write_round", stop_once)
+    with pytest.raises(KeyboardInterrupt):
+        generate_data(teacher, tokenizer, tmp_path / "resumed.jsonl", tokens=300)
+    assert not (tmp_path / "resumed.jsonl").exists()
+    generate_data(teacher, tokenizer, tmp_path / "resumed.jsonl", tokens=300)
+    assert started[:3] == [0, 1, 1]
+    assert rows_of(tmp_path / "resumed.jsonl") == rows_of(tmp_path / "unbroken.jsonl")
+
+
+def test_a_base_model_with_a_short_context_stays_within_it(tmp_path):
+    model = load_model(save_tiny_llama(tmp_path / "short", max_position_embeddings=32))
+    tokenizer = tiny_tokenizer()
+    tokenizer.chat_template = None
+    assert generate_data(model, tokenizer, tmp_path / "own.jsonl", tokens=200) == 200
+    assert all(row["tokens"] <= 16 and len(row["text"]) <= 32 for row in rows_of(tmp_path / "own.jsonl"))
+
+
+@pytest.mark.parametrize("with_data", [False, True])
+def test_long_texts_are_one_document_to_a_row(tokenizer, tmp_path, with_data):
+    sources = [write_jsonl(tmp_path / "sums.jsonl", sums(200))] if with_data else []
+    batch = long_texts(tokenizer, length=900, rows=2, sources=sources)
+    assert (batch.position_ids == torch.arange(900)).all() and batch.real.all()
+    assert torch.equal(batch.targets[:, :-1], batch.input_ids[:, 1:])
+    assert not torch.equal(*batch.input_ids)
+    assert ("What is" in tokenizer.decode(batch.input_ids[0])) == with_data
+
+
+def test_a_long_text_repeats_no_document_when_the_data_runs_short(tokenizer, tmp_path):
+    batch = long_texts(
+        tokenizer, length=900, rows=2, sources=[write_jsonl(tmp_path / "sums.jsonl", sums(3))], split="all"
+    )
+    assert batch.real.all()
+    assert [tokenizer.decode(row).count("What is 1 + 1?") for row in batch.input_ids] == [1, 1]
+
+
+def test_a_probe_plants_each_key_at_its_depth_and_asks_for_it_at_the_end(tokenizer):
+    depths = [0.0, 0.5, 1.0]
+    probe = make_probe(tokenizer, tokenizer("~" * 1000).input_ids, depths, random.Random(0))
+    text = tokenizer.decode(probe.tokens)
+    assert len(probe.tokens) == 1000
+    for depth, answer in zip(depths, probe.answers, strict=True):
+        key = text[answer.start : answer.stop]
+        assert re.fullmatch(r" \d{5}", key) and text.count(key) == 2 and answer.start > text.rindex("~")
+        assert text[: text.index(key)].count("~") / text.count("~") == pytest.approx(depth, abs=0.01)
+
+
+def test_a_batch_of_probes_is_scored_on_its_answers_and_varies_its_wording(tokenizer):
+    batch = recall_batch(tokenizer, length=300, rows=8, keys=2)
+    assert re.fullmatch(r"( \d{5}){16}", supervised(batch, tokenizer))
+    assert len({tokenizer.decode(row[-10:-6]) for row in batch.input_ids}) > 2
+    held_out = recall_batch(tokenizer, length=300, rows=8, keys=2, split="held_out")
+    assert not set(supervised(batch, tokenizer).split()) & set(supervised(held_out, tokenizer).split())
+    with pytest.raises(UserError, match="32 tokens are too few"):
+        recall_batch(tokenizer, length=32, rows=1)

@@ -1,0 +1,155 @@
+import json
+import math
+
+import pyarrow
+import pyarrow.parquet
+import pytest
+import torch
+
+from regraft.errors import UserError
+from regraft.evaluation.answering import Reply
+from regraft.evaluation.tasks import load_task, problems
+from regraft.evaluation.tasks.choices import ChoiceTask, Question
+from regraft.evaluation.tasks.problems import final_answer, same_answer
+from tests.data.samples import write_jsonl
+
+
+@pytest.mark.parametrize(
+    ("spec", "count"),
+    [
+        ("mmlu=mmlu", 1531),
+        ("arc=arc_easy", 2376),
+        ("PIQA=piqa", 1838),
+        ("gsm8k=gsm8k", 1319),
+        ("MATH-500=math500", 500),
+    ],
+)
+def test_the_real_files_are_read_whole(shared, spec, count):
+    name, folder = spec.split("=")
+    assert len(load_task(f"{name}={shared / 'data' / folder}", limit=9999).questions) == count
+
+
+def test_real_solutions_are_marked_right_and_their_neighbours_wrong(shared):
+    for spec in (f"math500={shared}/data/math500", f"gsm8k={shared}/data/gsm8k/train.jsonl"):
+        asked = load_task(spec, limit=500).questions
+        written = [one.working if "math500" in spec else f"{one.working}\n#### {one.result}" for one in asked]
+        assert all(same_answer(final_answer(text), one.result) for text, one in zip(written, asked, strict=True))
+        assert (
+            sum(same_answer(final_answer(text), one.result) for text, one in zip(written[1:], asked, strict=False)) < 15
+        )
+
+
+@pytest.mark.parametrize(
+    ("reply", "right", "expected"),
+    [
+        ("So she pays $1,250.00.", "1250", True),
+        ("#### 18\n\nQuestion: 7 more", "18", True),
+        ("It falls from 3 to -4.", "-4", True),
+        ("That leaves 10-4", "-4", False),
+        (r"\boxed{3} no, \boxed{\dfrac12} of 8", "0.5", True),
+        (r"\boxed{x = \left( 3, \frac{\pi}{2} \right)}", r"(3,\frac{\pi}{2})", True),
+        (r"\boxed{90^\circ}", "90", True),
+        (r"\boxed{12 \text{ cm}^2}", "12", True),
+        (r"\boxed{2\sqrt2}", r"2\sqrt{2}", True),
+        (r"\boxed{\text{(B)}}", "B", True),
+        (r"\boxed{1,2}", "12", False),
+        (r"\boxed{1/0}", "1", False),
+        (r"\boxed{\text{east}}", r"\text{west}", False),
+        (r"<think>\boxed{5}</think> It is 6.", "6", True),
+        ("<think>Perhaps 5", "5", False),
+        (r"\boxed{" + "9" * 5000 + "}", "9", False),
+        ("No idea.", "", False),
+    ],
+    ids=lambda value: str(value)[:20],
+)
+def test_final_answers(reply, right, expected):
+    assert same_answer(final_answer(reply), right) == expected
+
+
+MMLU = Question("Which, if any?\nA. w\nB. x\nC. y\nD. z\nAnswer:", ["A", "B", "C", "D"], 2, "world history")
+ARC = Question("Question: Why?\nAnswer:", ["one", "two", "three"], 1)
+PIQA = Question("Question: Open it\nAnswer:", ["push", "pull"], 1)
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        '"Which, if any?",w,x,y,z,C\n',
+        "\ufeffWhich, if any?;w;x;y;z;c\r\n;;;;;\r\n",
+        'History quiz\n\nquestion,A,B,C,D,answer\n"Which, if any?",w,x,y,z,C',
+    ],
+)
+def test_mmlu_tables_as_they_are_saved(tmp_path, content):
+    (tmp_path / "world_history_val.csv").write_bytes(content.encode())
+    assert load_task(f"mmlu={tmp_path}").questions == [MMLU]
+
+
+@pytest.mark.parametrize(
+    ("name", "row", "expected"),
+    [
+        ("mmlu", {"question": "Which, if any?", "choices": [*"wxyz"], "answer": 2, "subject": "world_history"}, MMLU),
+        ("arc", {"question": "Why?", "choices": {"text": ARC.choices, "label": [*"123"]}, "answerKey": "2"}, ARC),
+        ("arc", {"query": "Question: Why?", "choices": ARC.choices, "gold": 1}, ARC),
+        ("piqa", {"goal": "Open it", "sol1": "push", "sol2": "pull", "label": 1}, PIQA),
+    ],
+)
+def test_rows_in_the_hubs_forms(tmp_path, name, row, expected):
+    pyarrow.parquet.write_table(pyarrow.Table.from_pylist([row]), tmp_path / "test-00000.parquet")
+    assert load_task(f"{name}={tmp_path}").questions == [expected]
+
+
+def test_a_data_set_gives_questions_from_one_split_and_examples_from_another(tmp_path, monkeypatch, student, tokenizer):
+    monkeypatch.setattr("datasets.config.HF_DATASETS_CACHE", tmp_path / "cache")
+    write_jsonl(tmp_path / "a.jsonl", [{"question": "1+1?", "answer": "<<1+1=2>>Two.\n#### 2"}])
+    write_jsonl(tmp_path / "b.jsonl", [{"question": f"{n}+0?", "answer": f"#### {n}"} for n in (3, 4)])
+    files = [{"split": "train", "path": "a.jsonl"}, {"split": "test", "path": "b.jsonl"}]
+    card = json.dumps([{"config_name": "main", "data_files": files}])
+    (tmp_path / "README.md").write_text(f"---\nconfigs: {card}\n---")
+    task, seen = load_task(f"gsm8k={tmp_path}:main", shots=1), []
+    monkeypatch.setattr(
+        problems, "answer", lambda _, __, chats, *rest: seen.extend(chats) or [Reply("4", True, [])] * 2
+    )
+    assert task.run(student, tokenizer).correct == [problem.result == "4" for problem in task.questions]
+    assert [len(chat) for chat in seen] == [3, 3]
+    assert seen[0][1]["content"] == "Two.\nThe answer is \\boxed{2}."
+    with pytest.raises(UserError, match="2 examples from its 'train' split"):
+        load_task(f"gsm8k={tmp_path}:main", shots=2)
+
+
+@pytest.mark.parametrize(
+    ("name", "files", "message"),
+    [
+        ("mmlu", {"a.csv": "q,w,x,y,z,E\nq,w,x,y,z,A\n"}, "a.csv, line 1: its answer 'E' is neither"),
+        ("mmlu", {"a.csv": "q,w,x,y,z,A\nq,w,x,A\n"}, "a.csv, line 2: expected a question, four options"),
+        ("arc", {"a.jsonl": '{"query": "q", "choices": ["a", "b"], "gold": 2}'}, "line 1: its answer '2'"),
+        ("piqa", {"a.jsonl": '{"goal": "g", "sol1": "a", "sol2": "b"}'}, "line 1: it has no 'answer'"),
+        ("piqa", {"a.jsonl": '{"goal": "g"}', "a-labels.lst": "0\n1\n"}, "2 labels, but .* 1 questions"),
+        ("gsm8k", {"a.jsonl": '{"text": "g"}'}, "line 1: it has no 'answer'"),
+        ("gsm8k", {"a.jsonl": ""}, "holds no questions"),
+        ("gsm9k", {}, "Did you mean 'gsm8k'"),
+    ],
+)
+def test_bad_task_files_are_refused(tmp_path, name, files, message):
+    for file, content in files.items():
+        (tmp_path / file).write_text(content)
+    with pytest.raises(UserError, match=message):
+        load_task(f"{name}={tmp_path}")
+
+
+def test_a_choice_is_made_by_likelihood_per_character_after_the_subjects_examples(teacher, tokenizer):
+    choices = ["a", "a much longer one", "short"]
+    context = "These are multiple-choice questions about art.\n\nFirst: b\n\nSecond:"
+
+    def total(choice):
+        ids = torch.tensor([tokenizer(f"{context} {choice}").input_ids])
+        return teacher(ids).logits[0, :-1].log_softmax(-1).gather(1, ids[0, 1:, None])[len(context) - 1 :].sum().item()
+
+    totals = [total(choice) for choice in choices]
+    best = max(range(3), key=lambda index: totals[index] / len(choices[index]))
+    assert best != totals.index(max(totals))
+    solved = [Question("Other:", ["a", "b"], 0, "law"), Question("First:", ["a", "b"], 1, "art")]
+    marks = ChoiceTask("quiz", [Question("Second:", choices, right, "art") for right in range(3)], solved, 1).run(
+        teacher, tokenizer
+    )
+    assert marks.correct == [index == best for index in range(3)]
+    assert marks.loss == pytest.approx(math.log(sum(map(math.exp, totals))) - sum(totals) / 3, rel=1e-4)
