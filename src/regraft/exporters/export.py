@@ -139,7 +139,7 @@ def _write_folder(
     with progress("Writing", len(plan), "tensors") as bar:
 
         def blocks(name: str) -> Iterator[np.ndarray]:
-            yield from plan[name].blocks()
+            yield from plan[name].raw_blocks()
             bar.advance()
 
         write_blocks(folder, {name: (weight.shape, weight.dtype) for name, weight in plan.items()}, blocks)

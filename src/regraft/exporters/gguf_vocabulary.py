@@ -14,7 +14,7 @@ _UPPER, _LOWER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]
 _CASED_WORDS = rf"[^\r\n\p{{L}}\p{{N}}]?{_UPPER}*{_LOWER}+|[^\r\n\p{{L}}\p{{N}}]?{_UPPER}+{_LOWER}*|"
 
 # The steps of a byte-level pre-tokenizer, and llama.cpp's name for them.
-_SPLITTERS = {
+SPLITTERS = {
     ("ByteLevel",): "gpt-2",
     ("Digits", "ByteLevel"): "smollm",
     (_CONTRACTIONS + r"\p{N}{1,3}" + _SIGNS_AND_SPACES,): "llama-bpe",
@@ -48,7 +48,7 @@ def read_vocabulary(folder: Path, size: int) -> Vocabulary:
 def _vocabulary(tokenizer: dict[str, Any], size: int) -> Vocabulary:
     model = tokenizer["model"]
     sentencepiece = bool(model.get("byte_fallback"))
-    splitter = _SPLITTERS.get(_steps(tokenizer["pre_tokenizer"]))
+    splitter = SPLITTERS.get(_steps(tokenizer["pre_tokenizer"]))
     if model["type"] != "BPE" or not (sentencepiece or splitter):
         raise UserError(
             "llama.cpp would split text differently from this model's tokenizer. GGUF export knows those of "

@@ -6,8 +6,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from regraft.plan.dtypes import encode
 from regraft.plan.initialiser import Tiled
-from regraft.plan.weight import DTYPES, Weight
+from regraft.plan.weight import Weight
 
 
 @dataclass(frozen=True)
@@ -18,9 +19,9 @@ class Affine(Weight):
     factor: float = 1.0
     offset: float = 0.0
 
-    def rows(self, start: int, stop: int) -> np.ndarray:
+    def raw_rows(self, start: int, stop: int) -> np.ndarray:
         rows = self.whole.rows(start, stop).astype(np.float64)
-        return (rows * self.factor + self.offset).astype(DTYPES[self.dtype])
+        return encode(rows * self.factor + self.offset, self.dtype)
 
     def leaves(self) -> Iterator[Weight]:
         return self.whole.leaves()
