@@ -25,7 +25,7 @@ from regraft.training.loaded import train_loaded
 from tests.tiny import save_tiny_llama
 from tests.training.cases import config, metrics, stage, weights
 
-EXAMPLES = sorted((Path(__file__).parents[2] / "examples" / "training").glob("*.yaml"))
+ROOT = Path(__file__).parents[2]
 
 
 def changed(before, after):
@@ -204,6 +204,11 @@ def test_heads_that_do_not_divide_are_named(one_gdn):
         check_split(open_model(one_gdn).architecture, 4)
 
 
-@pytest.mark.parametrize("path", EXAMPLES, ids=lambda path: path.name)
-def test_the_example_configs_are_valid(path):
-    assert load_config(TrainingConfig, path).tokens > 0
+def test_the_configs_in_the_examples_and_the_docs_are_valid(tmp_path):
+    pages = "".join((ROOT / "docs" / name).read_text() for name in ("training.md", "scaling.md"))
+    blocks = re.findall(r"```yaml\n(.*?)```", pages, re.DOTALL)
+    examples = [path.read_text() for path in (ROOT / "examples" / "training").glob("*.yaml")]
+    assert blocks and examples
+    for text in blocks + examples:
+        (tmp_path / "config.yaml").write_text(text)
+        assert load_config(TrainingConfig, tmp_path / "config.yaml").tokens > 0

@@ -27,7 +27,7 @@ class Alignment(Objective):
         self._outputs = OutputFit(self.pair)
 
     def rates(self) -> dict[str, float]:
-        rates = {}
+        rates: dict[str, float] = {}
         for part in self.parts:
             with self.pair.whole_mixer(part) as mixer:
                 rates |= {

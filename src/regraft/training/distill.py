@@ -65,7 +65,7 @@ def distill(
     on_given_data = [number for number, stage in enumerate(config.stages) if not reads_generations(config, stage)]
     Streams(config, tokenizer, generations=None).check(on_given_data)
     same = on_first_rank(lambda: same_parts(student, teacher))
-    roles = assign_roles(config.stages, student.architecture, teacher and teacher.architecture, same)
+    roles = assign_roles(config.stages, student.architecture, teacher.architecture if teacher else None, same)
 
     workspace = Workspace(out)
     settings = on_first_rank(lambda: _settings(config, student, teacher, workspace, ranks.device))

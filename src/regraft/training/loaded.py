@@ -38,7 +38,7 @@ def train_loaded(
             teacher.architecture,
             lambda ours, theirs: _equal(student.get_parameter(ours), teacher.get_parameter(theirs)),
         )
-    roles = assign_roles(config.stages, student.architecture, teacher and teacher.architecture, same)
+    roles = assign_roles(config.stages, student.architecture, teacher.architecture if teacher else None, same)
 
     dtype, dtypes = student.lm_head.weight.dtype, {name: each.dtype for name, each in student.named_parameters()}
     for part in roles.trained:

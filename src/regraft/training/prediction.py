@@ -87,7 +87,7 @@ def _summed_losses(
     compare, match = any(name in weights for name in DIVERGENCES), "activations" in weights
     hidden, taught, distance = pair.hidden_states(batch, compare or match, match, recompute)
     scored = batch.targets != IGNORED
-    total, losses = hidden.new_zeros((), dtype=torch.float32), {}
+    total, losses = hidden.new_zeros((), dtype=torch.float32), dict[str, Tensor]()
     if on_logits := {name: weight for name, weight in weights.items() if name != "activations"}:
         student, teacher = Logits(hidden[scored], pair.student.lm_head.weight[: pair.vocabulary]), None
         if compare and pair.teacher is not None and taught is not None:
