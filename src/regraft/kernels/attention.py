@@ -11,6 +11,9 @@ from torch.nn.functional import scaled_dot_product_attention
 from regraft.kernels.cpu import attention as cpu
 
 _QUERIES_AT_ONCE = 128
+# Our CPU kernel beats torch's at plain causal attention too, unless the text is short or torch has a matrix unit.
+_LONG = 512
+_AMX = torch.cpu.get_capabilities().get("amx_bf16", False)
 
 
 def sees(queries: Tensor, keys: Tensor, window: int | None, sinks: int) -> Tensor:
@@ -38,25 +41,28 @@ def attention(
             documents = zip(*(x[row : row + 1].tensor_split(cuts, dim=2) for x in (q, k, v)), strict=True)
             rows.append(torch.cat([attention(*qkv, window=window, sinks=sinks, causal=causal) for qkv in documents], 2))
         return torch.cat(rows)
-    if window is None or q.shape[2] <= window + sinks:
-        return scaled_dot_product_attention(q, k, v, is_causal=causal, enable_gqa=True)
-    if _suits_cpu_kernel(q, k, v):
-        return cpu.attention(q, k, v, window, sinks)
-    return _windowed(q, k, v, window, sinks)
+    if window is not None and q.shape[2] > window + sinks:
+        return (cpu.attention if _suits_cpu_kernel(q, k, v) else _windowed)(q, k, v, window, sinks)
+    if causal and q.shape[2] >= _LONG and _suits_cpu_kernel(q, k, v) and not (_AMX and q.dtype == torch.bfloat16):
+        return cpu.attention(q, k, v, None, 0)
+    return scaled_dot_product_attention(q, k, v, is_causal=causal, enable_gqa=True)
 
 
 def _windowed(q: Tensor, k: Tensor, v: Tensor, window: int, sinks: int) -> Tensor:
     """Each block of queries meets only the keys that it can see, so the cost is linear in T."""
-    length, seen_whole = q.shape[2], window + sinks
-    block = max(_QUERIES_AT_ONCE, window // 4)
-    steps = torch.arange(length, device=q.device)
-    outputs = [attention(q[:, :, :seen_whole], k[:, :, :seen_whole], v[:, :, :seen_whole])]
-    for first in range(seen_whole, length, block):
-        last = min(first + block, length)
-        near = torch.cat([steps[:sinks], steps[first - window + 1 : last]])
-        mask = sees(steps[first:last], near, window, sinks)
-        keys, values = k.index_select(2, near), v.index_select(2, near)
-        outputs.append(scaled_dot_product_attention(q[:, :, first:last], keys, values, mask, enable_gqa=True))
+    size = max(_QUERIES_AT_ONCE, window // 4)
+    # Split once: the gradient of every slice would be as long as the whole sequence.
+    whole = k, v, torch.arange(q.shape[2], device=q.device)[None, None]
+    parts = [(x[:, :, :sinks], x.split(size, dim=2)) for x in whole]
+    outputs = []
+    for block, queries in enumerate(q.split(size, dim=2)):
+        first = (block * size - window + 1) // size
+        keys, values, indices = (
+            torch.cat([start, *blocks[first : block + 1]] if first * size >= sinks else blocks[: block + 1], dim=2)
+            for start, blocks in parts
+        )
+        mask = sees(indices[..., -queries.shape[2] :], indices, window, sinks)
+        outputs.append(scaled_dot_product_attention(queries, keys, values, mask, enable_gqa=True))
     return torch.cat(outputs, dim=2)
 
 

@@ -17,7 +17,7 @@ from regraft.model.vision import VisionEncoder
 from regraft.model.widening import fastest_products
 from regraft.surgery.architecture import Architecture
 
-CPU_TOKENS_AT_ONCE, GPU_TOKENS_AT_ONCE = 2048, 32768
+CPU_TOKENS_AT_ONCE, GPU_TOKENS_AT_ONCE = 1024, 32768
 FEWEST_COLUMNS = 32
 
 

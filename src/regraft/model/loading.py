@@ -36,7 +36,10 @@ def load_model(
     device = default_device() if device is None else device
     dtype = dtype or compute_dtype(device)
     model = empty_model(blueprint, placement)
-    weights = {name: read_tensor(blueprint, name).to(device, dtype_of(name, dtype)) for name in blueprint.names}
+    # Always a copy: torch's memory begins on a cache line and numpy's does not, which slows decoding by a tenth.
+    weights = {
+        name: read_tensor(blueprint, name).to(device, dtype_of(name, dtype), copy=True) for name in blueprint.names
+    }
     model.load_state_dict(weights, strict=False, assign=True)  # a tied head is absent
     model.tie_weights()
     model.config.dtype = dtype

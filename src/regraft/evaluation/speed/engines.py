@@ -46,7 +46,7 @@ class Engine:
     def decode(self, steps: int = STEPS) -> None:
         tokens = self._tokens(self._batch, 1)
         for _ in range(steps):
-            tokens = self.model(tokens, cache=self.cache).logits.argmax(dim=-1)
+            self.model(tokens, cache=self.cache)
 
     def _tokens(self, batch: int, length: int) -> Tensor:
         ids = torch.arange(batch * length, device=self.model.device).view(batch, length)

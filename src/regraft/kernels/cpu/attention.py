@@ -1,6 +1,6 @@
 """Causal attention's forward pass, which skips what a window hides and reads a cache where it lies.
 
-A job is one head's tile of queries, one to a lane. The softmax then runs down the lanes' columns, and both products
+A job is one group's tile of queries, one to a lane. The softmax then runs down the lanes' columns, and both products
 are sums of a number times a vector.
 """
 
@@ -10,13 +10,25 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from regraft.kernels.cpu.simd import LANES, LOG2_E, Array, exp2, inlined, load, read, round_up, scratch, splat, store
-from regraft.kernels.cpu.tensors import dense, empty
+from regraft.kernels.cpu.simd import (
+    LANES,
+    LOG2_E,
+    Array,
+    Vector,
+    exp2,
+    inlined,
+    load,
+    read,
+    round_up,
+    scratch,
+    splat,
+    store,
+)
 from regraft.kernels.cpu.threads import Threaded
-from regraft.kernels.cpu.tiles import NOTHING, REGISTER_LANES, ROWS, larger
+from regraft.kernels.cpu.tiles import NOTHING, REGISTER_LANES, ROWS, larger, transpose
 
 TILE = ROWS * REGISTER_LANES
-BLOCK = 32  # keys at once
+BLOCK = 64  # keys at once
 
 
 def attention(
@@ -26,30 +38,38 @@ def attention(
     batch, heads, length, size = q.shape
     if cached is None:
         cached = k[:, :, :0], v[:, :, :0], torch.empty(batch, 0, dtype=torch.long), torch.zeros(batch, dtype=torch.long)
-    out = empty(batch, length, heads, size).transpose(1, 2)
-    k, v = (x if x.stride(-1) == 1 else x.contiguous() for x in (k, v))
-    _forward(batch * heads * math.ceil(length / TILE), dense(q), k, v, *cached, window or 1 << 60, sinks, out)
-    return out.to(q.dtype)
+    out = q.new_empty(batch, length, heads, size).transpose(1, 2)
+    q, k, v = (x if x.stride(-1) == 1 else x.contiguous() for x in (q, k, v))
+    _forward(batch * k.shape[1] * math.ceil(length / TILE), q, k, v, *cached, window or 1 << 60, sinks, out)
+    return out
 
 
 @Threaded
 def _forward(first: int, last: int, arguments: Any) -> None:
     q, k, v, old_k, old_v, held, past, window, sinks, out = arguments[0]
-    _, heads, length, size = q.shape
-    tiles, width = round_up(length, TILE) // TILE, round_up(size, LANES)
-    queries, mixed, scores = scratch(size, TILE), scratch(width, TILE), scratch(BLOCK, TILE)
-    keys, values, lanes = scratch(BLOCK, width), scratch(BLOCK, width), scratch(2, BLOCK)
+    _, groups, length, size = k.shape
+    heads, tiles, width = q.shape[1] // groups, round_up(length, TILE) // TILE, round_up(size, LANES)
+    queries, mixed, scales = scratch(heads * width, TILE), scratch(heads * width, TILE), scratch(2 * heads + 1, TILE)
+    keys, values, penalties, scores = (
+        scratch(BLOCK, width),
+        scratch(BLOCK, width),
+        scratch(BLOCK, TILE),
+        scratch(BLOCK, TILE),
+    )
+    for lane in range(TILE):
+        scales[-1, lane] = lane
+    lanes, zeros = load(scales, (2 * heads, 0), TILE), splat(0, TILE)
     for job in range(first, last):
-        b, h, turn = job // tiles // heads, job // tiles % heads, job % tiles
+        b, turn, g = job // groups // tiles, job // groups % tiles, job % groups
         # Late tiles see more keys. They alternate with early ones, so that equal runs of jobs take equal times.
         start = (turn // 2 if turn % 2 else tiles - 1 - turn // 2) * TILE
-        g, stop, now = h * k.shape[1] // heads, min(start + TILE, length), past[b] + start
-        for t in range(start, stop):
-            for j in range(size):
-                queries[j, t - start] = q[b, h, t, j] * (LOG2_E / math.sqrt(size))
-        top, norm = splat(NOTHING, TILE), splat(0, TILE)
-        for j in range(width):
-            store(mixed, (j, 0), norm)
+        stop, now = min(start + TILE, length), past[b] + start
+        for h in range(heads):
+            transpose(q[b, g * heads + h, start:stop], queries[h * width : (h + 1) * width])
+            store(scales, (2 * h, 0), splat(NOTHING, TILE))
+            store(scales, (2 * h + 1, 0), zeros)
+        for j in range(len(mixed)):
+            store(mixed, (j, 0), zeros)
 
         s, count = -held.shape[1], 0  # the cached slots count up to -1
         while s < stop:
@@ -61,29 +81,25 @@ def _forward(first: int, last: int, arguments: Any) -> None:
                 for j in range(0, size, LANES):
                     store(keys, (count, j), read(old_k, (b, g, slot, j)) if s < 0 else read(k, (b, g, s, j)))
                     store(values, (count, j), read(old_v, (b, g, slot, j)) if s < 0 else read(v, (b, g, s, j)))
-                lanes[0, count] = max(index - now, 0)
-                lanes[1, count] = TILE if index < sinks else min(index + window - now, TILE)
+                oldest, newest = index - now, TILE if index < sinks else min(index + window - 1 - now, TILE)
+                store(penalties, (count, 0), NOTHING * larger(larger(oldest - lanes, lanes - newest), zeros))
                 count += 1
             s += 1
             if count == BLOCK or s == stop:
-                _accumulate(scores, False, keys, queries, count, size)
-                new_top = larger(top, _hide(scores, lanes, count))
-                shrink, top = exp2(top - new_top), new_top
-                norm *= shrink
-                for n in range(count):
-                    weight = exp2(load(scores, (n, 0), TILE) - top)
-                    store(scores, (n, 0), weight)
-                    norm += weight
-                for j in range(size):
-                    store(mixed, (j, 0), load(mixed, (j, 0), TILE) * shrink)
-                _accumulate(mixed, True, values.T, scores, size, count)
+                for h in range(heads):
+                    rows = slice(h * width, (h + 1) * width)
+                    _accumulate(scores, False, keys, queries[rows], count, size)
+                    shrink = _exponentiate(scores, penalties, count, LOG2_E / math.sqrt(size), scales[2 * h :])
+                    for j in range(h * width, h * width + size):
+                        store(mixed, (j, 0), load(mixed, (j, 0), TILE) * shrink)
+                    _accumulate(mixed[rows], True, values.T, scores, size, count)
                 count = 0
 
-        for j in range(size):
-            store(mixed, (j, 0), load(mixed, (j, 0), TILE) / norm)
-        for t in range(start, stop):
-            for j in range(size):
-                out[b, h, t, j] = mixed[j, t - start]
+        for h in range(heads):
+            inverse = 1.0 / load(scales, (2 * h + 1, 0), TILE)
+            for j in range(h * width, h * width + size):
+                store(mixed, (j, 0), load(mixed, (j, 0), TILE) * inverse)
+            transpose(mixed[h * width : h * width + size], out[b, g * heads + h, start:stop])
 
 
 @inlined
@@ -107,13 +123,22 @@ def _accumulate(out: Array, add: bool, numbers: Array, vectors: Array, rows: int
 
 
 @inlined
-def _hide(scores: Array, lanes: Array, count: int) -> Any:
-    """Hide each key from the queries outside its run of `lanes`. Returns each query's top score."""
-    top = splat(NOTHING, TILE)
+def _exponentiate(scores: Array, penalties: Array, count: int, scale: float, running: Array) -> Vector:
+    """Turn a block's scores into weights. `running` holds each query's top score so far, and its sum of weights.
+
+    Returns the factor by which the earlier blocks' weights have shrunk.
+    """
+    top = old_top = load(running, (0, 0), TILE)
     for n in range(count):
-        for lane in range(int(lanes[0, n])):
-            scores[n, lane] = NOTHING
-        for lane in range(int(lanes[1, n]), TILE):
-            scores[n, lane] = NOTHING
-        top = larger(top, load(scores, (n, 0), TILE))
-    return top
+        score = load(scores, (n, 0), TILE) * scale + load(penalties, (n, 0), TILE)
+        store(scores, (n, 0), score)
+        top = larger(top, score)
+    shrink = exp2(old_top - top)
+    norm = shrink * load(running, (1, 0), TILE)
+    for n in range(count):
+        weight = exp2(load(scores, (n, 0), TILE) - top)
+        store(scores, (n, 0), weight)
+        norm += weight
+    store(running, (0, 0), top)
+    store(running, (1, 0), norm)
+    return shrink

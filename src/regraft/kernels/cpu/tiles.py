@@ -6,19 +6,18 @@ A BLAS packs the matrix first, which is one more pass over memory than a decode 
 from itertools import product
 from typing import Any
 
-import numba
 from llvmlite import ir
 from numba import types
 from numba.core import cgutils
-from numba.core.codegen import get_host_cpu_features
+from numba.core.registry import cpu_target
 
-from regraft.kernels.cpu.simd import Array, VectorType, call_llvm, inlined, instruction, write
+from regraft.kernels.cpu.simd import LANES, Array, VectorType, call_llvm, inlined, instruction, read, write
 
-_FEATURES = (get_host_cpu_features() if numba.config.CPU_FEATURES is None else numba.config.CPU_FEATURES).split(",")
+_TRIPLE, _, _FEATURES = cpu_target.target_context.codegen().magic_tuple()  # what numba compiles for
 REGISTER_LANES = 16 if "+avx512f" in _FEATURES else 8 if "+avx" in _FEATURES else 4
 
 # A tile's sums stay in registers. AVX-512 and NEON have 32 of them, and older x86 has 16.
-ROWS = 2 if "+sse2" in _FEATURES and "+avx512f" not in _FEATURES else 4
+ROWS = 2 if _TRIPLE.startswith("x86") and "+avx512f" not in _FEATURES else 4
 COLUMNS = 4
 AHEAD = 4096  # bytes that are on their way from memory while a tile is multiplied
 NOTHING = -1e30  # a score that the softmax gives no weight
@@ -131,6 +130,35 @@ def _totals(builder: Any, vectors: list[Any]) -> Any:
         else:
             vectors = [builder.fadd(*(_pick(builder, *pair, range(i, both, 2)) for i in (0, 1))) for pair in pairs]
     return vectors[0]
+
+
+@inlined
+def transpose(source: Array, target: Array) -> None:
+    """target[j, i] = source[i, j], wherever both exist. It may also overwrite the rest of `target`'s rows."""
+    height, width = min(len(source), target.shape[1]), min(source.shape[1], len(target))
+    for i in range(0, height, 4):
+        for j in range(0, width, LANES):
+            a, b = read(source, (i, j)), read(source, (min(i + 1, height - 1), j))
+            c, d = read(source, (min(i + 2, height - 1), j)), read(source, (min(i + 3, height - 1), j))
+            columns = _columns(a, b, c, d)
+            for each in range(min(LANES, width - j)):
+                write(target, (j + each, i), columns[each])
+
+
+@instruction
+def _columns(typing: Any, a: Any, b: Any, c: Any, d: Any) -> Any:
+    result = types.UniTuple(VectorType(4), LANES)
+
+    def emit(context: Any, builder: Any, signature: Any, rows: Any) -> Any:
+        halves = [_pick(builder, *pair, range(2 * LANES)) for pair in (rows[:2], rows[2:])]
+        whole = builder.shuffle_vector(
+            *halves, ir.VectorType(_INT, 4 * LANES)([i % 4 * LANES + i // 4 for i in range(4 * LANES)])
+        )
+        return context.make_tuple(
+            builder, result, [_pick(builder, whole, whole, range(4 * j, 4 * j + 4)) for j in range(LANES)]
+        )
+
+    return result(a, b, c, d), emit
 
 
 @instruction

@@ -2,13 +2,16 @@
 
 from collections import Counter
 from collections.abc import Callable
-from typing import Any
+from functools import cached_property
+from itertools import groupby
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
 
 from regraft.kernels.cpu.tensors import empty
 from regraft.kernels.cpu.threads import Launch, Threaded
+from regraft.kernels.step.chain import Chain
 
 
 class Unfusable(Exception):
@@ -40,12 +43,16 @@ class Program:
         )
 
     def run(self, context: object = None) -> None:
-        """`context` goes to the calls that are Python functions."""
-        for call in self.calls:
-            if isinstance(call, Launch):
-                call()
-            else:
-                call(context)
+        """`context` goes to the calls that are Python functions. Nothing can be added after the first run."""
+        for call in self._linked:
+            call(context)
+
+    @cached_property
+    def _linked(self) -> list[Callable[[Any], object]]:
+        linked: list[Any] = []
+        for compiled, calls in groupby(self.calls, lambda call: isinstance(call, Launch)):
+            linked += [Chain(cast(list[Launch], list(calls)))] if compiled else calls
+        return linked
 
 
 def _plain(tensor: Tensor) -> Tensor:
