@@ -102,4 +102,5 @@ def decode_attention(q: Tensor, k: Tensor, v: Tensor, counts: Tensor) -> Tensor:
 def _suits_cpu_kernel(*qkv: Tensor) -> bool:
     """It has no backward pass."""
     wants_gradient = torch.is_grad_enabled() and any(x.requires_grad for x in qkv)
-    return not wants_gradient and all(x.is_cpu and x.dtype in (torch.float32, torch.bfloat16) for x in qkv)
+    plain = all(type(x) is Tensor and x.is_cpu and x.dtype in (torch.float32, torch.bfloat16) for x in qkv)
+    return plain and not wants_gradient and not torch.compiler.is_compiling()

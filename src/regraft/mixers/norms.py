@@ -5,6 +5,7 @@ from torch import Tensor, nn
 
 from regraft.kernels import gated_rms_norm
 from regraft.kernels import step as fused
+from regraft.kernels.cpu import pointwise
 from regraft.mixers.step import Step
 
 
@@ -15,6 +16,8 @@ class RMSNorm(nn.Module):
         self.epsilon = epsilon
 
     def forward(self, x: Tensor) -> Tensor:
+        if pointwise.suits(x, self.weight):
+            return pointwise.rms_norm(x, self.weight, self.epsilon)
         wide = x.float()
         scale = torch.rsqrt(torch.linalg.vector_norm(wide, dim=-1, keepdim=True).square() / x.shape[-1] + self.epsilon)
         return (wide * scale).to(x.dtype) * self.weight

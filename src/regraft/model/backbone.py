@@ -12,6 +12,7 @@ from regraft.mixers.span import Span
 from regraft.mixers.stochastic.layer import Stochastic
 from regraft.model.blocks import Block, BlockSequence, build_norm
 from regraft.model.cache import HybridCache
+from regraft.model.device import keep_freed_pages
 from regraft.model.padding import Padding
 from regraft.model.vision import VisionEncoder
 from regraft.model.widening import fastest_products
@@ -74,6 +75,7 @@ class Backbone(nn.Module):
     def _run(self, hidden: Tensor, span: Span, cache: HybridCache | None, keep_inputs: bool) -> list[Tensor]:
         """Each block's input if it is wanted, and then the final norm's output."""
         blocks, inputs = self.blocks, []
+        keep_freed_pages()
         if cache is not None:
             span = cache.open([block.mixer for block in blocks], self.placement, span)
         with fastest_products(hidden):

@@ -6,6 +6,7 @@ from torch import Tensor, nn
 from transformers.activations import ACT2FN, SiLUActivation
 
 from regraft.kernels import step as fused
+from regraft.kernels.cpu import pointwise
 from regraft.mixers.layer import Mixer
 from regraft.mixers.norms import RMSNorm
 from regraft.mixers.span import Span
@@ -26,13 +27,20 @@ class Mlp(nn.Module):
         self.down_proj = nn.Linear(spec.intermediate_size, size, spec.bias("layer_2"))
         self.activation = ACT2FN[spec.activation]
 
+    @property
+    def _is_silu(self) -> bool:
+        return type(self.activation) in (nn.SiLU, SiLUActivation) and not self.activation._forward_hooks
+
     def forward(self, hidden: Tensor) -> Tensor:
         if self.gate_proj is None:
             return self.down_proj(self.activation(self.up_proj(hidden)))
-        return self.down_proj(self.activation(self.gate_proj(hidden)) * self.up_proj(hidden))
+        gate, up = self.gate_proj(hidden), self.up_proj(hidden)
+        if self._is_silu and pointwise.suits(gate, up):
+            return self.down_proj(pointwise.swiglu(gate, up))
+        return self.down_proj(self.activation(gate) * up)
 
     def record(self, step: Step, hidden: Tensor) -> Tensor:
-        if self.gate_proj is None or type(self.activation) not in (nn.SiLU, SiLUActivation):
+        if self.gate_proj is None or not self._is_silu:
             raise fused.Unfusable
         gate, up = step.fuse(self.gate_proj, hidden), step.fuse(self.up_proj, hidden)
         return step.fuse(self.down_proj, fused.combine(step, fused.Formula.SILU, up, gate))

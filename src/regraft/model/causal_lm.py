@@ -132,6 +132,6 @@ class RegraftForCausalLM(PreTrainedModel, GenerationMixin):
 
 def _is_next_token(input_ids: Tensor | None, attention_mask: Tensor | None) -> bool:
     """Whether this is one real token for each row, with no gradient wanted."""
-    if input_ids is None or input_ids.shape[1:] != (1,) or torch.is_grad_enabled():
+    if input_ids is None or input_ids.shape[1:] != (1,) or torch.is_grad_enabled() or torch.compiler.is_compiling():
         return False
     return Padding.of(attention_mask, len(input_ids), 1).lengths is None

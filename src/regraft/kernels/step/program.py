@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Callable
 from functools import cached_property
 from itertools import groupby
-from typing import Any, cast
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -50,8 +50,9 @@ class Program:
     @cached_property
     def _linked(self) -> list[Callable[[Any], object]]:
         linked: list[Any] = []
-        for compiled, calls in groupby(self.calls, lambda call: isinstance(call, Launch)):
-            linked += [Chain(cast(list[Launch], list(calls)))] if compiled else calls
+        for compiled, group in groupby(self.calls, lambda call: isinstance(call, Launch)):
+            calls: list[Any] = list(group)
+            linked += [Chain(calls)] if compiled else calls
         return linked
 
 
