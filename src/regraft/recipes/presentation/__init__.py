@@ -1,7 +1,6 @@
-from pathlib import Path
+"""A report for people: the page report.html, and the model card."""
 
-from regraft.recipes.report import Report
+from regraft.recipes.presentation.documents import write_presentation
+from regraft.recipes.presentation.frontier import frontier_svg
 
-
-def write_presentation(report: Report, folder: Path) -> None:
-    pass
+__all__ = ["frontier_svg", "write_presentation"]

@@ -1,0 +1,137 @@
+"""The report's figures in words, the hybrid's beside its teacher's. The page and the model card both show these."""
+
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+from regraft.checkpoint.sizes import format_size
+from regraft.recipes.report import Report
+
+Figures = dict[str, Any]
+
+RECALL_TITLES = {"pass_key": "Pass key", "several_keys": "One of several keys"}
+
+
+class Reading(NamedTuple):
+    value: str
+    interval: str = ""
+
+    def __str__(self) -> str:
+        return f"{self.value} ({self.interval})" if self.interval else self.value
+
+
+class Measure(NamedTuple):
+    name: str
+    detail: str
+    hybrid: Reading
+    teacher: Reading | None = None
+    """None for a figure that already compares the two."""
+
+
+class Headline(NamedTuple):
+    name: str
+    value: str
+    detail: str
+
+
+def measures(report: Report) -> dict[str, list[Measure]]:
+    """By topic. A topic that was not measured is left out."""
+    topics = {
+        "Speed and memory": _speed(report),
+        "Likelihood": _likelihood(report.quality.get("likelihood")),
+        "Long context": _likelihood(report.quality.get("long_context")),
+        "Recall": _recall(report.quality.get("recall", {})),
+        "Generation": _generation(report.quality.get("generation")),
+    }
+    return {topic: found for topic, rows in topics.items() if (found := list(rows))}
+
+
+def headlines(report: Report) -> list[Headline]:
+    cache, at = report.cache[-1], f"at {report.goal.context:,} tokens"
+    sizes = f"{format_size(cache.bytes)} against {format_size(cache.teacher_bytes)}"
+    found = [
+        Headline("Decoding", f"{report.speed['decode_speedup']:.2f}×", f"the teacher’s speed, timed {at}"),
+        Headline("Cache", percent(report.cache_ratio), f"of the teacher’s: {sizes}"),
+    ]
+    if text := report.quality.get("likelihood"):
+        kl = _reading(text["kl"], nats)
+        interval = f"; 95% interval {kl.interval}" if kl.interval else ""
+        found.append(Headline("KL from the teacher", kl.value, f"nats a token{interval}"))
+    if kinds := report.quality.get("recall", {}).values():
+        ours, theirs = (sum(hits(kind, name) for kind in kinds) for name in ("recall", "teacher_recall"))
+        trials = sum(kind["trials"] for kind in kinds)
+        found.append(Headline("Keys recalled", f"{ours} of {trials}", f"where the teacher recalls {theirs}"))
+    return found
+
+
+def nats(value: float) -> str:
+    return f"{value:.4f}" if 0 < value < 0.01 else f"{value:.3f}"
+
+
+def percent(share: float) -> str:
+    return f"{share:.1%}" if share < 0.095 else f"{share:.0%}"
+
+
+def hits(tally: Figures, name: str) -> int:
+    return round(tally[name]["value"] * tally["trials"])
+
+
+def _speed(report: Report) -> Iterator[Measure]:
+    speed, cache = report.speed, report.cache[-1]
+
+    def throughput(engine: str) -> Reading:
+        seconds = speed[engine]["step_seconds"]
+        value, low, high = (speed["batch"] / seconds[name] for name in ("median", "max", "min"))
+        return _reading({"value": value, "low": low, "high": high}, "{:,.1f}".format)
+
+    setting = f"batch {speed['batch']} at {speed['context']:,} tokens"
+    timings = f"median and range of {speed['model']['step_seconds']['runs']} timings"
+    yield Measure("Decoding, tokens a second", f"{setting}; {timings}", throughput("model"), throughput("teacher"))
+    yield Measure(
+        "Speed-up", f"timed; {report.predicted_speedup:.2f}× was predicted", Reading(f"{speed['decode_speedup']:.2f}×")
+    )
+    yield Measure(
+        "Cache",
+        f"one sequence of {cache.context:,} tokens",
+        Reading(format_size(cache.bytes)),
+        Reading(format_size(cache.teacher_bytes)),
+    )
+
+
+def _likelihood(figures: Figures | None) -> Iterator[Measure]:
+    if figures:
+        text = f"nats a token, on {figures['tokens']:,} tokens of {figures['text']}, up to position {figures['end']:,}"
+        yield _measure("KL from the teacher", text, figures, "kl", nats)
+        yield _measure("Same top token", "", figures, "agreement", "{:.1%}".format)
+        yield _measure("Perplexity", "", figures, "perplexity", _perplexity)
+
+
+def _recall(kinds: dict[str, Figures]) -> Iterator[Measure]:
+    for kind, figures in kinds.items():
+        for tally in figures["by_length"]:
+            name, trials = f"{RECALL_TITLES[kind]}, {tally['length']:,} tokens", tally["trials"]
+            yield _measure(name, f"{trials} {'trial' if trials == 1 else 'trials'}", tally, "recall")
+
+
+def _generation(figures: Figures | None) -> Iterator[Measure]:
+    if figures:
+        yield _measure("Right answers", f"of {figures['questions']} short questions", figures, "correct")
+    if figures and "replies" in figures:
+        detail = f"of {len(figures['replies'])}, within {figures['reply_tokens']} tokens"
+        yield _measure("Replies that end", detail, figures, "ended")
+        yield _measure("Replies that loop", "", figures, "looping")
+
+
+def _measure(
+    name: str, detail: str, figures: Figures, key: str, style: Callable[[float], str] = "{:.0%}".format
+) -> Measure:
+    teacher = figures.get(f"teacher_{key}")
+    return Measure(name, detail, _reading(figures[key], style), teacher and _reading(teacher, style))
+
+
+def _reading(estimate: Figures, style: Callable[[float], str]) -> Reading:
+    interval = "" if estimate["low"] is None else f"{style(estimate['low'])}–{style(estimate['high'])}"
+    return Reading(style(estimate["value"]), interval)
+
+
+def _perplexity(value: float) -> str:
+    return f"{value:.2f}" if value < 1000 else f"{value:.1e}"

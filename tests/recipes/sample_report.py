@@ -1,0 +1,104 @@
+"""A made-up report with every part, as deep as a large model. It takes no model to make."""
+
+import random
+from itertools import pairwise
+
+from regraft.evaluation.estimates import proportion
+from regraft.recipes.report import CacheSize, Report, StepReport
+from regraft.selection.config import Goal
+from regraft.selection.result import Candidate, Effort, Score, SearchResult
+from regraft.training.summary import Quality, StageSummary, Summary
+
+DEPTH = 80
+LAYERS = ["attention" if n % 8 == 7 else "gdn" if n < 6 else f"window {256 << n // 40}+4" for n in range(DEPTH)]
+GOAL = Goal(speedup=2.2)
+
+
+def sample_report(**changes):
+    speed = {"batch": 8, "context": 8000, "decode_speedup": 2.5, "model": _timing(0.04), "teacher": _timing(0.1)}
+    fields = {
+        "version": "0.1.0",
+        "command": "regraft retrofit acme/Teacher-70B out --speedup 2.2",
+        "teacher": "acme/Teacher-70B",
+        "recipe": "auto",
+        "goal": GOAL,
+        "layers": LAYERS,
+        "layer_map": "",
+        "cache": [CacheSize(context=n, bytes=10**7 + 4000 * n, teacher_bytes=21000 * n) for n in (512, 2048, 8000)],
+        "predicted_speedup": 2.3,
+        "speed": speed,
+        "quality": sample_quality(),
+        "steps": [sample_step()],
+        "generated_tokens": 12_288,
+        "seconds": 1200,
+        "hardware": "2 threads of an x86_64 CPU, in float32",
+        "notes": ["No layout that was found meets the request. This one comes nearest."],
+    }
+    return Report(**fields | changes)
+
+
+def sample_step():
+    generator = random.Random(0)
+
+    def candidate(name, speedup, kl, layers, chosen=False):
+        figures = {"speedup": speedup, "cache_ratio": 0.6 / speedup, "kl": kl, "recall_kl": 2 * kl}
+        return Candidate(name=name, layers=layers, **figures, meets_goal=speedup >= 2.2, chosen=chosen)
+
+    def stage(kind, steps, kl):
+        curve = [(1024 * n, kl * (1 + 9 / n) * generator.uniform(0.8, 1.2)) for n in range(1, steps + 1)]
+        done = {"tokens": 1024 * steps, "steps": steps, "seconds": 2 * steps, "curve": curve}
+        return StageSummary(type=kind, trains="70 of 80 mixers", **done, held_out=Quality(kl=kl, cross_entropy=2))
+
+    search = SearchResult(
+        method="auto",
+        goal=GOAL,
+        score_meaning="KL with the layer under window 256+4",
+        layer_scores=[generator.lognormvariate(-3 if label == "attention" else -6, 1) for label in LAYERS],
+        candidates=[
+            candidate("mix of 3", 2.3, 0.04, LAYERS, chosen=True),
+            candidate("uniform", 2.25, 0.15, ["window 256+4" if n % 7 else "attention" for n in range(DEPTH)]),
+            candidate("frontier 1", 1.4, 0.01, LAYERS[:40] + ["attention"] * 40),
+            candidate("frontier 2", 3.6, 0.3, ["window 128+4"] * DEPTH),
+        ],
+        surgery={},
+        effort=Effort(scored_tokens=400_000, trained_tokens=4096, seconds=300),
+    )
+    stages = [stage("fit", 1, 0.08), stage("align", 60, 0.05), stage("distill", 24, 0.03)]
+    training = Summary(before=Quality(kl=0.2, cross_entropy=2), stages=stages)
+    return StepReport(search=search, training=training, trained_score=Score(kl=0.02, recall_kl=0.03))
+
+
+def sample_quality(prompt="How do I boil an egg?", reply="Put it in boiling water for seven minutes."):
+    def band(start, end, kl):
+        figures = {"kl": kl, "agreement": 0.9, "perplexity": 12.5, "teacher_perplexity": 12.0}
+        estimates = {name: {"value": x, "low": 0.9 * x, "high": 1.1 * x} for name, x in figures.items()}
+        return {"start": start, "end": end, "tokens": end - start, **estimates}
+
+    def text(name, kl, *edges):
+        bands = [band(start, end, kl * (end / edges[-1]) ** 0.5) for start, end in pairwise(edges)]
+        return {"text": name, **band(0, edges[-1], kl), "by_position": bands}
+
+    def share(name, hits, trials):
+        return {name: proportion(hits, trials).to_json(), f"teacher_{name}": proportion(trials, trials).to_json()}
+
+    def tally(hits, trials, **place):
+        return {**place, "trials": trials, **share("recall", hits, trials)}
+
+    found = {(2048, 0.25): 2, (2048, 0.75): 2, (8000, 0.25): 0, (8000, 0.75): 1}
+    recall = {
+        **tally(5, 8),
+        "by_length": [tally(4, 4, length=2048), tally(1, 4, length=8000)],
+        "cells": [tally(hits, 2, length=length, depth=depth) for (length, depth), hits in found.items()],
+    }
+    replies = [{"prompt": prompt, "reply": reply, "teacher_reply": "Boil it for seven minutes."}] * 4
+    shares = share("correct", 15, 20) | share("ended", 3, 4) | share("looping", 0, 4)
+    return {
+        "likelihood": text("chats.jsonl", 0.03, 0, 128, 256, 512),
+        "long_context": text("made-up prose", 0.06, 0, 128, 256, 512, 1024, 2048, 4096, 8000),
+        "recall": {"pass_key": recall},
+        "generation": {"questions": 20, "reply_tokens": 96, "replies": replies, **shares},
+    }
+
+
+def _timing(seconds):
+    return {"step_seconds": {"median": seconds, "min": 0.8 * seconds, "max": 1.25 * seconds, "runs": 7}}
