@@ -68,7 +68,7 @@ def test_the_fit_improves_each_mixer_and_does_not_undo_training(tiny_llama, hybr
         return torch.tensor([each.curve[0][1] for each in summary.stages[-4:]])
 
     start, fitted = errors(stage("align", 1, rate_scale=1e-9)), errors(stage("fit", 8))
-    aligned, refitted = errors(stage("align", 12)), errors(stage("fit", 1, rows=1))
+    aligned, refitted = errors(stage("align", 12)), errors(stage("fit", 2))
     assert (fitted < 0.9 * start).all() and (aligned < fitted).all() and (refitted < 1.02 * aligned).all()
 
 

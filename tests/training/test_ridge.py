@@ -8,8 +8,8 @@ from regraft.training.ridge import Regression
 
 def regress(inputs, targets, prior, pieces=1):
     regression = Regression(inputs.shape[1], targets.shape[1], torch.device("cpu"))
-    for some, wanted in zip(inputs.chunk(pieces), targets.chunk(pieces), strict=True):
-        regression.add(some, wanted)
+    for number, rows in enumerate(torch.arange(len(inputs)).tensor_split(2 * pieces)):
+        regression.add(number // pieces, inputs[rows], targets[rows])
     return regression.solve(prior)
 
 
@@ -26,14 +26,20 @@ def test_a_large_sample_gives_least_squares_however_it_is_streamed(truth):
     for pieces in (1, 7):
         weight, error = regress(inputs, targets, torch.zeros(5, 20), pieces)
         torch.testing.assert_close(weight, exact, atol=2e-3, rtol=0)
-        assert error == pytest.approx(float((inputs @ weight.T - targets).norm() / targets.norm()) ** 2, rel=1e-2)
+        assert error == pytest.approx(float((inputs @ weight.T - targets).norm() / targets.norm()) ** 2, rel=0.03)
 
 
 @pytest.mark.parametrize("rows", [1, 10, 20, 30, 60])
 def test_a_small_noisy_sample_does_not_spoil_good_weights(truth, rows):
     inputs = torch.randn(rows, 20)
     weight, _ = regress(inputs, inputs @ truth.T + torch.randn(rows, 5), truth)
-    assert (weight - truth).norm() < 0.01 * truth.norm()
+    assert (weight - truth).norm() < 0.05 * truth.norm()
+
+
+def test_what_holds_for_one_document_alone_is_not_learnt(truth):
+    inputs, quirks = torch.randn(2, 500, 20), torch.randn(5, 20) * torch.tensor([1.0, -0.5])[:, None, None]
+    weight, _ = regress(inputs.flatten(0, 1), (inputs @ (truth + quirks).mT).flatten(0, 1), truth)
+    torch.testing.assert_close(weight, truth, atol=1e-3, rtol=0)
 
 
 def test_directions_that_the_sample_lacks_keep_their_weights(truth):

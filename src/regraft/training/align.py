@@ -8,7 +8,7 @@ import torch
 
 from regraft.training.batching import share_batch
 from regraft.training.config import AlignStage
-from regraft.training.fit import OutputFit, squared_error
+from regraft.training.fit import OutputFit
 from regraft.training.objective import Objective
 from regraft.training.ranks import sum_over
 from regraft.training.sharding import gradients
@@ -24,7 +24,7 @@ class Alignment(Objective):
         # By the last steps the rates have decayed and the features hardly move, so they serve for the final solve.
         refit_steps = min(math.ceil(self.stage.refit_tokens / self.stage.step_tokens), self.stage.steps // 2)
         self._refit_from = self.stage.steps - refit_steps
-        self._outputs = OutputFit(self.pair)
+        self._outputs = OutputFit(self.pair, refit_steps)
 
     def rates(self) -> dict[str, float]:
         rates: dict[str, float] = {}
@@ -40,14 +40,13 @@ class Alignment(Objective):
         rows = {part: row for row, part in enumerate(self.parts)}
         sums = torch.zeros(len(rows), 2, device=pair.ranks.device)
         for micro in share_batch(batch, self.hardware.micro_batch_tokens, pair.ranks):
-            pair(lambda: None)
-            for part, inputs, span, target in pair.teacher_layers(micro, self.parts):
-                watch = nullcontext() if self.can_resume(step) else self._outputs.watching(part, target, micro.real)
-                with watch, pair.autocast():
-                    output = pair.mixer(part)(inputs, span)
-                error = squared_error(output, target, micro.real)
+            for lesson in pair.lessons(micro, self.parts):
+                with (
+                    nullcontext() if self.can_resume(step) else self._outputs.watching(lesson, step - self._refit_from)
+                ):
+                    error = pair.attempt(lesson)
                 error[0].backward()
-                sums[rows[part]] += error.detach()
+                sums[rows[lesson.part]] += error.detach()
 
         # Layers' outputs differ in size by orders of magnitude, so each error is a share of its target's energy.
         errors, energies = sum_over(pair.ranks.data, sums).T

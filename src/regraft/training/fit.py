@@ -7,14 +7,12 @@ from contextlib import contextmanager
 import torch
 from torch import Tensor
 
-from regraft.data.batches import Batch
 from regraft.data.stream import TokenStream
-from regraft.mixers.span import Span
 from regraft.mixers.spec import Split
-from regraft.terminal import progress
+from regraft.terminal import Progress, progress
 from regraft.training.batching import share_batch
 from regraft.training.config import FitStage, Hardware
-from regraft.training.pair import Pair
+from regraft.training.pair import Lesson, Pair
 from regraft.training.parts import Part
 from regraft.training.ranks import size, sum_over
 from regraft.training.ridge import Regression
@@ -24,26 +22,37 @@ from regraft.training.sharding import join_shares, local
 GATE_TOKENS_PER_CHANNEL = 8
 
 
-class OutputFit:
-    """Gathers what it takes to solve some mixers' output projections."""
+def halves(real: Tensor, step: int, steps: int) -> list[Tensor]:
+    """The real tokens [B, T] that fall in the first half of `steps` steps, and those in the second.
 
-    def __init__(self, pair: Pair) -> None:
-        self.pair = pair
+    A middle step is cut down its columns, so that the halves do not depend on which rank has a row.
+    """
+    width = real.shape[1]
+    late = step * width + torch.arange(width, device=real.device) >= steps * width / 2
+    return [real & ~late, real & late]
+
+
+class OutputFit:
+    """Gathers, over `steps` steps, what it takes to solve some mixers' output projections."""
+
+    def __init__(self, pair: Pair, steps: int) -> None:
+        self.pair, self.steps = pair, steps
         self.regressions: dict[Part, Regression] = {}
 
     @contextmanager
-    def watching(self, part: Part, target: Tensor, real: Tensor) -> Iterator[None]:
+    def watching(self, lesson: Lesson, step: int) -> Iterator[None]:
         """While the mixer runs, take note of what enters its output projection and of what should come out."""
-        ranks = self.pair.ranks
+        ranks, part = self.pair.ranks, lesson.part
 
         def note(output: torch.nn.Linear, arguments: tuple[Tensor]) -> None:
             features = arguments[0].detach()
             features = join_shares(features, Split(2, (features.shape[2] * size(ranks.tensor),)), ranks.tensor)
-            wanted = target if output.bias is None else target - output.bias.detach()
+            wanted = lesson.target if output.bias is None else lesson.target - output.bias.detach()
             if part not in self.regressions:
-                self.regressions[part] = Regression(features.shape[2], target.shape[2], ranks.device)
+                self.regressions[part] = Regression(features.shape[2], wanted.shape[2], ranks.device)
             with torch.autocast(ranks.device.type, enabled=False):
-                self.regressions[part].add(features[real], wanted[real])
+                for half, tokens in enumerate(halves(lesson.real, step, self.steps)):
+                    self.regressions[part].add(half, features[tokens], wanted[tokens])
 
         with self.pair.mixer(part).output.register_forward_pre_hook(note):
             yield
@@ -58,74 +67,64 @@ class OutputFit:
         return errors
 
 
-def squared_error(output: Tensor, target: Tensor, real: Tensor) -> Tensor:
-    """[2]: the squared error and the target's energy, over real tokens."""
-    target = target.float() * real[..., None]
-    return torch.stack([(output.float() * real[..., None] - target).square().sum(), target.square().sum()])
+class Fit:
+    def __init__(self, pair: Pair, stream: TokenStream, stage: FitStage, hardware: Hardware) -> None:
+        self.pair, self.stream, self.stage, self.hardware = pair, stream, stage, hardware
+        self.tokens = 0
+        """Read by the last pass."""
 
+    @torch.no_grad()
+    def run(self, parts: Sequence[Part], label: str) -> dict[Part, float]:
+        """Returns each mixer's relative error. A mixer that did better before is left as it was."""
+        pair, stage = self.pair, self.stage
+        gated = [part for part in parts if pair.mixer(part).gated]
+        gate_tokens = GATE_TOKENS_PER_CHANNEL * pair.student.architecture.hidden_size if gated else 0
+        gate_steps = min(stage.steps, math.ceil(gate_tokens / stage.step_tokens))
+        originals = {weight: local(weight.parameter).clone() for weight in pair.weights if weight.part in gated}
 
-@torch.no_grad()
-def fit(
-    pair: Pair, parts: Sequence[Part], stream: TokenStream, stage: FitStage, hardware: Hardware, label: str
-) -> tuple[int, dict[Part, float]]:
-    """Returns the tokens read and each mixer's relative error. A mixer that did better before is left as it was."""
-    gated = [part for part in parts if pair.mixer(part).gated]
-    hidden_size = pair.student.architecture.hidden_size
-    gate_steps = min(stage.steps, math.ceil(GATE_TOKENS_PER_CHANNEL * hidden_size / stage.step_tokens)) if gated else 0
-    originals = {weight: local(weight.parameter).clone() for weight in pair.weights if weight.part in gated}
-    tokens = 0
+        with progress(label, (gate_steps + stage.steps) * stage.step_tokens, "tokens") as bar:
+            # The gates shape the features, so they come first, from tokens that are then read again.
+            start = self.stream.state_dict()
+            before = self._open_gates(gated, gate_steps, bar)
+            self.stream.load_state_dict(start)
+            outputs = OutputFit(pair, stage.steps)
+            for step, lesson in self._lessons(parts, stage.steps, bar):
+                with outputs.watching(lesson, step):
+                    pair.attempt(lesson)
+            errors = outputs.solve()
 
-    with progress(label, (gate_steps + stage.steps) * stage.step_tokens, "tokens") as bar:
+        unimproved = {part: error for part, error in before.items() if not errors[part] < error}
+        for weight, original in originals.items():
+            if weight.part in unimproved:
+                local(weight.parameter).copy_(original)
+        return errors | unimproved
 
-        def layers(steps: int, chosen: Sequence[Part]) -> Iterator[tuple[Batch, Part, Tensor, Span, Tensor]]:
-            nonlocal tokens
-            tokens = 0
-            for _ in range(steps):
-                batch = stream.take(stage.rows)
-                tokens += int(batch.real.sum())
-                for micro in share_batch(batch, hardware.micro_batch_tokens, pair.ranks):
-                    pair(lambda: None)
-                    yield from ((micro, *layer) for layer in pair.teacher_layers(micro, chosen))
-                bar.advance(stage.step_tokens)
-            pair.release()
+    def _open_gates(self, parts: Sequence[Part], steps: int, bar: Progress) -> dict[Part, float]:
+        """Returns each mixer's relative error from before."""
+        pair, ranks, hidden_size = self.pair, self.pair.ranks, self.pair.student.architecture.hidden_size
+        readers = {part.layer: part for part in parts}  # the mixers of a supernet's layer have one input
+        regressions = {layer: Regression(hidden_size, 1, ranks.device) for layer in readers}
+        sums = {part: torch.zeros(2, device=ranks.device) for part in parts}
+        for step, lesson in self._lessons(parts, steps, bar):
+            sums[lesson.part] += pair.attempt(lesson)
+            if lesson.part == readers[lesson.part.layer]:
+                for half, tokens in enumerate(halves(lesson.real, step, steps)):
+                    inputs = lesson.inputs[tokens]
+                    regressions[lesson.part.layer].add(half, inputs, inputs.new_ones(len(inputs), 1))
 
-        # The gates shape the features, so they come first, from tokens that are then read again.
-        start = stream.state_dict()
-        before = _open_gates(pair, gated, layers(gate_steps, gated))
-        stream.load_state_dict(start)
+        nothing = torch.zeros(1, hidden_size, device=ranks.device)
+        units = {layer: regression.solve(nothing, ranks.data)[0][0] for layer, regression in regressions.items()}
+        for part in parts:
+            with pair.whole_mixer(part) as mixer:
+                mixer.open_gate(units[part.layer])
+        return {part: float(torch.div(*sum_over(ranks.data, each))) for part, each in sums.items()}
 
-        outputs = OutputFit(pair)
-        for batch, part, inputs, span, target in layers(stage.steps, parts):
-            with outputs.watching(part, target, batch.real), pair.autocast():
-                pair.mixer(part)(inputs, span)
-        errors = outputs.solve()
-
-    unimproved = {part: error for part, error in before.items() if not errors[part] < error}
-    for weight, original in originals.items():
-        if weight.part in unimproved:
-            local(weight.parameter).copy_(original)
-    return tokens, errors | unimproved
-
-
-def _open_gates(
-    pair: Pair, parts: Sequence[Part], layers: Iterator[tuple[Batch, Part, Tensor, Span, Tensor]]
-) -> dict[Part, float]:
-    """Returns each mixer's relative error from before."""
-    hidden_size, ranks = pair.student.architecture.hidden_size, pair.ranks
-    firsts = {part.layer: part for part in reversed(parts)}  # the mixers of a supernet's layer have one input
-    regressions = {layer: Regression(hidden_size, 1, ranks.device) for layer in firsts}
-    sums = {part: torch.zeros(2, device=ranks.device) for part in parts}
-    for batch, part, inputs, span, target in layers:
-        with pair.autocast():
-            output = pair.mixer(part)(inputs, span)
-        sums[part] += squared_error(output, target, batch.real)
-        if part == firsts[part.layer]:
-            rows = inputs[batch.real]
-            regressions[part.layer].add(rows, rows.new_ones(len(rows), 1))
-
-    nothing = torch.zeros(1, hidden_size, device=ranks.device)
-    units = {layer: regression.solve(nothing, ranks.data)[0][0] for layer, regression in regressions.items()}
-    for part in parts:
-        with pair.whole_mixer(part) as mixer:
-            mixer.open_gate(units[part.layer])
-    return {part: float(torch.div(*sum_over(ranks.data, each))) for part, each in sums.items()}
+    def _lessons(self, parts: Sequence[Part], steps: int, bar: Progress) -> Iterator[tuple[int, Lesson]]:
+        self.tokens = 0
+        for step in range(steps):
+            batch = self.stream.take(self.stage.rows)
+            self.tokens += int(batch.real.sum())
+            for micro in share_batch(batch, self.hardware.micro_batch_tokens, self.pair.ranks):
+                yield from ((step, lesson) for lesson in self.pair.lessons(micro, parts))
+            bar.advance(self.stage.step_tokens)
+        self.pair.release()

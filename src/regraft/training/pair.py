@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
-from typing import Any, TypeVar, cast
+from typing import Any, NamedTuple, TypeVar, cast
 
 import torch
 from torch import Tensor, nn
@@ -20,6 +20,16 @@ from regraft.training.ranks import Ranks
 from regraft.training.sharding import Weight, partition, shard
 
 Result = TypeVar("Result")
+
+
+class Lesson(NamedTuple):
+    """The input and output [B, T, D] of the teacher's mixer in the layer of one of the student's."""
+
+    part: Part
+    inputs: Tensor
+    target: Tensor
+    span: Span
+    real: Tensor
 
 
 class Pair(nn.Module):
@@ -47,7 +57,7 @@ class Pair(nn.Module):
             student.get_submodule(part.name).requires_grad_(True)
         if ranks.data is not None:
             shard(self, ranks.data, reshard=False)
-            self(lambda: None)  # FSDP2 notes the dtype of trained weights once, at the first call
+            self._gather()  # FSDP2 notes the dtype of trained weights once, at the first call
             self.release()
         self.weights = [weight for part in self._parts if part in trained for weight in self._weights_of(part)]
 
@@ -95,7 +105,7 @@ class Pair(nn.Module):
     def generating(self, model: RegraftForCausalLM) -> Iterator[None]:
         """Undo FSDP2's sharding of one model for a while: to gather it for every token would be too slow."""
         units = [module for module in model.modules() if isinstance(module, FSDPModule)]
-        self(lambda: None)
+        self._gather()
         for unit in units:
             unit.set_reshard_after_forward(False)
             unit.unshard()
@@ -106,9 +116,10 @@ class Pair(nn.Module):
             unit.reshard()
         self.release()
 
-    def teacher_layers(self, batch: Batch, parts: Sequence[Part]) -> Iterator[tuple[Part, Tensor, Span, Tensor]]:
-        """For each of the student's mixers in `parts`, the input and output of the teacher's mixer in that layer."""
+    def lessons(self, batch: Batch, parts: Sequence[Part]) -> Iterator[Lesson]:
+        """One for each of the mixers in `parts`, from a pass of the teacher that goes no deeper than they need."""
         assert self.teacher is not None
+        self._gather()
         span, last = _span(batch), max(cast(int, part.layer) for part in parts)
         hidden = self.teacher.model.embed_tokens(batch.input_ids)
         for layer, block in enumerate(self.teacher.blocks[: last + 1]):
@@ -117,7 +128,14 @@ class Pair(nn.Module):
                 output = block.mixer(inputs, span)
                 if layer < last:
                     hidden = _finish_block(block, hidden, output)
-            yield from ((part, inputs, span, output) for part in parts if part.layer == layer)
+            yield from (Lesson(part, inputs, output, span, batch.real) for part in parts if part.layer == layer)
+
+    def attempt(self, lesson: Lesson) -> Tensor:
+        """[2]: the squared error of the student's mixer, and its target's energy, over the real tokens."""
+        with self.autocast():
+            output = self.mixer(lesson.part)(lesson.inputs, lesson.span)
+        output, target = (each.float() * lesson.real[..., None] for each in (output, lesson.target))
+        return torch.stack([(output - target).square().sum(), target.square().sum()])
 
     def hidden_states(
         self, batch: Batch, teach: bool, match_activations: bool = False, recompute: bool = False
@@ -149,6 +167,9 @@ class Pair(nn.Module):
                 if match_activations:
                     distance = distance + (mixed.float() - targets.pop(layer)).norm(dim=-1) / len(blocks)
             return self.student.model.norm(hidden), taught, distance
+
+    def _gather(self) -> None:
+        self(lambda: None)
 
     def _common_depth(self) -> int:
         """How many leading layers give the same output in both models, under the present placement."""

@@ -1,5 +1,7 @@
 """Least squares from streamed statistics, pulled towards the present weights as far as the sample calls for."""
 
+from typing import NamedTuple
+
 import torch
 from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
@@ -9,48 +11,71 @@ from regraft.training.ranks import sum_over
 # Penalties to choose from, as powers of ten of the Gram matrix's mean eigenvalue. Below the first, its fp32 rounding
 # would show. At the last, nothing moves.
 PENALTIES = (-5, 5)
-# Neighbouring tokens are alike, so a sample counts for fewer than it has.
-TOKENS_PER_SAMPLE = 2
+
+
+class Moments(NamedTuple):
+    """Of inputs X and targets Y."""
+
+    gram: Tensor
+    """XᵀX"""
+    cross: Tensor
+    """XᵀY"""
+    energy: Tensor
+    """‖Y‖²"""
+
+    def minus(self, weight: Tensor) -> "Moments":
+        """With what `weight` leaves unexplained, Y − X·weight, as the targets."""
+        cross = self.cross - self.gram @ weight
+        return Moments(self.gram, cross, self.energy - (weight * (self.cross + cross)).sum())
 
 
 class Regression:
-    """Finds W for which inputs · Wᵀ ≈ targets. Its memory does not depend on how many rows it has seen."""
+    """Finds W for which inputs · Wᵀ ≈ targets. Its memory does not depend on how many rows it has seen.
+
+    The sample comes in two halves, and each is the other's test. They should hold different documents: the tokens of
+    one are so alike that they would vouch for any fit.
+    """
 
     def __init__(self, inputs: int, outputs: int, device: torch.device) -> None:
-        self.gram = torch.zeros(inputs, inputs, device=device)
-        self.cross = torch.zeros(inputs, outputs, device=device)
-        self.totals = torch.zeros(2, dtype=torch.float64, device=device)  # the targets' energy, and rows
+        shapes = (inputs, inputs), (inputs, outputs), ()
+        self.halves = [Moments(*(torch.zeros(shape, device=device) for shape in shapes)) for _ in range(2)]
 
     @torch.no_grad()
-    def add(self, inputs: Tensor, targets: Tensor) -> None:
-        inputs, targets = inputs.float(), targets.float()
-        self.gram.addmm_(inputs.T, inputs)
-        self.cross.addmm_(inputs.T, targets)
-        self.totals[0] += targets.square().sum()
-        self.totals[1] += len(inputs)
+    def add(self, half: int, inputs: Tensor, targets: Tensor) -> None:
+        (gram, cross, energy), inputs, targets = self.halves[half], inputs.float(), targets.float()
+        gram.addmm_(inputs.T, inputs)
+        cross.addmm_(inputs.T, targets)
+        energy.add_(targets.square().sum())
 
     @torch.no_grad()
     def solve(self, prior: Tensor, mesh: DeviceMesh | None = None) -> tuple[Tensor, float]:
-        """W from the rows that all ranks of `mesh` have added, and its squared error as a share of the targets' energy.
+        """W from what all ranks of `mesh` have added, and its tested squared error as a share of the targets' energy.
 
-        Minimises error + λ‖W − prior‖², with λ chosen by generalised cross-validation (Golub, Heath and Wahba, 1979).
-        A sample too small to improve on `prior` thus leaves it alone, and so do statistics that are not finite.
+        Minimises error + λ‖W − prior‖², with the λ that does best from one half to the other. A sample too small to
+        improve on `prior` thus leaves it alone, and so do statistics that are not finite.
         """
-        gram, cross, totals = (sum_over(mesh, each.double().clone()) for each in (self.gram, self.cross, self.totals))
-        energy, rows = totals
-        if not (gram.isfinite().all() and cross.isfinite().all() and gram.trace() > 0 and energy > 0):
+        halves = [Moments(*(sum_over(mesh, each.double()) for each in half)) for half in self.halves]
+        whole = Moments(*map(torch.add, *halves))
+        if not (all(each.isfinite().all() for each in whole) and whole.gram.trace() > 0 and whole.energy > 0):
             return prior, float("nan")
         start = prior.double().T
-        residual = cross - gram @ start
-        error = (energy - (start * (cross + residual)).sum()).clamp(min=0)
+        first, second = (half.minus(start) for half in halves)
+        penalties = whole.gram.diagonal().mean() * torch.logspace(*PENALTIES, 41).to(start)
+        errors = _tested_errors(first, second, penalties) + _tested_errors(second, first, penalties)
+        # Differences this small are rounding, and among equals the largest penalty wins.
+        best = (errors <= errors.min() + 1e-6 * whole.energy).nonzero().max()
+        whole.gram.diagonal().add_(penalties[best])
+        weight = start + torch.linalg.solve(whole.gram, first.cross + second.cross)
+        return weight.T.to(prior.dtype), float(errors[best].clamp(min=0) / whole.energy)
 
-        # In the Gram matrix's eigenbasis each direction is solved alone, so every penalty can be tried at once.
-        values, vectors = torch.linalg.eigh(gram)
-        values, pull = values.clamp(min=0), vectors.T @ residual
-        penalties = values.mean() * torch.logspace(*PENALTIES, 41, dtype=gram.dtype, device=gram.device)[:, None]
-        gains = pull.square().sum(1) * (values + 2 * penalties) / (values + penalties).square()
-        errors = (error - gains.sum(1)).clamp(min=1e-6 * energy)  # less than this is rounding
-        freedom = (values / (values + penalties)).sum(1)
-        best = (errors / (1 - TOKENS_PER_SAMPLE * freedom / rows).clamp(min=0).square()).argmin()
-        weight = start + vectors @ (pull / (values + penalties[best])[:, None])
-        return weight.T.to(prior.dtype), float(errors[best] / energy)
+
+def _tested_errors(fitted: Moments, tested: Moments, penalties: Tensor) -> Tensor:
+    """The squared error on `tested` of the ridge solution from `fitted`, for every penalty at once.
+
+    With fitted.gram = V diag(e) Vᵀ, that solution is V diag(d) P, where d = 1 / (e + λ) and P = Vᵀ fitted.cross.
+    """
+    values, vectors = torch.linalg.eigh(fitted.gram)
+    d, p = 1 / (values.clamp(min=0) + penalties[:, None]), vectors.T @ fitted.cross
+    linear = (p * (vectors.T @ tested.cross)).sum(1)
+    quadratic = (vectors.T @ tested.gram @ vectors) * (p @ p.T)
+    return tested.energy - 2 * d @ linear + (d @ quadratic * d).sum(1)

@@ -13,7 +13,7 @@ from regraft.training.align import Alignment
 from regraft.training.allocator import keep_freed_memory
 from regraft.training.batching import share_batch
 from regraft.training.config import AlignStage, FitStage, LogitStage, TrainingConfig
-from regraft.training.fit import fit
+from regraft.training.fit import Fit
 from regraft.training.metrics import Metrics
 from regraft.training.objective import Objective
 from regraft.training.optimizer import Optimizer, rate_factor
@@ -88,10 +88,10 @@ class Trainer:
 
         self._ticked = time.monotonic()
         if parts and isinstance(stage, FitStage):
-            record.tokens, errors = fit(pair, parts, stream, stage, hardware, self._label)
-            if finite := [error for error in errors.values() if math.isfinite(error)]:
-                record.curve.append((record.tokens, fmean(finite)))
-                self._log({"loss": fmean(finite)})
+            fit = Fit(pair, stream, stage, hardware)
+            loss = fmean(fit.run(parts, self._label).values())
+            record.tokens, record.curve = fit.tokens, [(fit.tokens, loss)] if math.isfinite(loss) else []
+            self._log({"loss": loss})
         elif parts and not isinstance(stage, FitStage):
             common = (pair, parts, weights, stream, hardware, f"{self.config.seed} {number}")
             objective = Alignment(*common, stage) if isinstance(stage, AlignStage) else Prediction(*common, stage)
