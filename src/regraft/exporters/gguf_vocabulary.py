@@ -84,6 +84,8 @@ def _steps(pre_tokenizer: dict[str, Any] | None) -> tuple[str, ...]:
             return (pattern,)
         case {"type": "ByteLevel", "add_prefix_space": False, "use_regex": False}:
             return ()
-        case {"type": "ByteLevel", "add_prefix_space": False} | {"type": "Digits", "individual_digits": True}:
-            return (pre_tokenizer["type"],)
+        case {"type": "ByteLevel", "add_prefix_space": False}:
+            return ("ByteLevel",)
+        case {"type": "Digits", "individual_digits": True}:
+            return ("Digits",)
     return (str(pre_tokenizer),)

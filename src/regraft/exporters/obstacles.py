@@ -106,9 +106,9 @@ def _llama_skeleton(architecture: Architecture) -> Iterator[str]:
 def _stock_class(architecture: Architecture) -> Iterator[str]:
     """A stock config states each size once, for all layers."""
     yield from _llama_skeleton(architecture)
-    mixers, blocks = running(architecture, MixerSpec), list(enumerate(architecture.decoder.layers))
-    for name in sorted({spec.type for spec in mixers.values()} - {"attention", "gdn"}):
-        yield from _at((i for i, spec in mixers.items() if spec.type == name), f"no stock class has {name} layers")
+    blocks = list(enumerate(architecture.decoder.layers))
+    for name in sorted({block.mixer.main.type for _, block in blocks} - {"attention", "gdn"}):
+        yield from _at((i for i, block in blocks if block.mixer.main.type == name), f"no stock class has {name} layers")
     epsilon = architecture.head.normalization.epsilon
     yield from _at(
         (index for index, block in blocks if block.normalization.epsilon != epsilon),

@@ -1,0 +1,97 @@
+"""Recurrent mixers: vLLM's GDN where it has kernels for the shape, and otherwise our own layers on its pages."""
+
+from types import SimpleNamespace
+
+import torch
+from torch import Tensor, nn
+from vllm.config import VllmConfig
+from vllm.distributed import get_tp_group
+from vllm.model_executor.layers.linear import ReplicatedLinear
+from vllm.model_executor.layers.mamba.gdn.qwen_gdn_linear_attn import QwenGatedDeltaNetAttention
+from vllm.model_executor.model_loader.weight_utils import default_weight_loader
+from vllm.platforms import current_platform
+
+from regraft.mixers.gdn.spec import GdnSpec
+from regraft.mixers.layer import Mixer
+from regraft.mixers.span import Span
+from regraft.mixers.spec import MixerSpec
+from regraft.mixers.state import RecurrentState
+from regraft.vllm.pages import PagedLayer, Run
+
+
+def has_vllm_kernels(spec: GdnSpec, dtype: torch.dtype) -> bool:
+    if not current_platform.is_cpu():
+        return dtype != torch.float32
+    sizes = (spec.key_head_dim, spec.value_head_dim, spec.convolution_layer.kernel_size)
+    return dtype == torch.bfloat16 and sizes in ((64, 64, 4), (128, 128, 4))
+
+
+class QwenGdn(QwenGatedDeltaNetAttention):
+    def __init__(self, spec: GdnSpec, config: VllmConfig, prefix: str) -> None:
+        sizes = SimpleNamespace(
+            hidden_size=config.model_config.hf_config.hidden_size,
+            hidden_act="silu",
+            rms_norm_eps=spec.norm_eps,
+            linear_num_key_heads=spec.key_heads,
+            linear_num_value_heads=spec.value_heads,
+            linear_key_head_dim=spec.key_head_dim,
+            linear_value_head_dim=spec.value_head_dim,
+            linear_conv_kernel_dim=spec.convolution_layer.kernel_size,
+        )
+        super().__init__(sizes, config, prefix)
+
+    def forward(self, positions: Tensor, hidden_states: Tensor) -> Tensor:
+        return super().forward(hidden_states)
+
+    def get_state_dtype(self) -> tuple[torch.dtype, ...]:
+        return self.model_config.dtype, torch.float32
+
+
+class Recurrent(nn.Module):
+    """Each rank runs its share of the heads, and the outputs are summed."""
+
+    def __init__(self, spec: MixerSpec, config: VllmConfig, prefix: str) -> None:
+        super().__init__()
+        self.spec, self.hidden_size = spec, config.model_config.hf_config.hidden_size
+        mixer = spec.layer_class()(spec.split(get_tp_group().world_size), self.hidden_size)
+        self.paged = PagedMixer(mixer, self.hidden_size, prefix)
+
+    def forward(self, positions: Tensor, hidden_states: Tensor) -> Tensor:
+        return get_tp_group().all_reduce(self.paged(positions, hidden_states))
+
+    def load_share(self, name: str, weight: Tensor) -> str:
+        """Keep this rank's share of one of the mixer's tensors. Returns the name of the parameter."""
+        ranks, mixer = get_tp_group(), self.paged.mixer
+        if split := self.spec.partition(self.hidden_size).get(name):
+            sections = weight.split(split.sections, split.axis)
+            shares = [section.chunk(ranks.world_size, split.axis)[ranks.rank_in_group] for section in sections]
+            weight = torch.cat(shares, split.axis)
+        parameter = mixer.get_parameter(name)
+        added_elsewhere = parameter is mixer.output.bias and ranks.rank_in_group > 0
+        default_weight_loader(parameter, torch.zeros_like(weight) if added_elsewhere else weight)
+        return f"paged.mixer.{name}"
+
+
+class PagedMixer(PagedLayer):
+    def __init__(self, mixer: Mixer, hidden_size: int, prefix: str) -> None:
+        # One token shows the shapes of the state, and compiles the kernels before the first request.
+        probe = RecurrentState()
+        with torch.no_grad():
+            mixer(torch.zeros(1, 1, hidden_size), Span.plain(1, 1), probe)
+        assert probe.memory is not None and probe.history is not None
+        super().__init__(prefix, [(tuple(x.shape[1:]), x.dtype) for x in (probe.memory, probe.history)], hidden_size)
+
+        self.mixer = mixer
+        for parameter in mixer.parameters(recurse=False):  # decay rates and the like, which bf16 would coarsen
+            parameter.data = parameter.data.float()
+        for name, child in mixer.named_children():
+            if isinstance(child, nn.Linear):  # vLLM's own packs its weights for the device
+                bias = child.bias is not None
+                setattr(mixer, name, ReplicatedLinear(child.in_features, child.out_features, bias, return_bias=False))
+
+    def advance(self, inputs: Tensor, run: Run) -> Tensor:
+        memory, history = self.kv_cache
+        state = RecurrentState(history=history[run.pages], memory=memory[run.pages])
+        output = self.mixer(inputs, run.span, state)
+        memory[run.pages], history[run.pages] = state.memory, state.history
+        return output

@@ -1,0 +1,103 @@
+"""Small exports of each teacher family, in the runtimes that will serve them."""
+
+import json
+import subprocess
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers, trainers
+from transformers import LlamaTokenizer, PreTrainedTokenizerFast
+
+from regraft.exporters.export import export
+from regraft.exporters.gguf_vocabulary import SPLITTERS
+from regraft.model.loading import load_model
+from tests.exporters.hybrids import GDN, WINDOW, our_logits, save_hybrid
+from tests_serving import servers
+from tests_serving.scores import SIZES, assert_ours, llama_replies, random_prompt, vllm_reply
+
+PROMPTS = [random_prompt(length, seed=length) for length in (3, 90)]
+GROUPED = GDN | {"key_heads": 2}
+LLAMA3 = {"rope_type": "llama3", "rope_theta": 500.0, "factor": 4.0, "original_max_position_embeddings": 32}
+LLAMA3 |= {"low_freq_factor": 1.0, "high_freq_factor": 4.0}
+TEXT = "It's 2026, and WE'LL pay $1,234.50 for   naïveCafé trees/shrubs/\n\n\tdef f(x):\n    return x**2  # 树 🌳"
+
+
+def ours(folder):
+    return load_model(folder, dtype=torch.float32)
+
+
+def test_stock_exports_give_our_logits_without_regraft(tmp_path, gdn_hybrid):
+    sources = [gdn_hybrid] + [
+        save_hybrid(tmp_path / f"{family}-{name}", [mixer, None, mixer, mixer], family, torch.bfloat16)
+        for family in ("llama", "mistral", "qwen2", "qwen3")
+        for name, mixer in {"gdn": GROUPED, "window": WINDOW}.items()
+    ]
+    exports = [export(source, tmp_path / f"out{n}", "transformers").path for n, source in enumerate(sources)]
+    tokens = torch.tensor([PROMPTS[1]])
+    np.save(tmp_path / "tokens.npy", tokens.numpy())
+    script = Path(__file__).with_name("stock_logits.py")
+    subprocess.run(
+        [servers.program("transformers", "python"), "-I", script, tmp_path / "tokens.npy", *exports], check=True
+    )
+    for source, folder in zip(sources, exports, strict=True):
+        error = abs(np.load(f"{folder}/logits.npy") - our_logits(source, tokens).numpy()).max()
+        print(f"{source.name}: largest logit error {error:.2g}")
+        assert error < 1e-3
+
+
+@pytest.mark.parametrize(
+    ("family", "mixer", "dtype"),
+    [("qwen2", WINDOW, "float32"), ("qwen3", WINDOW, "float32"), ("qwen2", GROUPED, "bfloat16")],
+    ids=["smollm3", "mellum", "qwen3_5"],
+)
+def test_vllm_reads_each_stock_class_correctly(tmp_path, family, mixer, dtype):
+    source = save_hybrid(tmp_path / "hybrid", [mixer, None, None, mixer], family, rope_parameters=LLAMA3, **SIZES)
+    with servers.vllm(export(source, tmp_path / "out", "transformers").path, "--dtype", dtype) as client:
+        assert_ours(ours(source), [vllm_reply(client, prompt) for prompt in PROMPTS], dtype)
+
+
+def byte_level_tokenizer(steps):
+    named = {
+        "ByteLevel": pre_tokenizers.ByteLevel(add_prefix_space=False),
+        "Digits": pre_tokenizers.Digits(individual_digits=True),
+    }
+    parts = [named.get(step) or pre_tokenizers.Split(Regex(step), "isolated") for step in steps]
+    as_bytes = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
+    core = Tokenizer(models.BPE())
+    # Trained on unsplit text, it has merges across every place where a wrong splitter would fail to cut.
+    core.pre_tokenizer, core.decoder = as_bytes, decoders.ByteLevel()
+    trainer = trainers.BpeTrainer(vocab_size=400, special_tokens=["<s>", "</s>"], initial_alphabet=as_bytes.alphabet())
+    core.train_from_iterator([TEXT[start : start + 3] for start in range(len(TEXT))], trainer)
+    core.pre_tokenizer = pre_tokenizers.Sequence(parts if "ByteLevel" in steps else [*parts, as_bytes])
+    return PreTrainedTokenizerFast(tokenizer_object=core, bos_token="<s>", eos_token="</s>")
+
+
+def sentencepiece_tokenizer():
+    core = Tokenizer(models.BPE())
+    core.pre_tokenizer = pre_tokenizers.Metaspace()
+    specials = ["<unk>", "<s>", "</s>", *(f"<0x{byte:02X}>" for byte in range(256))]
+    core.train_from_iterator([TEXT[:60]], trainers.BpeTrainer(vocab_size=320, special_tokens=specials))
+    learnt = json.loads(core.to_str())["model"]
+    return LlamaTokenizer(learnt["vocab"], [tuple(merge) for merge in learnt["merges"]], add_bos_token=True)
+
+
+@pytest.mark.parametrize("steps", [*SPLITTERS, None], ids=[*SPLITTERS.values(), "sentencepiece"])
+def test_llama_cpp_tokenises_as_we_do(tmp_path, steps):
+    tokenizer = byte_level_tokenizer(steps) if steps else sentencepiece_tokenizer()
+    file = export(save_hybrid(tmp_path / "model", [None], tokenizer=tokenizer), tmp_path / "out", "gguf").path
+    command = [servers.program("llama-cpp", "llama-tokenize"), "--model", file, "--stdin", "--ids", "--no-escape"]
+    printed = subprocess.run(
+        command, input=TEXT + "</s>", capture_output=True, text=True, errors="replace", check=True
+    ).stdout
+    assert json.loads(printed) == tokenizer.encode(TEXT + "</s>")
+
+
+@pytest.mark.parametrize("family", ["llama", "qwen3"])
+@pytest.mark.parametrize("mixers", [[GROUPED, GROUPED, None, GROUPED], [None, None]], ids=["gdn", "attention"])
+def test_llama_cpp_gives_our_log_probabilities(tmp_path, family, mixers):
+    source = save_hybrid(tmp_path / "hybrid", mixers, family, tokenizer=byte_level_tokenizer(["ByteLevel"]), **SIZES)
+    exact = ("--cache-type-k", "f32", "--cache-type-v", "f32", "--flash-attn", "off")
+    with servers.llama_server(export(source, tmp_path / "out", "gguf").path, *exact) as client:
+        assert_ours(ours(source), [reply for prompt in PROMPTS for reply in llama_replies(client, prompt)], "float32")
