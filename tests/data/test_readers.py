@@ -32,6 +32,7 @@ def table(separator=",", header=("question", "answer"), ending="\n"):
 FILES = {
     "plain.jsonl": "\n".join(LINES),
     "windows.jsonl": "\ufeff" + "\r\n".join(LINES) + "\r\n",
+    "old_mac.jsonl": "\r".join(LINES),
     "blank_lines.JSONL": "\n\n" + "\n  \n".join(LINES),
     "capitals.jsonl": "\n".join(LINES).replace('"question"', '"Question "'),
     "array.jsonl": json.dumps(ROWS),
@@ -121,6 +122,8 @@ BAD = {
     "message.jsonl": (b'{"content": "Hi", "role": "user"}', "line 1: it is a single message"),
     "cut.json": (b"[\n" + GOOD + b",\n", "the array is never closed"),
     "ragged.csv": (b'text\n"two\nlines"\none, two\n', "line 4: it has 2 cells but the header has 1"),
+    "footer.csv": (b"question,answer\nWhy?,So.\nOne row in all\n", "line 3: it has one cell"),
+    "wide.txt": ("text".encode("utf-16-le"), "line 1: text cannot hold a NUL"),
     "quote.csv": (b'text,id\nfine,1\n"open,2\nmore,3\n', "line 3: this is not valid CSV"),
     "headless.csv": (b"a,b\n1,2\n", "no header row"),
     "twice.csv": (b"text,Text\na,b\n", "two columns are named 'text'"),

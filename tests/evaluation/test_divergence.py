@@ -11,7 +11,7 @@ from regraft.errors import UserError
 from regraft.evaluation import scoring
 from regraft.evaluation.divergence import compare
 from regraft.evaluation.estimates import difference, mean_per_token, proportion
-from regraft.evaluation.scoring import score_rows, score_spans
+from regraft.evaluation.scoring import score_spans
 from regraft.model.loading import load_model
 from tests.tiny import save_tiny_llama
 
@@ -84,11 +84,6 @@ def test_spans_are_scored_as_if_each_were_run_alone(teacher, monkeypatch):
     expected = [sum(log_probs(teacher, ids)[at - 1, ids[at]].item() for at in span) for ids, span in spans]
     assert totals.tolist() == pytest.approx(expected, rel=1e-4)
     assert greedy.tolist() == [False, False, True, False, False]
-
-    rows = Batch.from_rows([[Piece.scoring_last(other, 11)], [Piece.scoring_last([*start, best], 1)]])
-    totals, greedy = score_rows(teacher, rows)
-    assert totals.tolist() == pytest.approx(expected[1:3], rel=1e-4)
-    assert greedy.tolist() == [False, True]
 
 
 def test_wilsons_interval_has_its_known_values():

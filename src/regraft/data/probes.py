@@ -26,7 +26,6 @@ _WORDINGS = (
     ("Important: the {thing} ID is {key}.", "Remember, the {thing} ID is"),
 )
 _THINGS = "safe gate locker vault garage archive elevator warehouse mailbox office cabin tunnel".split()  # noqa: SIM905
-MAX_KEYS = len(_THINGS)
 
 
 class Probe(NamedTuple):

@@ -46,51 +46,44 @@ def log_probabilities(model: RegraftForCausalLM, batch: Batch, vocabulary: int) 
         yield model.lm_head(chunk)[:, :vocabulary].log_softmax(-1, dtype=torch.float32)
 
 
-def score_rows(model: RegraftForCausalLM, batch: Batch) -> tuple[Tensor, Tensor]:
-    """For each row, the log-probability of its targets, and whether greedy decoding would write them all."""
-    scored = batch.targets != IGNORED
-    rows = scored.nonzero()[:, 0]
-    return _score(model, batch, torch.arange(len(rows)), batch.targets[scored], rows, len(batch))
-
-
 def score_spans(model: RegraftForCausalLM, spans: Sequence[tuple[Sequence[int], range]]) -> tuple[Tensor, Tensor]:
-    """As `score_rows`, for a range of positions in each of many sequences.
+    """For a range of each sequence, its log-probability, and whether greedy decoding would write all of it.
 
     Sequences that differ at most in their last token share a row, so the letters of a question cost one pass.
     """
     sharing: defaultdict[tuple[int, ...], list[int]] = defaultdict(list)
     for index, (tokens, _) in enumerate(spans):
         sharing[tuple(tokens[:-1])].append(index)
-    totals, greedy = torch.zeros(len(spans)), torch.zeros(len(spans), dtype=torch.bool)
+    totals, misses = torch.zeros(len(spans)), torch.zeros(len(spans))
     waiting = sorted(sharing, key=len)
-    while waiting:
-        group = [waiting.pop() for _ in range(min(max(_TOKENS_AT_ONCE // len(waiting[-1]), 1), len(waiting)))]
-        members = [(row, index) for row, inputs in enumerate(group) for index in sharing[inputs]]
-        rows, positions, wanted, owners = torch.tensor(
-            [
-                (row, at - 1, spans[index][0][at], owner)
-                for owner, (row, index) in enumerate(members)
+    with evaluating(model):
+        while waiting:
+            size = min(max(_TOKENS_AT_ONCE // len(waiting[-1]), 1), len(waiting))
+            group = [waiting.pop() for _ in range(size)]
+            lookups = [
+                (row, at - 1, spans[index][0][at], index)
+                for row, inputs in enumerate(group)
+                for index in sharing[inputs]
                 for at in spans[index][1]
             ]
-        ).T
-        batch = Batch.from_rows([[Piece.scoring_last(inputs, 0)] for inputs in group])
-        batch.targets[rows, positions] = 0  # any token will do to mark a position as scored
-        ranks = (batch.targets != IGNORED).flatten().cumsum(0).view_as(batch.targets) - 1
-        indices = [index for _, index in members]
-        totals[indices], greedy[indices] = _score(model, batch, ranks[rows, positions], wanted, owners, len(members))
-    return totals, greedy
-
-
-def _score(
-    model: RegraftForCausalLM, batch: Batch, ranks: Tensor, wanted: Tensor, owners: Tensor, count: int
-) -> tuple[Tensor, Tensor]:
-    """Token `wanted[i]` is looked up at the batch's scored position number `ranks[i]`, and counts for `owners[i]`."""
-    wanted, owners = wanted.cpu(), owners.cpu()
-    totals, misses, done = torch.zeros(count), torch.zeros(count), 0
-    with evaluating(model):
-        for chunk in log_probabilities(model, batch, model.config.vocab_size):
-            here = (ranks >= done) & (ranks < done + len(chunk))
-            totals.index_add_(0, owners[here], chunk[ranks[here] - done, wanted[here]].cpu())
-            misses.index_add_(0, owners[here], (chunk.argmax(-1).cpu()[ranks[here] - done] != wanted[here]).float())
-            done += len(chunk)
+            rows, positions, wanted, owners = torch.tensor(lookups).T
+            log_probs, likeliest = _look_up(model, group, rows, positions, wanted)
+            totals.index_add_(0, owners, log_probs)
+            misses.index_add_(0, owners, (likeliest != wanted).float())
     return totals, misses == 0
+
+
+def _look_up(
+    model: RegraftForCausalLM, inputs: Sequence[Sequence[int]], rows: Tensor, positions: Tensor, wanted: Tensor
+) -> tuple[Tensor, Tensor]:
+    """After `inputs[rows[i]][positions[i]]`: the log-probability of `wanted[i]`, and the likeliest token."""
+    batch = Batch.from_rows([[Piece.scoring_last(tokens, 0)] for tokens in inputs])
+    batch.targets[rows, positions] = 0  # any token will do to mark a position as scored
+    ranks = (batch.targets != IGNORED).flatten().cumsum(0).view_as(batch.targets)[rows, positions] - 1
+    log_probs, likeliest = torch.empty(len(wanted)), torch.empty_like(wanted)
+    for chunk in log_probabilities(model, batch, model.config.vocab_size):
+        here = (ranks >= 0) & (ranks < len(chunk))
+        log_probs[here] = chunk[ranks[here], wanted[here]].cpu()
+        likeliest[here] = chunk.argmax(-1).cpu()[ranks[here]]
+        ranks -= len(chunk)
+    return log_probs, likeliest

@@ -44,7 +44,7 @@ def evaluate(
 
     The arguments are the flags of `regraft eval`, and the result is what it prints with `--json`.
     """
-    given = {"tokens": tokens, "questions": limit, "shots": shots, "answer_tokens": answer_tokens}
+    given: dict[str, object] = {"tokens": tokens, "questions": limit, "shots": shots, "answer_tokens": answer_tokens}
     given |= {"lengths": None if context is None else lengths_up_to(context)}
     sizes = parse_config(Sizes, {name: value for name, value in given.items() if value is not None}, "eval")
     check_sources(sources := as_sources(data))

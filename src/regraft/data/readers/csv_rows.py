@@ -51,6 +51,8 @@ class CsvFile:
                     f"{Line(path, offset)}: it has {len(cells)} cells but the header has {len(self._names)}. "
                     f"Put quotation marks around text that contains {self._separator!r}."
                 )
+            if len(cells) == 1 < len([*filter(None, self._names)]):
+                raise UserError(f"{Line(path, offset)}: it has one cell but the header has {len(self._names)}.")
             if not self._starts or offset - self._starts[-1] >= size:
                 self._starts.append(offset)
         self.blocks = len(self._starts)

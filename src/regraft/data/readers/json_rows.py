@@ -14,6 +14,7 @@ from regraft.errors import UserError
 # An array of rows, bare or as the first value of a wrapper. An array of messages is itself one row.
 _ARRAY = re.compile(rb'\s*(\{\s*"(?:data|rows|train|examples|items|records)"\s*:\s*)?\[(?!\s*\{\s*"(?:role|from)")')
 _ONE_LINE_VALUE = re.compile(rb'\s*[\[{"].*[\]}"][ \t\r]*\n\s*[\[{"]')
+_NOT_LINES = re.compile(rb"\s*\{\s*\n|[^\n]*\r[^\n]")  # indented objects, or lines that end in a bare CR
 _BETWEEN_VALUES = re.compile(r"[\s,]*")
 _DECODER = json.JSONDecoder(strict=False)
 
@@ -29,7 +30,7 @@ def open_json(path: Path) -> Reader:
         return JsonLines(path)
     if opening := _ARRAY.match(head, start):
         return JsonValues(path, opening.end(), in_array=True)
-    if path.suffix.lower() == ".json" or re.match(rb"\s*\{\s*\n", head[start:]):
+    if path.suffix.lower() == ".json" or _NOT_LINES.match(head, start):
         return JsonValues(path, start, in_array=False)
     return JsonLines(path)
 

@@ -26,7 +26,7 @@ class TextFile:
         except UnicodeDecodeError as error:
             raise UserError(f"{Line(path, error.start)}: {NOT_UTF8}.") from error
         if b"\0" in head:
-            raise UserError(f"{Line(path, head.index(0))}: {NOT_UTF8}.")
+            raise UserError(f"{Line(path, head.index(0))}: text cannot hold a NUL byte. Save the file as UTF-8.")
         self._kept = _with_line_feeds(text.removeprefix("\ufeff")).strip().encode() if keep else None
         self.size = path.stat().st_size if self._kept is None else len(self._kept)
 
