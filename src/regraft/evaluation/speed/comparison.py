@@ -94,7 +94,7 @@ def time_decoding(engines: Mapping[str, Engine], batch: int, context: int) -> di
         "memory": lambda: [probe.sum() for _ in range(STEPS)]
     }
     race(runs, rounds=1)  # kernels are compiled, and graphs captured
-    times = race(runs, rounds=3, seconds=_DECODE_SECONDS)
+    times = race(runs, rounds=5, seconds=_DECODE_SECONDS)
     steps = {name: summary([time / STEPS for time in each]) for name, each in times.items()}
     bandwidth = probe.nbytes / steps["memory"]["median"]
 

@@ -3,6 +3,7 @@
 A BLAS packs the matrix first, which is one more pass over memory than a decode step can afford.
 """
 
+from collections.abc import Sequence
 from itertools import product
 from typing import Any
 
@@ -11,7 +12,20 @@ from numba import types
 from numba.core import cgutils
 from numba.core.registry import cpu_target
 
-from regraft.kernels.cpu.simd import LANES, Array, VectorType, call_llvm, inlined, instruction, read, write
+from regraft.kernels.cpu.simd import (
+    BFLOAT16,
+    LANES,
+    Array,
+    VectorType,
+    call_llvm,
+    inlined,
+    instruction,
+    load,
+    read,
+    scratch,
+    store,
+    write,
+)
 
 _TRIPLE, _, _FEATURES = cpu_target.target_context.codegen().magic_tuple()  # what numba compiles for
 REGISTER_LANES = 16 if "+avx512f" in _FEATURES else 8 if "+avx" in _FEATURES else 4
@@ -22,19 +36,20 @@ COLUMNS = 4
 AHEAD = 4096  # bytes that are on their way from memory while a tile is multiplied
 NOTHING = -1e30  # a score that the softmax gives no weight
 
+_LINE, _TWO_REGISTERS = 64, 2 * REGISTER_LANES
 _FLOAT, _INT = ir.FloatType(), ir.IntType(32)
 
 
 @inlined
 def multiply(x: Array, matrix: Array, first: int, last: int, out: Array) -> None:
     """out[:, first:last] = x · matrix[first:last]ᵀ. `last` is a multiple of `COLUMNS` or the end of `out`'s rows."""
-    tile_bytes = COLUMNS * matrix.strides[0]
-    passes = (len(x) + ROWS - 1) // ROWS
+    if matrix.itemsize == 2:
+        x = _unzipped(x)
+    tile_bytes, passes = COLUMNS * matrix.strides[0], (len(x) + ROWS - 1) // ROWS
     # Each pass over a tile fetches its share of a later one, so that memory is never idle.
-    pace = REGISTER_LANES * matrix.itemsize // passes
-    share = tile_bytes // passes
+    pace, share = _LINE // passes, tile_bytes // passes
     for column in range(first, last, COLUMNS):
-        fetch = max(tile_bytes, AHEAD)
+        fetch = tile_bytes + 2 * AHEAD
         for row in range(0, len(x), ROWS):
             if row + 1 == len(x):
                 write(out, (row, column), _dots(x, row, matrix, column, fetch, pace, 1)[0])
@@ -45,13 +60,33 @@ def multiply(x: Array, matrix: Array, first: int, last: int, out: Array) -> None
             fetch += share
 
 
+@inlined
+def _unzipped(x: Array) -> Array:
+    """`x` in the order that `_weights` unpacks bf16: of two registers' worth, the even places and then the odd."""
+    rows, size = x.shape
+    result = scratch(rows, size)
+    whole = size - size % (_TWO_REGISTERS)
+    for row in range(rows):
+        for j in range(0, whole, _TWO_REGISTERS):
+            store(result, (row, j), _unzip(load(x, (row, j), _TWO_REGISTERS)))
+        for j in range(whole, size):
+            result[row, j] = x[row, j]
+    return result
+
+
+@instruction
+def _unzip(typing: Any, vector: Any) -> Any:
+    order = [*range(0, vector.lanes, 2), *range(1, vector.lanes, 2)]
+    return vector(vector), lambda context, builder, signature, values: _pick(builder, *values * 2, order)
+
+
 @instruction
 def _dots(typing: Any, x: Any, row: Any, matrix: Any, column: Any, fetch: Any, pace: Any, rows: Any) -> Any:
     """For `rows` rows of `x`, their products with `COLUMNS` rows of `matrix`. Past its end, each repeats its last row.
 
-    Meanwhile it prefetches from `fetch` bytes after the tile's start, `pace` bytes for each load of the matrix.
+    Meanwhile it prefetches from `fetch` bytes after the tile's start, `pace` bytes for each cache line it reads.
     """
-    result = types.UniTuple(VectorType(COLUMNS), rows.literal_value)
+    result, half = types.UniTuple(VectorType(COLUMNS), rows.literal_value), matrix.dtype == BFLOAT16
 
     def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
         values = [context.cast(builder, arguments[i], signature.args[i], types.intp) for i in (1, 3, 4, 5)]
@@ -59,23 +94,26 @@ def _dots(typing: Any, x: Any, row: Any, matrix: Any, column: Any, fetch: Any, p
         right, _ = _row_pointers(context, builder, matrix, arguments[2], values[1], COLUMNS)
         cursor = cgutils.alloca_once_value(builder, builder.add(builder.ptrtoint(right[0], size.type), values[2]))
 
-        def sweep(lanes: int, start: Any, stop: Any) -> list[Any]:
+        def sweep(lanes: int, packed: int, start: Any, stop: Any) -> Any:
             kind = ir.VectorType(_FLOAT, lanes)
             sums = [cgutils.alloca_once_value(builder, kind(None)) for _ in product(left, right)]
-            with cgutils.for_range_slice(builder, start, stop, size.type(lanes)) as (at, _):
-                for _ in right:
+            with cgutils.for_range_slice(builder, start, stop, size.type(lanes * packed)) as (at, _):
+                for _ in range(COLUMNS * lanes * 4 // _LINE):
                     _prefetch(builder, cursor, values[3])
-                xs = [_load(builder, pointer, at, lanes, x.dtype) for pointer in left]
-                ws = [_load(builder, pointer, at, lanes, matrix.dtype) for pointer in right]
-                for slot, pair in zip(sums, product(xs, ws), strict=True):
-                    term = builder.fmul(*pair, flags=["contract"])
-                    builder.store(builder.fadd(builder.load(slot), term, flags=["contract"]), slot)
-            return [builder.load(slot) for slot in sums]
+                weights = [_weights(builder, builder.gep(pointer, [at]), lanes, packed, half) for pointer in right]
+                for part, ws in enumerate(zip(*weights, strict=True)):
+                    place = builder.add(at, at.type(part * lanes))
+                    xs = [_load(builder, builder.gep(pointer, [place]), kind) for pointer in left]
+                    for slot, pair in zip(sums, product(xs, ws), strict=True):
+                        term = builder.fmul(*pair, flags=["contract"])
+                        builder.store(builder.fadd(builder.load(slot), term, flags=["contract"]), slot)
+            return _totals(builder, [builder.load(slot) for slot in sums])
 
-        whole = builder.and_(size, size.type(-REGISTER_LANES))
-        totals = cgutils.alloca_once_value(builder, _totals(builder, sweep(REGISTER_LANES, size.type(0), whole)))
+        packed = 2 if half else 1
+        whole = builder.and_(size, size.type(-REGISTER_LANES * packed))
+        totals = cgutils.alloca_once_value(builder, sweep(REGISTER_LANES, packed, size.type(0), whole))
         with builder.if_then(builder.icmp_signed("<", whole, size), likely=False):
-            builder.store(builder.fadd(builder.load(totals), _totals(builder, sweep(1, whole, size))), totals)
+            builder.store(builder.fadd(builder.load(totals), sweep(1, 1, whole, size)), totals)
         flat = builder.load(totals)
         parts = [_pick(builder, flat, flat, range(i * COLUMNS, (i + 1) * COLUMNS)) for i in range(len(left))]
         return context.make_tuple(builder, result, parts)
@@ -86,35 +124,35 @@ def _dots(typing: Any, x: Any, row: Any, matrix: Any, column: Any, fetch: Any, p
 def _row_pointers(context: Any, builder: Any, kind: Any, value: Any, first: Any, count: int) -> tuple[list[Any], Any]:
     array = context.make_array(kind)(context, builder, value)
     height, width = cgutils.unpack_tuple(builder, array.shape)
-    pointers = []
-    for offset in range(count):
-        row = call_llvm(
-            builder, "smin.i64", first.type, builder.add(first, first.type(offset)), builder.sub(height, first.type(1))
-        )
-        pointers.append(cgutils.get_item_pointer(context, builder, kind, array, [row, first.type(0)]))
-    return pointers, width
+    last = builder.sub(height, first.type(1))
+    rows = [call_llvm(builder, "smin.i64", last.type, builder.add(first, last.type(i)), last) for i in range(count)]
+    return [cgutils.get_item_pointer(context, builder, kind, array, [row, last.type(0)]) for row in rows], width
 
 
-def _load(builder: Any, pointer: Any, at: Any, lanes: int, element: Any) -> Any:
-    floats, integers = ir.VectorType(_FLOAT, lanes), ir.VectorType(_INT, lanes)
-    stored = floats if element == types.float32 else ir.VectorType(ir.IntType(16), lanes)
-    vector = builder.load(builder.bitcast(builder.gep(pointer, [at]), stored.as_pointer()), align=2)
-    return (
-        vector
-        if stored is floats
-        else builder.bitcast(builder.shl(builder.zext(vector, integers), integers(16)), floats)
-    )
+def _load(builder: Any, pointer: Any, kind: Any) -> Any:
+    return builder.load(builder.bitcast(pointer, kind.as_pointer()), align=2)
+
+
+def _weights(builder: Any, pointer: Any, lanes: int, packed: int, half: bool) -> list[Any]:
+    """As fp32. Where each lane is `packed` with two bf16, a shift gives the first and a mask the second."""
+    floats, bits = ir.VectorType(_FLOAT, lanes), ir.VectorType(_INT, lanes)
+    if not half:
+        return [_load(builder, pointer, floats)]
+    stored = _load(builder, pointer, ir.VectorType(ir.IntType(16 * packed), lanes))
+    stored = stored if packed == 2 else builder.zext(stored, bits)
+    parts = builder.shl(stored, bits(16)), builder.and_(stored, bits(-1 << 16))
+    return [builder.bitcast(part, floats) for part in parts[:packed]]
 
 
 def _prefetch(builder: Any, cursor: Any, pace: Any) -> None:
     address = builder.load(cursor)
-    call_llvm(
-        builder, "prefetch.p0", ir.VoidType(), builder.inttoptr(address, cgutils.voidptr_t), *map(_INT, (0, 3, 1))
-    )
+    to_read_into_the_second_level = map(_INT, (0, 2, 1))
+    pointer = builder.inttoptr(address, cgutils.voidptr_t)
+    call_llvm(builder, "prefetch.p0", ir.VoidType(), pointer, *to_read_into_the_second_level)
     builder.store(builder.add(address, pace), cursor)
 
 
-def _pick(builder: Any, left: Any, right: Any, lanes: range) -> Any:
+def _pick(builder: Any, left: Any, right: Any, lanes: Sequence[int]) -> Any:
     return builder.shuffle_vector(left, right, ir.VectorType(_INT, len(lanes))(list(lanes)))
 
 
