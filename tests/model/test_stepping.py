@@ -130,13 +130,15 @@ def test_another_model_may_take_over_a_cache(model):
     assert_fast_is_ordinary(other, cache)
 
 
-def test_parts_with_no_fused_step_run_in_torch(tiny_llama):
+def test_parts_with_no_fused_step_run_in_torch(tiny_llama, capsys):
+    say_once.cache_clear()
     model = build(tiny_llama, [None, {"type": "gdn"}], mlp={"activation": "gelu"})
     model.blocks[1].mixer.__class__ = Negated
-    model.model.norm = nn.LayerNorm(32)
+    model.model.norm, model.lm_head = nn.LayerNorm(32), Doubled(32, 259)
     cache = prefilled(model)
     assert_fast_is_ordinary(model, cache)
-    assert python_calls(cache) == 5
+    assert python_calls(cache) == 6
+    assert capsys.readouterr().err.count("Negated has no fused decode step") == 1
 
 
 @pytest.mark.parametrize(

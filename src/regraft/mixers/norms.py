@@ -6,6 +6,7 @@ from torch import Tensor, nn
 from regraft.kernels import gated_rms_norm
 from regraft.kernels import step as fused
 from regraft.kernels.cpu import pointwise
+from regraft.kernels.reference import Activation
 from regraft.mixers.step import Step
 
 
@@ -29,7 +30,7 @@ class RMSNorm(nn.Module):
 class GatedRMSNorm(nn.Module):
     """rms(x) ⊙ activation(gate), over each head."""
 
-    def __init__(self, size: int, epsilon: float, activation: str = "silu") -> None:
+    def __init__(self, size: int, epsilon: float, activation: Activation = "silu") -> None:
         super().__init__()
         self.weight = nn.Parameter(torch.ones(size))
         self.epsilon, self.activation = epsilon, activation

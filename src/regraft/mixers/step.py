@@ -14,6 +14,7 @@ from regraft.kernels.cpu.tensors import empty
 from regraft.kernels.step import Formula, Program, Unfusable, combine, linear
 from regraft.mixers.span import Span
 from regraft.mixers.state import MixerState
+from regraft.terminal import say_once
 
 
 class Step(Program):
@@ -26,22 +27,25 @@ class Step(Program):
         self._dtype = dtype
         self._shared: dict[Hashable, Tensor] = {}
 
-    def apply(self, module: nn.Module, x: Tensor, *state: MixerState) -> Tensor:
-        """`module(x)`, or `module(x, span, state)`, for a module that keeps the shape of `x`."""
+    def apply(self, module: nn.Module, x: Tensor, *state: MixerState, width: int | None = None) -> Tensor:
+        """`module(x)`, or `module(x, span, state)`, whose result is `width` wide, or else as wide as `x`."""
         calls, shared = len(self.calls), dict(self._shared)
         try:
             return self.fuse(module, x, *state)
         except Unfusable:
             del self.calls[calls:]
             self._shared = shared
-        out, dtype = self.buffer(*x.shape), self._dtype
+        say_once(
+            f"This model's {type(module).__name__} has no fused decode step, so it runs in torch, which is slower."
+        )
+        out, dtype = self.buffer(len(x), width or x.shape[1]), self._dtype
         self.calls.append(
             lambda span: out.copy_(module(x[:, None].to(dtype), *([span, *state] if state else []))[:, 0])
         )
         return out
 
     def fuse(self, module: Any, x: Tensor, *more: Tensor | MixerState) -> Tensor:
-        """Like `apply`, for any shape, but by kernels alone."""
+        """Like `apply`, but by kernels alone."""
         # Exact classes, since a subclass (an adapter, a quantised layer) may compute anything.
         if "record" in vars(type(module)):
             return module.record(self, x, *more)

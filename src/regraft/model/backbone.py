@@ -115,7 +115,7 @@ class Backbone(nn.Module):
         if self.vision_encoder is None or input_ids is None:
             raise UserError("pixel_values need a model with a vision encoder, and input_ids that mark their place.")
         patches = self.vision_encoder(pixel_values, image_sizes)
-        places = input_ids == self.image_token
+        places = torch.eq(input_ids, cast(int, self.image_token))
         if (marked := int(places.sum())) != len(patches):
             raise UserError(f"The images make {len(patches)} patches, but the input has {marked} image tokens.")
         return hidden.masked_scatter(places[..., None], patches.to(hidden.dtype))

@@ -79,15 +79,17 @@ class Watch:
 
 class FusedStep:
     def __init__(self, model: "RegraftForCausalLM", cache: HybridCache, watch: Watch) -> None:
-        if model.device.type != "cpu":
+        if model.device.type != "cpu" or model.dtype not in (torch.float32, torch.bfloat16):
             raise Unfusable
         self.watch, self._embed, self._dtype = watch, model.model.embed_tokens, model.dtype
         self._hidden = empty(cache.batch_size, model.architecture.hidden_size)
-        self._step = step = Step(torch.zeros(cache.batch_size, dtype=torch.long), model.dtype)
+        self._step = step = Step(torch.zeros(cache.batch_size, dtype=torch.long, device="cpu"), model.dtype)
         for block, state in zip(model.blocks, cache.states, strict=True):
             step.fuse(block, self._hidden, state)
             step.recycle()
-        self._logits = step.fuse(model.lm_head, step.apply(model.model.norm, self._hidden))
+        self._logits = step.apply(
+            model.lm_head, step.apply(model.model.norm, self._hidden), width=model.config.vocab_size
+        )
 
     def __call__(self, ids: Tensor, positions: Tensor, past: Tensor, longest: int) -> Tensor:
         with torch.inference_mode(self._hidden.is_inference()), torch.no_grad():
@@ -130,9 +132,13 @@ class GraphedStep:
         return self._model.lm_head(self._model.model.norm(hidden))
 
     def _capture(self) -> None:
-        graph = torch.cuda.CUDAGraph()
+        graph, kind = torch.cuda.CUDAGraph(), self.inputs.device.type
+        # autocast frees the casts that it has cached, and the graph would go on reading them.
+        casts = torch.autocast(
+            kind, torch.get_autocast_dtype(kind), torch.is_autocast_enabled(kind), cache_enabled=False
+        )
         try:
-            with torch.cuda.device(self.inputs.device), torch.cuda.graph(graph):
+            with torch.cuda.device(self.inputs.device), casts, torch.cuda.graph(graph):
                 self._logits = self.compute()
         except RuntimeError as error:
             say_once(f"Decoding runs without CUDA graphs, which is slower: {str(error).splitlines()[0]}")

@@ -24,5 +24,6 @@ def fastest_products(hidden: Tensor) -> AbstractContextManager[Any]:
 class _Widened(TorchFunctionMode):
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if function is torch.nn.functional.linear and not types and not kwargs:
-            return function(*(each if each is None else each.float() for each in args)).to(args[0].dtype)
+            wide: Any = (each if each is None else each.float() for each in args)
+            return function(*wide).to(args[0].dtype)
         return function(*args, **kwargs or {})

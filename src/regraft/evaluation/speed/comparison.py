@@ -1,7 +1,7 @@
 """`regraft bench`: a model beside its teacher, over batches and contexts."""
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from itertools import product
 from typing import Any
@@ -90,19 +90,19 @@ def time_decoding(engines: Mapping[str, Engine], batch: int, context: int) -> di
     model = engines["model"]
     assert isinstance(model, Regraft)
     probe = torch.ones(min(model.step_bytes, _PROBE_BYTES) // 4, dtype=torch.float32, device=model.model.device)
-    runs = {name: engine.decode for name, engine in engines.items()} | {
-        "memory": lambda: [probe.sum() for _ in range(STEPS)]
-    }
+    runs: dict[str, Callable[[], object]] = {name: engine.decode for name, engine in engines.items()}
+    runs["memory"] = lambda: [probe.sum() for _ in range(STEPS)]
     race(runs, rounds=1)  # kernels are compiled, and graphs captured
-    times = race(runs, rounds=5, seconds=_DECODE_SECONDS)
-    steps = {name: summary([time / STEPS for time in each]) for name, each in times.items()}
+    times = race(runs, rounds=9, seconds=_DECODE_SECONDS)
+    counts = {name: engine.steps for name, engine in engines.items()} | {"memory": STEPS}
+    steps = {name: summary([time / counts[name] for time in each]) for name, each in times.items()}
     bandwidth = probe.nbytes / steps["memory"]["median"]
 
     def ratio(values: Mapping[str, float], other: str) -> float | None:
         return values[other] / values["model"] if other in values else None
 
     medians = {name: step["median"] for name, step in steps.items()}
-    result = {
+    result: dict[str, Any] = {
         "batch": batch,
         "context": context,
         "decode_speedup": ratio(medians, "teacher"),

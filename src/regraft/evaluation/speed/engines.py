@@ -22,6 +22,8 @@ STEPS = 3  # in each timed run
 class Engine:
     """Runs a transformers model. A subclass knows its cache."""
 
+    steps = STEPS
+
     def __init__(self, model: Any) -> None:
         self.model = model
         self.cache: Any = None
@@ -43,9 +45,9 @@ class Engine:
         """From one prompt to its reply's first token."""
         self.model(self._tokens(1, context), use_cache=True, logits_to_keep=1).logits.argmax(dim=-1).tolist()
 
-    def decode(self, steps: int = STEPS) -> None:
+    def decode(self) -> None:
         tokens = self._tokens(self._batch, 1)
-        for _ in range(steps):
+        for _ in range(self.steps):
             self.model(tokens, cache=self.cache)
 
     def _tokens(self, batch: int, length: int) -> Tensor:
@@ -78,13 +80,15 @@ class Regraft(Engine):
                 if tensor.is_floating_point():
                     tensor.copy_(torch.randn(tensor.shape[-1]))
 
-    def decode(self, steps: int = STEPS) -> None:
+    def decode(self) -> None:
         self.cache.lengths.fill_(self._context)
         self.cache.longest = self._context
-        super().decode(steps)
+        super().decode()
 
 
 class Transformers(Engine):
+    steps = 1  # it is slow, and its cache cannot be wound back
+
     def __init__(self, blueprint: Blueprint, like: RegraftForCausalLM) -> None:
         model = AutoModelForCausalLM.from_pretrained(blueprint.folder, dtype=like.dtype, trust_remote_code=False)
         super().__init__(model.to(like.device))

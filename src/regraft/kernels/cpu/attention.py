@@ -37,7 +37,8 @@ def attention(
     """As `regraft.kernels.attention.attention_after`, whose last four tensors are `cached`."""
     batch, heads, length, size = q.shape
     if cached is None:
-        cached = k[:, :, :0], v[:, :, :0], torch.empty(batch, 0, dtype=torch.long), torch.zeros(batch, dtype=torch.long)
+        past = q.new_zeros(batch, dtype=torch.long)
+        cached = k[:, :, :0], v[:, :, :0], past.new_empty(batch, 0), past
     out = q.new_empty(batch, length, heads, size).transpose(1, 2)
     q, k, v = (x if x.stride(-1) == 1 else x.contiguous() for x in (q, k, v))
     _forward(batch * k.shape[1] * math.ceil(length / TILE), q, k, v, *cached, window or 1 << 60, sinks, out)

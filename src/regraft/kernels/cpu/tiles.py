@@ -77,7 +77,7 @@ def _unzipped(x: Array) -> Array:
 @instruction
 def _unzip(typing: Any, vector: Any) -> Any:
     order = [*range(0, vector.lanes, 2), *range(1, vector.lanes, 2)]
-    return vector(vector), lambda context, builder, signature, values: _pick(builder, *values * 2, order)
+    return vector(vector), lambda context, builder, signature, values: _pick(builder, values[0], values[0], order)
 
 
 @instruction
@@ -188,7 +188,7 @@ def _columns(typing: Any, a: Any, b: Any, c: Any, d: Any) -> Any:
     result = types.UniTuple(VectorType(4), LANES)
 
     def emit(context: Any, builder: Any, signature: Any, rows: Any) -> Any:
-        halves = [_pick(builder, *pair, range(2 * LANES)) for pair in (rows[:2], rows[2:])]
+        halves = [_pick(builder, rows[i], rows[i + 1], range(2 * LANES)) for i in (0, 2)]
         whole = builder.shuffle_vector(
             *halves, ir.VectorType(_INT, 4 * LANES)([i % 4 * LANES + i // 4 for i in range(4 * LANES)])
         )
