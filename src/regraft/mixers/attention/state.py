@@ -60,7 +60,8 @@ class KeyValues(MixerState):
         """When it runs out token by token, room grows by an eighth, so that copying costs O(1) a token."""
         assert self.keys is not None and self.values is not None
         if (held := self.room) < tokens:
-            slots = self.slots_for(tokens if tokens > held + 1 else held + max(held // 8, _SLOTS_AT_ONCE))
+            wanted = max(tokens, _SLOTS_AT_ONCE) if tokens > held + 1 else held + max(held // 8, _SLOTS_AT_ONCE)
+            slots = self.slots_for(wanted)
             self.keys, self.values = (_grown(old, slots) for old in (self.keys, self.values))
 
     def _destinations(self, span: Span) -> tuple[Tensor, Tensor, Tensor]:
