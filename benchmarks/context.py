@@ -3,7 +3,8 @@
     python benchmarks/context.py HYBRID [--json]
 
 The hybrid's full-attention layers become GDN, KDA and Mamba in turn, untrained, since speed does not depend on the
-weights' values. The shortest context fills its windows. The exit status is 1 if a figure grows by more than the noise.
+weights' values. Its windows become 256 tokens, which the shortest context fills. The exit status is 1 if the cache
+grows at all, or a time by more than 15%.
 """
 
 import argparse
@@ -21,7 +22,7 @@ from regraft.model.loading import load_model
 from regraft.surgery.blueprint import open_model
 from regraft.surgery.placement import per_layer
 
-BATCH = 8
+BATCH, WINDOW, CONTEXTS = 8, 256, [800, 2400, 8000]
 ALLOWED_GROWTH = {"step_seconds": 1.15, "cache_bytes": 1.0, "prefill_seconds_per_token": 1.15}
 
 
@@ -60,13 +61,17 @@ def main() -> None:
     options = parser.parse_args()
 
     hybrid, recurrent = open_model(options.hybrid), cycle(["gdn", "kda", "mamba"])
-    mixers = hybrid.architecture.mixers
-    bounded = hybrid.apply(per_layer([None if mixer.bounded else {"type": next(recurrent)} for mixer in mixers]))
-    shortest = max(
-        800, *(mixer.window_size + mixer.sink_tokens for mixer in mixers if getattr(mixer, "window_size", 0)), 0
-    )
+    changes = [
+        {"type": next(recurrent)}
+        if not mixer.bounded
+        else {"window_size": WINDOW}
+        if mixer.type == "attention"
+        else None
+        for mixer in hybrid.architecture.mixers
+    ]
+    bounded = hybrid.apply(per_layer(changes))
     model = load_model(bounded, dtype=decoding_dtype(hybrid.dtype, default_device()))
-    rows = measure(model, [shortest, 3 * shortest, 10 * shortest])
+    rows = measure(model, CONTEXTS)
     growth = {figure: rows[-1][figure]["median"] / rows[0][figure]["median"] for figure in ALLOWED_GROWTH}
     if options.json:
         print(
