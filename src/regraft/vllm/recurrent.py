@@ -10,6 +10,7 @@ from vllm.model_executor.layers.linear import ReplicatedLinear
 from vllm.model_executor.layers.mamba.gdn.qwen_gdn_linear_attn import QwenGatedDeltaNetAttention
 from vllm.model_executor.model_loader.weight_utils import default_weight_loader
 from vllm.platforms import current_platform
+from vllm.utils.torch_utils import _encode_layer_name
 
 from regraft.mixers.gdn.spec import GdnSpec
 from regraft.mixers.layer import Mixer
@@ -42,6 +43,16 @@ class QwenGdn(QwenGatedDeltaNetAttention):
 
     def forward(self, positions: Tensor, hidden_states: Tensor) -> Tensor:
         return super().forward(hidden_states)
+
+    def forward_cpu(self, hidden_states: Tensor) -> Tensor:
+        """As vLLM's, but with a copy: its convolution rejects the strides of a lone prompt of one token."""
+        widths = [self.conv_dim // self.tp_size, self.value_dim // self.tp_size]
+        qkv, z = self.in_proj_qkvz(hidden_states)[0].split(widths, dim=-1)
+        qkv, z = qkv.clone(memory_format=torch.contiguous_format), z.unflatten(-1, (-1, self.head_v_dim))
+        b, a = self.in_proj_ba(hidden_states)[0].chunk(2, dim=-1)
+        mixed = z.new_zeros(z.shape)
+        torch.ops.vllm.cpu_gdn_attention_core(qkv, b, a, mixed, _encode_layer_name(self.prefix))
+        return self._output_projection(mixed, z)
 
     def get_state_dtype(self) -> tuple[torch.dtype, ...]:
         return self.model_config.dtype, torch.float32
