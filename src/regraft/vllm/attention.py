@@ -1,21 +1,18 @@
-"""Attention from vLLM's parts. It has no kernel or cache policy for sinks, so those windows are a paged state."""
+"""Attention from vLLM's parts, sized by our spec."""
 
 import functools
 
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import pad
 from vllm.config import VllmConfig
 from vllm.model_executor.layers.attention import Attention
 from vllm.model_executor.layers.layernorm import RMSNorm
 from vllm.model_executor.layers.linear import QKVParallelLinear, RowParallelLinear
 from vllm.model_executor.layers.rotary_embedding import RotaryEmbedding
 
-from regraft.kernels.attention import attention, decode_attention
 from regraft.mixers.attention.rotary import Rotary
 from regraft.mixers.attention.spec import AttentionSpec
-from regraft.vllm.config import has_paged_keys
-from regraft.vllm.pages import PagedLayer, Run
+from regraft.vllm.sinks import SinkWindow
 
 
 class ServedAttention(nn.Module):
@@ -36,8 +33,8 @@ class ServedAttention(nn.Module):
 
         heads, groups = self.qkv_proj.num_heads, self.qkv_proj.num_kv_heads  # this rank's
         self.widths = [heads * size, groups * size, groups * size]
-        self.has_paged_keys = has_paged_keys(spec)
-        if self.has_paged_keys:
+        self.has_sinks = spec.sink_tokens > 0
+        if not self.has_sinks:
             self.attn = Attention(
                 heads,
                 size,
@@ -58,55 +55,7 @@ class ServedAttention(nn.Module):
             q = self.q_norm(q.unflatten(-1, (-1, self.head_size))).flatten(-2)
             k = self.k_norm(k.unflatten(-1, (-1, self.head_size))).flatten(-2)
         q, k = self.rotary_emb(positions, q, k)
-        return self.o_proj(self.attn(q, k, v) if self.has_paged_keys else self.attn(positions, torch.cat([q, k, v], 1)))
-
-
-class SinkWindow(PagedLayer):
-    """A page holds keys and values [G, sinks + window, d]: the sinks, and then a ring. The tokens between are gone."""
-
-    def __init__(self, spec: AttentionSpec, dtype: torch.dtype, prefix: str) -> None:
-        assert spec.window_size is not None
-        shape = (spec.head_groups, spec.sink_tokens + spec.window_size, spec.head_size)
-        super().__init__(prefix, [(shape, dtype)] * 2, spec.heads * spec.head_size)
-        self.spec, self.window, self.sinks = spec, spec.window_size, spec.sink_tokens
-
-    def advance(self, inputs: Tensor, run: Run) -> Tensor:
-        spec = self.spec
-        heads = inputs.unflatten(-1, (-1, spec.head_size)).transpose(1, 2)
-        q, k, v = heads.split([spec.heads, spec.head_groups, spec.head_groups], dim=1)
-        attend = self._decode if inputs.shape[1] == 1 else self._prefill
-        return attend(q, k, v, run).transpose(1, 2).flatten(2)
-
-    def _decode(self, q: Tensor, k: Tensor, v: Tensor, run: Run) -> Tensor:
-        """The new token takes the slot of the one that has just left the window, so every slot in use is seen."""
-        indices, capacity = run.span.positions[:, 0], self.sinks + self.window
-        slots, counts = run.span.shared(self.spec, lambda: (self._slots(indices), (indices + 1).clamp(max=capacity)))
-        for cache, new in zip(self.kv_cache, (k, v), strict=True):
-            cache[run.pages, :, slots] = new[:, :, 0]
-        keys, values = (cache.index_select(0, run.pages) for cache in self.kv_cache)
-        return decode_attention(q, keys, values, counts)
-
-    def _prefill(self, q: Tensor, k: Tensor, v: Tensor, run: Run) -> Tensor:
-        """What the page holds goes before the new tokens. They are rotated already, so the gap does not matter."""
-        held = self._slots(self._kept(run.span.longest_past, q.device))
-        total = len(held) + q.shape[2]
-        kept = self._slots(self._kept(run.span.longest_past + q.shape[2], q.device))
-        joined = []
-        for cache, new in zip(self.kv_cache, (k, v), strict=True):
-            page = cache[run.pages]
-            joined.append(torch.cat([page[:, :, held], new], dim=2))
-            page[:, :, kept] = joined[-1][:, :, self._kept(total, q.device)]
-            cache[run.pages] = page
-        mixed = attention(pad(q, (0, 0, len(held), 0)), *joined, window=self.window, sinks=self.sinks)
-        return mixed[:, :, len(held) :]
-
-    def _kept(self, tokens: int, device: torch.device) -> Tensor:
-        """Which of so many tokens a page keeps, in order."""
-        indices = torch.arange(min(tokens, self.sinks + self.window), device=device)
-        return torch.where(indices < self.sinks, indices, indices + tokens - len(indices))
-
-    def _slots(self, indices: Tensor) -> Tensor:
-        return torch.where(indices < self.sinks, indices, self.sinks + (indices - self.sinks) % self.window)
+        return self.o_proj(self.attn(positions, torch.cat([q, k, v], 1)) if self.has_sinks else self.attn(q, k, v))
 
 
 class _Rotation(RotaryEmbedding):

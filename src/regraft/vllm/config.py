@@ -11,9 +11,9 @@ from regraft.mixers.spec import MixerSpec
 from regraft.surgery.architecture import MODEL_TYPE, Architecture
 
 
-def has_paged_keys(spec: MixerSpec) -> bool:
-    """Whether vLLM's attention can run this mixer. Any other keeps a state of fixed size."""
-    return isinstance(spec, AttentionSpec) and not spec.sink_tokens
+def _layer_type(spec: MixerSpec) -> str:
+    """vLLM reads from this only whether a layer keeps a state of fixed size."""
+    return "full_attention" if isinstance(spec, AttentionSpec) and not spec.sink_tokens else "linear_attention"
 
 
 class ServedConfig(PreTrainedConfig):
@@ -49,7 +49,7 @@ class ServedConfig(PreTrainedConfig):
         self.num_hidden_layers = served.decoder.num_blocks
         self.rms_norm_eps = served.head.normalization.epsilon
         self.max_position_embeddings = served.embeddings.max_position_embeddings
-        self.layer_types = ["full_attention" if has_paged_keys(s) else "linear_attention" for s in served.mixers]
+        self.layer_types = [_layer_type(spec) for spec in served.mixers]
         # vLLM sizes its pages, and checks the split among ranks, by these. Other layers may differ.
         attention = next(iter(running(served, AttentionSpec).values()), None)
         self.num_attention_heads = attention.heads if attention else served.hidden_size

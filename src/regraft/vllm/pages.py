@@ -24,17 +24,23 @@ from regraft.mixers.span import Span
 class Run:
     """Neighbours in vLLM's flat batch that go through a layer together: one prompt, or requests that are decoding."""
 
+    requests: slice
     tokens: slice
     pages: Tensor
     """[B]"""
     span: Span
+    shortest_past: int
 
 
-class RunBuilder(AttentionMetadataBuilder):
-    reorder_batch_threshold = 1  # puts the requests that are decoding side by side
+class Builder(AttentionMetadataBuilder):
+    """Makes, once a step, what a group of layers finds in the forward context."""
 
     def __init__(self, *arguments: object, **keywords: object) -> None:  # abstract in vLLM
         super().__init__(*arguments, **keywords)
+
+
+class RunBuilder(Builder):
+    reorder_batch_threshold = 1  # puts the requests that are decoding side by side
 
     def build(
         self, common_prefix_len: int, common_attn_metadata: CommonAttentionMetadata, fast_build: bool = False
@@ -59,7 +65,8 @@ class RunBuilder(AttentionMetadataBuilder):
             past, longest = batch.seq_lens[first:end].long() - length, max(totals[first:end]) - length
             positions = past[:, None] + torch.arange(length, device=self.device)
             span = Span(positions, past=past if longest else None, longest_past=longest)
-            runs.append(Run(slice(edges[first], edges[end]), pages[first:end, 0].long(), span))
+            tokens, shortest = slice(edges[first], edges[end]), min(totals[first:end]) - length
+            runs.append(Run(slice(first, end), tokens, pages[first:end, 0].long(), span, shortest))
         return runs
 
 
