@@ -4,7 +4,7 @@ python benchmarks/supernet.py [--model ID] [--data PATH]... [--tokens 24576] [--
 
 Every layer holds the teacher's attention, a window, GDN and KDA. The placements are each mixer in every layer, and
 two mixtures. Without --data the teacher generates its own. Rows are short so that two cores finish in minutes, and
-the window is an eighth of a row so that it differs from the teacher.
+the window is a sixteenth of a row so that it differs from the teacher.
 
 Target: the KL falls for each placement that differs from the teacher.
 """
@@ -32,7 +32,7 @@ def main() -> None:
     layers = range(len(teacher.architecture.mixers))
     mixers = {
         "attention": {"type": "attention"},
-        "window": {"type": "attention", "window_size": options.length // 8, "sink_tokens": 4},
+        "window": {"type": "attention", "window_size": options.length // 16, "sink_tokens": 4},
         "gdn": {"type": "gdn"},
         "kda": {"type": "kda"},
     }
@@ -42,11 +42,13 @@ def main() -> None:
     }
     surgery = {"decoder": {"block": {"mixer": {"type": "stochastic", "mixers": mixers}}}, "placements": placements}
     rows = {"length": options.length, "batch_tokens": options.length}
+    # Among other mixers a window learns to make up for them, so it also gets steps of its own.
+    drawn = Placements(strategy="full_layout", named={"window": 0.25})
     config = TrainingConfig(
         stages=(
             FitStage(tokens=1, **rows),
             AlignStage(tokens=1, warmup=0.2, rate_scale=0.2, **rows),
-            DistillStage(tokens=2, mixer_rate=1e-4, placements=Placements(strategy="full_layout"), **rows),
+            DistillStage(tokens=2, mixer_rate=1e-4, placements=drawn, **rows),
         ),
         generated=Generated(share=0),
         held_out=HeldOut(tokens=2 * options.length),

@@ -4,12 +4,17 @@ import json
 import random
 
 import pytest
+import torch
 from safetensors.torch import load_file
 
 from regraft.schema import parse_config
 from regraft.surgery.blueprint import open_model
 from regraft.surgery.placement import per_layer
-from regraft.training.config import TrainingConfig
+from regraft.training.assembly import load_pair
+from regraft.training.config import DistillStage, TrainingConfig
+from regraft.training.distill import same_parts
+from regraft.training.parts import assign_roles
+from regraft.training.ranks import Ranks
 
 WINDOW = {"type": "attention", "window_size": 4, "sink_tokens": 1}
 HYBRID = per_layer([WINDOW, {"type": "gdn"}, {"type": "kda"}, {"type": "mamba"}])
@@ -44,6 +49,13 @@ def config(data, *stages, **settings):
     defaults = {"generated": {"share": 0}, "held_out": {"tokens": 128}, "dtype": "float32"}
     fields = {"data": [str(data)] if data else [], "stages": list(stages)} | defaults | settings
     return parse_config(TrainingConfig, fields, "the test's config")
+
+
+def paired(student, teacher, dtype=torch.float32, ranks=None, **settings):
+    student, teacher = open_model(student), open_model(teacher)
+    same = same_parts(student, teacher)
+    roles = assign_roles([DistillStage(**settings)], student.architecture, teacher.architecture, same)
+    return load_pair(student, teacher, roles, dtype, ranks or Ranks(torch.device("cpu")))
 
 
 def weights(folder):

@@ -1,5 +1,6 @@
 """A run that is stopped at any moment must end as if it had not been."""
 
+import json
 import math
 import shutil
 import signal
@@ -99,7 +100,10 @@ def test_changes_are_named_and_cost_no_work(tiny_llama, one_gdn, hybrid, chats, 
     with pytest.raises(UserError, match=f"{chats.name} has changed"):
         distill(**run)
 
-    shutil.copy(chats, tmp_path)
+    # As the docs say to do for a file that has been repaired.
+    saved = Workspace(run["out"]).saved_settings()
+    del saved["contents"][str(data)]
+    Workspace(run["out"]).write("settings.json", json.dumps(saved))
     assert checkpoints(run["out"]) == ["checkpoint-000-000000002"]
     assert distill(**run).stages[0].steps == 4
 

@@ -5,24 +5,13 @@ import torch
 
 from regraft.data.batches import IGNORED, Batch, Piece
 from regraft.model.loading import load_model
-from regraft.surgery.blueprint import open_model
-from regraft.training.assembly import load_pair
 from regraft.training.config import DistillStage, Losses
-from regraft.training.distill import same_parts
 from regraft.training.optimizer import Optimizer, orthogonalise, rate_factor
-from regraft.training.parts import assign_roles
 from regraft.training.prediction import mean_losses
-from regraft.training.ranks import Ranks
+from tests.training.cases import paired
 
 REVERSE_KL = {"reverse_kl": 1.0}
 EVERY_LOSS = dict.fromkeys(Losses.model_fields, 1.0)
-
-
-def paired(student, teacher, dtype=torch.float32, **settings):
-    student, teacher = open_model(student), open_model(teacher)
-    same = same_parts(student, teacher)
-    roles = assign_roles([DistillStage(**settings)], student.architecture, teacher.architecture, same)
-    return load_pair(student, teacher, roles, dtype, Ranks(torch.device("cpu")))
 
 
 def chat(reply, seed=0):

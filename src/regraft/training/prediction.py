@@ -4,6 +4,7 @@ import random
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
+from itertools import takewhile
 
 import torch
 from torch import Tensor
@@ -51,10 +52,11 @@ class Prediction(Objective):
                 temperature=stage.sampling_temperature,
                 seed=random.Random(f"{seed} {index(pair.ranks.data)}").getrandbits(63),
             )
-        texts = [[*prompt, *reply][: stage.length] for prompt, reply in zip(prompts, replies, strict=True)]
-        rows = [
-            [Piece.scoring_last(text, len(text) - len(prompt))] for text, prompt in zip(texts, prompts, strict=True)
-        ]
+        rows = []
+        for prompt, reply in zip(prompts, replies, strict=True):
+            # A head that is padded beyond the teacher's can give a token that the teacher cannot read.
+            kept = list(takewhile(lambda token: token < pair.vocabulary, reply[: stage.length - len(prompt)]))
+            rows.append([Piece.scoring_last(prompt + kept, len(kept))])
         own = Batch.from_rows(rows, stage.length)
         return micro_batches(own, stage.rows, self.hardware.micro_batch_tokens, pair.ranks)
 
