@@ -22,6 +22,7 @@ from regraft.training.assembly import check_split
 from regraft.training.config import TrainingConfig
 from regraft.training.distill import distill
 from regraft.training.loaded import train_loaded
+from regraft.training.ridge import Regression
 from tests.tiny import save_tiny_llama
 from tests.training.cases import config, metrics, stage, weights
 
@@ -41,12 +42,12 @@ def test_each_stage_brings_the_student_closer(tiny_llama, hybrid, chats, tmp_pat
     assert all(after < 0.95 * before for before, after in pairwise(kl)), kl
     assert changed(hybrid, tmp_path / "out") == {name for name in weights(hybrid) if ".mixer." in name}
 
-    # The figure is that of the checkpoint that was written, and the tokens are the stream's.
+    # The figure is that of the checkpoint that was written, and the tokens are the stream's, the window's trials too.
     tokenizer = load_tokenizer(tiny_llama)
     held_out = TokenStream([chats], tokenizer, length=64, split="held_out", repeat=False).take(4)
     models = (load_model(each, dtype=torch.float32) for each in (tmp_path / "out", tiny_llama))
     assert compare(*models, [held_out]).kl.value == pytest.approx(kl[-1], rel=1e-3)
-    assert summary.tokens == int(TokenStream([chats], tokenizer, length=64).take(3 * 28).real.sum())
+    assert summary.tokens == int(TokenStream([chats], tokenizer, length=64).take(3 * (28 + 2 + 3)).real.sum())
 
     assert json.loads((tmp_path / "out" / "training.json").read_text()) == summary.model_dump(mode="json")
     measured = [row for row in metrics(tmp_path / "out") if "held_out/kl" in row]
@@ -70,6 +71,12 @@ def test_the_fit_improves_each_mixer_and_does_not_undo_training(tiny_llama, hybr
     start, fitted = errors(stage("align", 1, rate_scale=1e-9)), errors(stage("fit", 8))
     aligned, refitted = errors(stage("align", 12)), errors(stage("fit", 2))
     assert (fitted < 0.9 * start).all() and (aligned < fitted).all() and (refitted < 1.02 * aligned).all()
+
+
+def test_a_solve_that_raises_a_window_s_kl_is_undone(tiny_llama, supernet, chats, tmp_path, monkeypatch):
+    monkeypatch.setattr(Regression, "solve", lambda self, prior, mesh: (-3 * prior, 0.0))
+    distill(supernet, tmp_path / "out", teacher=tiny_llama, config=config(chats, stage("fit", 2)))
+    assert {name.split(".")[6] for name in changed(supernet, tmp_path / "out")} == {"gdn"}
 
 
 def test_a_supernet_improves_in_every_placement(tiny_llama, supernet, chats, tmp_path):

@@ -24,7 +24,7 @@ class Alignment(Objective):
         # By the last steps the rates have decayed and the features hardly move, so they serve for the final solve.
         refit_steps = min(math.ceil(self.stage.refit_tokens / self.stage.step_tokens), self.stage.steps // 2)
         self._refit_from = self.stage.steps - refit_steps
-        self._outputs = OutputFit(self.pair, refit_steps)
+        self._outputs = OutputFit(self.pair, refit_steps, self.stream, self.stage, self.hardware)
 
     def rates(self) -> dict[str, float]:
         rates: dict[str, float] = {}
@@ -58,5 +58,6 @@ class Alignment(Objective):
     def can_resume(self, step: int) -> bool:
         return step < self._refit_from
 
-    def finish(self) -> None:
+    def finish(self) -> int:
         self._outputs.solve()
+        return self._outputs.trial_tokens

@@ -32,5 +32,6 @@ class Objective(ABC):
         """Whether the weights, the optimiser and the stream are all that it takes to go on from this step."""
         return True
 
-    def finish(self) -> None:  # noqa: B027
-        """Runs after the last step."""
+    def finish(self) -> int:
+        """Runs after the last step, and returns the tokens that it read."""
+        return 0

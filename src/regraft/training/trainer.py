@@ -89,7 +89,7 @@ class Trainer:
         self._ticked = time.monotonic()
         if parts and isinstance(stage, FitStage):
             fit = Fit(pair, stream, stage, hardware)
-            loss = fmean(fit.run(parts, self._label).values())
+            loss = fmean(fit.run(parts, self._label).values() or [math.nan])
             record.tokens, record.curve = fit.tokens, [(fit.tokens, loss)] if math.isfinite(loss) else []
             self._log({"loss": loss})
         elif parts and not isinstance(stage, FitStage):
@@ -147,7 +147,7 @@ class Trainer:
                 if due and (quality := self._measure()):
                     self._log({"held_out": quality.model_dump()})
                     say(f"{self._label}: held-out {quality} at step {position.step:,}")
-            objective.finish()
+            record.tokens += objective.finish()
 
     @torch.no_grad()
     def _measure(self) -> Quality | None:
