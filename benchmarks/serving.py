@@ -1,9 +1,12 @@
-"""A teacher and its hybrids in llama.cpp and vLLM, and our own decoding beside llama.cpp's. All in bfloat16.
+"""A teacher and its hybrids in llama.cpp and vLLM, and our own decoding beside llama.cpp's.
 
     tests_serving/install.sh vllm llama-cpp
-    python -m benchmarks.serving [--only CASE]... [--json]
+    python -m benchmarks.serving [--only CASE]... [--dtype DTYPE] [--batch B] [--json]
 
 The models are those of tests_serving/models.py. The exit status is 1 if our decoding is slower than llama.cpp's.
+
+vLLM runs in bfloat16, which its GDN needs. The others run in float32 by default, which favours llama.cpp: conda-forge
+builds it for SSE3, without AVX, and that build is half as fast in bfloat16.
 """
 
 import argparse
@@ -26,7 +29,7 @@ from regraft.model.loading import load_model
 from regraft.surgery.blueprint import open_model
 from tests_serving import models, servers
 
-CONTEXT, STEPS, REPEATS = 4096, 64, 3
+CONTEXT, STEPS, REPEATS = 4096, 32, 3
 THREADS = torch.get_num_threads()
 
 Rates = dict[str, float]
@@ -37,9 +40,9 @@ def prompts(folder: Path, count: int) -> list[list[int]]:
 
 
 @torch.no_grad()
-def regraft(folder: Path) -> Rates:
+def regraft(folder: Path, dtype: str) -> Rates:
     """As llama-bench does it: one sequence, random tokens, logits for each, and no sampling."""
-    model, tokens = load_model(folder, dtype=torch.bfloat16, device="cpu"), torch.tensor(prompts(folder, 1))
+    model, tokens = load_model(folder, dtype=getattr(torch, dtype), device="cpu"), torch.tensor(prompts(folder, 1))
     state = model(tokens, logits_to_keep=1).cache
     rates = []
     for _ in range(1 + REPEATS):  # the first compiles; the context grows, which counts against us
@@ -50,9 +53,9 @@ def regraft(folder: Path) -> Rates:
     return {"decode": statistics.median(rates[1:])}
 
 
-def llama_cpp(folder: Path, scratch: Path) -> Rates:
+def llama_cpp(folder: Path, dtype: str, scratch: Path) -> Rates:
     """With flash attention or without, whichever is faster."""
-    file = export(folder, scratch / "model.gguf", "gguf", dtype="bfloat16", overwrite=True).path
+    file = export(folder, scratch / "model.gguf", "gguf", dtype=dtype, overwrite=True).path
     settings = {
         "-m": file,
         "-t": THREADS,
@@ -70,7 +73,7 @@ def llama_cpp(folder: Path, scratch: Path) -> Rates:
 
 def vllm(folder: Path, batch: int) -> Rates:
     """Through its OpenAI server, without compilation."""
-    flags = {"context": CONTEXT + 4 * STEPS, "cache_bytes": 2**32, "threads": THREADS}
+    flags = {"context": CONTEXT + 8 * STEPS, "cache_bytes": 2**32, "threads": THREADS}
     with servers.vllm(folder, "--dtype", "bfloat16", **flags) as client:
 
         def arrivals(texts: list[list[int]], length: int) -> list[tuple[float, int, int]]:
@@ -84,7 +87,7 @@ def vllm(folder: Path, batch: int) -> Rates:
 
         def decode(texts: list[list[int]]) -> float:
             """Counted while every request is decoding. The prompts are mostly in the prefix cache by now."""
-            events = arrivals(texts, 2 * STEPS)
+            events = arrivals(texts, 4 * STEPS)
             times = [[when for when, index, _ in events if index == text] for text in range(len(texts))]
             start, end = max(each[0] for each in times), min(each[-1] for each in times)
             return sum(count for when, _, count in events if start < when <= end) / (end - start)
@@ -96,13 +99,13 @@ def vllm(folder: Path, batch: int) -> Rates:
         return {"prefill": prefill, "decode": decode(texts[:1]), f"decode, {batch} at once": decode(texts)}
 
 
-def cases(scratch: Path, batch: int) -> dict[str, Callable[[], Rates]]:
+def cases(scratch: Path, dtype: str, batch: int) -> dict[str, Callable[[], Rates]]:
     teacher, gdn = cache(models.teacher), cache(partial(models.gdn_hybrid, scratch))
     return {
-        "regraft/teacher": lambda: regraft(teacher()),
-        "regraft/gdn": lambda: regraft(gdn()),
-        "llama.cpp/teacher": lambda: llama_cpp(teacher(), scratch),
-        "llama.cpp/gdn": lambda: llama_cpp(gdn(), scratch),
+        "regraft/teacher": lambda: regraft(teacher(), dtype),
+        "regraft/gdn": lambda: regraft(gdn(), dtype),
+        "llama.cpp/teacher": lambda: llama_cpp(teacher(), dtype, scratch),
+        "llama.cpp/gdn": lambda: llama_cpp(gdn(), dtype, scratch),
         "vllm/teacher": lambda: vllm(teacher(), batch),
         "vllm/gdn-export": lambda: vllm(Path(export(gdn(), scratch / "stock", "transformers").path), batch),
         "vllm/gdn-plugin": lambda: vllm(gdn(), batch),
@@ -112,19 +115,25 @@ def cases(scratch: Path, batch: int) -> dict[str, Callable[[], Rates]]:
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--only", action="append", choices=list(cases(Path(), 0)), help="Run just these cases.")
+    parser.add_argument("--only", action="append", choices=list(cases(Path(), "", 0)), help="Run just these cases.")
+    parser.add_argument("--dtype", choices=["float32", "bfloat16"], default="float32", help="Ours and llama.cpp's.")
     parser.add_argument("--batch", type=int, default=8, help="How many requests vLLM gets at once.")
     parser.add_argument("--json", action="store_true")
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:
-        chosen = cases(Path(scratch), options.batch)
+        chosen = cases(Path(scratch), options.dtype, options.batch)
         rates = {name: chosen[name]() for name in options.only or chosen}
 
     lead = None
     if {"regraft/gdn", "llama.cpp/gdn"} <= rates.keys():
         lead = rates["regraft/gdn"]["decode"] / rates["llama.cpp/gdn"]["decode"]
     if options.json:
-        print(json.dumps({"threads": THREADS, "tokens_per_second": rates, "ours_over_llama_cpp": lead}, indent=2))
+        print(
+            json.dumps(
+                {"threads": THREADS, "dtype": options.dtype, "tokens_per_second": rates, "ours_over_llama_cpp": lead},
+                indent=2,
+            )
+        )
     else:
         print(f"Tokens a second, with prompts of {CONTEXT:,} tokens and {THREADS} threads")
         for name, found in rates.items():
