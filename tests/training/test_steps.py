@@ -138,6 +138,7 @@ def test_gradients_are_clipped(one_gdn, tiny_llama):
     [
         ({"warmup": 0}, [1, 0.75, 0.5, 0.25]),
         ({"warmup": 0.5}, [1 / 3, 2 / 3, 1, 0.5]),
+        ({"warmup": 0, "hold": 0.5}, [1, 1, 1, 0.5]),
         ({"warmup": 1, "decay": "constant"}, [0.25, 0.5, 0.75, 1]),
         ({"warmup": 0, "decay": "cosine", "decay_to": 0.2}, [1, 0.883, 0.6, 0.317]),
     ],

@@ -9,8 +9,10 @@ from regraft.mixers.state import MixerState, RecurrentState
 
 # Adam's rates for aligning a mixer with its teacher. A projection's is a share of its weights' spread, so that it
 # suits any model. The other parameters start from constants, whose scale is known.
-PROJECTION_RATE = 0.02
-GATE_RATE = 1e-3
+PROJECTION_RATE = 0.025
+GATE_RATE = 5e-3
+LOW_RANK_RATE = 1e-3
+CONVOLUTION_RATE = 4e-3
 CHANNEL_RATE = 1e-2
 DECAY_RATE = 8e-2
 
@@ -50,7 +52,7 @@ class Mixer(nn.Module):
 
     def _step_size(self, name: str, weight: Tensor) -> float:
         if weight.ndim != 2:
-            return CHANNEL_RATE
+            return CONVOLUTION_RATE if weight.ndim == 3 else CHANNEL_RATE
         with torch.no_grad():
             return PROJECTION_RATE * float(weight.float().std())
 

@@ -22,6 +22,10 @@ STATE_ITEMSIZE = 4  # recurrent state is float32 whatever the weights are
 
 KernelSize = Annotated[Size, Field(le=256)]
 
+# SiLU is nearly linear near zero, so a faint convolution hands the delta rule attention's own q, k and v. The norms
+# after it undo the scale.
+FAINT_TAP = 0.125
+
 
 class Split(NamedTuple):
     """Along `axis` a tensor is `sections` (sizes) end to end, and each section is cut evenly among the ranks."""

@@ -95,6 +95,8 @@ class GradientStage(_Stage):
     weight_decay: Amount = 0
     warmup: Share = 0
     """The share of the steps over which the rates rise."""
+    hold: Share = 0
+    """The share of the steps after the warm-up for which the rates stay at their peak."""
     decay: Literal["linear", "cosine", "constant"] = "linear"
     decay_to: Share = 0
     """The share of the rates that the decay ends at."""
@@ -106,6 +108,8 @@ class AlignStage(GradientStage):
 
     type: Literal["align"] = "align"
     tokens: PositiveInt = 73_728
+    warmup: Share = 0.14
+    hold: Share = 0.55
     rate_scale: Positive = 1
     """Multiplies the rates that each mixer gives for its own parameters."""
     refit_tokens: NonNegativeInt = 16_384
@@ -179,6 +183,8 @@ class HeldOut(Strict):
     tokens: NonNegativeInt = 4096
     every: PositiveInt = 200
     """Steps between measurements."""
+    data: tuple[DataSource, ...] = ()
+    """Measure on the held-out part of these sources, rather than of all that the stages read."""
 
 
 class Hardware(Strict):
@@ -213,7 +219,7 @@ class TrainingConfig(Strict):
 
     @property
     def sources(self) -> list[DataSource]:
-        return [*self.data, *(source for stage in self.stages for source in stage.data)]
+        return [*self.data, *self.held_out.data, *(source for stage in self.stages for source in stage.data)]
 
     def with_tokens(self, tokens: int) -> Self:
         """The same stages, sharing `tokens` in the same proportions."""

@@ -72,7 +72,8 @@ def rate_factor(stage: GradientStage, step: int) -> float:
     warmup = min(round(stage.warmup * stage.steps), stage.steps - 1)
     if step < warmup:
         return (step + 1) / (warmup + 1)
-    done = (step - warmup) / (stage.steps - warmup)
+    peak_ends = warmup + min(round(stage.hold * (stage.steps - warmup)), stage.steps - warmup - 1)
+    done = max(step - peak_ends, 0) / (stage.steps - peak_ends)
     left = {"constant": 1.0, "linear": 1 - done, "cosine": (1 + math.cos(math.pi * done)) / 2}[stage.decay]
     return stage.decay_to + (1 - stage.decay_to) * left
 

@@ -7,7 +7,7 @@ from pydantic import model_validator
 
 from regraft.mixers.attention.donor import Donor
 from regraft.mixers.attention.spec import AttentionSpec
-from regraft.mixers.spec import STATE_ITEMSIZE, Convolution, Host, MixerSpec, Split, require_divisor
+from regraft.mixers.spec import FAINT_TAP, STATE_ITEMSIZE, Convolution, Host, MixerSpec, Split, require_divisor
 from regraft.plan.initialiser import Initialiser
 from regraft.plan.weight import Shape, Weight, concat
 from regraft.schema import Positive, Size
@@ -108,4 +108,7 @@ class GdnSpec(MixerSpec):
             channels = donor.spread(self.key_heads, self.key_head_dim, "key_head_dim")
             q, k, v = donor.rows("q", channels), donor.rows("k", channels), donor.rows("v")
         gate = new.zeros("in_proj_qkvz.weight", rows=self.value_width)
-        return {"in_proj_qkvz.weight": concat(q, k, v, gate), "out_proj.weight": donor.output()}
+        weights = {"in_proj_qkvz.weight": concat(q, k, v, gate), "out_proj.weight": donor.output()}
+        return (
+            weights if new.apriel2 else weights | {"convolution.weight": new.last_tap("convolution.weight", FAINT_TAP)}
+        )

@@ -7,7 +7,7 @@ from torch.nn.functional import softplus
 from regraft.kernels import delta_rule
 from regraft.kernels import step as fused
 from regraft.mixers.kda.spec import KdaSpec
-from regraft.mixers.layer import DECAY_RATE, GATE_RATE, OPEN_GATE, Mixer, depthwise_convolution
+from regraft.mixers.layer import DECAY_RATE, LOW_RANK_RATE, OPEN_GATE, Mixer, depthwise_convolution
 from regraft.mixers.norms import GatedRMSNorm
 from regraft.mixers.span import Span
 from regraft.mixers.state import MixerState, RecurrentState, convolve
@@ -85,5 +85,5 @@ class KimiDeltaAttention(Mixer):
 
     def _step_size(self, name: str, weight: Tensor) -> float:
         if name.startswith(_GATES):
-            return GATE_RATE
+            return LOW_RANK_RATE
         return DECAY_RATE if name in ("A_log", "dt_bias") else super()._step_size(name, weight)

@@ -5,7 +5,7 @@ from typing import Any, ClassVar, Literal, Self
 
 from regraft.mixers.attention.donor import Donor
 from regraft.mixers.attention.spec import AttentionSpec
-from regraft.mixers.spec import STATE_ITEMSIZE, Convolution, Host, MixerSpec, Split
+from regraft.mixers.spec import FAINT_TAP, STATE_ITEMSIZE, Convolution, Host, MixerSpec, Split
 from regraft.plan.initialiser import Initialiser
 from regraft.plan.weight import Shape, Weight
 from regraft.schema import Positive, Size, Strict
@@ -79,4 +79,6 @@ class KdaSpec(MixerSpec):
                 return donor.tiled(name, self.heads, self.head_dim, "head_dim")
             return donor.rows(name)
 
-        return {f"{name}_proj.weight": projection(name) for name in "qkv"} | {"o_proj.weight": donor.output()}
+        weights = {f"{name}_proj.weight": projection(name) for name in "qkv"} | {"o_proj.weight": donor.output()}
+        taps = {f"{name}_conv.weight": new.last_tap(f"{name}_conv.weight", FAINT_TAP) for name in "qkv"}
+        return weights if new.apriel2 else weights | taps

@@ -6,7 +6,7 @@ from torch.nn.functional import silu, softplus
 
 from regraft.kernels import selective_scan
 from regraft.kernels import step as fused
-from regraft.mixers.layer import DECAY_RATE, GATE_RATE, OPEN_GATE, Mixer, depthwise_convolution
+from regraft.mixers.layer import DECAY_RATE, LOW_RANK_RATE, OPEN_GATE, Mixer, depthwise_convolution
 from regraft.mixers.mamba.spec import MambaSpec
 from regraft.mixers.span import Span
 from regraft.mixers.state import MixerState, RecurrentState, convolve
@@ -83,8 +83,8 @@ class Mamba(Mixer):
 
     def _step_size(self, name: str, weight: Tensor) -> float:
         rates = {
-            "dt_in_proj.weight": GATE_RATE,
-            "dt_proj.weight": GATE_RATE,
+            "dt_in_proj.weight": LOW_RANK_RATE,
+            "dt_proj.weight": LOW_RANK_RATE,
             "dt_proj.bias": DECAY_RATE / 2,
             "A_log": DECAY_RATE,
         }
