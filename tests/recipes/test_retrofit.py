@@ -11,6 +11,7 @@ import regraft
 import regraft.model
 from regraft.recipes import run
 from regraft.surgery.blueprint import open_model
+from tests.training.processes import launch
 
 SMALL = ["--tokens", 3000]
 
@@ -185,3 +186,18 @@ def test_mistakes_are_told_at_once_and_write_nothing(cli, tiny_llama, tmp_path, 
     status, out, err = cli("retrofit", *(tiny_llama if word == "TEACHER" else word for word in arguments))
     assert (status, out) == (2, "") and message in err and len(err.splitlines()) == 1
     assert sorted(tmp_path.rglob("*")) == before
+
+
+def start_on_this_rank(teacher, out, recipe, chats):
+    regraft.retrofit(teacher, out, recipe=recipe, layers=2, data=[chats])
+
+
+def test_two_ranks_make_the_hybrid_that_one_does(tiny_llama, chats, tmp_path):
+    train = [{"type": "align", "tokens": 512, "length": 128, "batch_tokens": 256}]
+    recipe = write_recipe(tmp_path / "recipe.yaml", search_step("loo", train=train), dtype="float32")
+    start_on_this_rank(tiny_llama, tmp_path / "alone", recipe, chats)
+    assert launch(2, start_on_this_rank, tiny_llama, tmp_path / "together", recipe, chats) == 0
+    alone, together = (open_model(tmp_path / name) for name in ("alone", "together"))
+    assert alone.architecture == together.architecture
+    for name in alone.names:
+        torch.testing.assert_close(alone.read(name), together.read(name), atol=2e-3, rtol=0)

@@ -1,5 +1,6 @@
 """The list of commands, and how their failures reach the user."""
 
+import io
 import sys
 
 import typer
@@ -28,6 +29,8 @@ for command in (retrofit, convert, inspect, distill, search, eval, bench, genera
 
 
 def main() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="replace")  # a model can write what the terminal's encoding cannot hold
     try:
         app(prog_name="regraft")
     except (UserError, OSError) as error:

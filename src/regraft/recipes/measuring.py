@@ -11,7 +11,6 @@ import torch
 from transformers import PreTrainedTokenizerBase
 
 from regraft.data.sources import DataSource
-from regraft.evaluation.speed import compare_decoding
 from regraft.evaluation.suite import evaluate_loaded
 from regraft.model import RegraftForCausalLM
 from regraft.model.loading import load_model
@@ -19,7 +18,7 @@ from regraft.recipes.report import CacheSize, Report, StepReport
 from regraft.recipes.request import Request
 from regraft.selection.cost import Cost
 from regraft.selection.result import Effort
-from regraft.selection.search import shortfall
+from regraft.selection.timing import time_against_teacher
 from regraft.surgery.blueprint import Blueprint
 from regraft.training.ranks import world_size
 
@@ -42,8 +41,8 @@ def measure_result(
     speedup = goal.speedup or (searches[-1].goal.speedup if searches else None)
     goal = goal.model_copy(update={"context": context, "speedup": speedup})
 
+    speed, shortfall = time_against_teacher(result, request.teacher, goal)
     model, teacher = load_model(result), load_model(request.teacher)
-    speed = compare_decoding(model, teacher, batch=goal.batch, context=context)
     quality = evaluate_loaded(
         model, teacher, tokenizer, data=sources, sizes=request.schedule.recipe.report, seed=request.seed
     )
@@ -51,7 +50,7 @@ def measure_result(
         own = ["the teacher's own chats and prose"] * (len(sources) > len(request.data))
         quality["likelihood"]["text"] = ", ".join([*(Path(source.path).name for source in request.data), *own])
 
-    notes = [note for search in searches for note in search.notes] + shortfall(goal, speed["decode_speedup"])
+    notes = [note for search in searches for note in search.notes] + shortfall
     notes += ["Training did not improve on the transferred weights, so they were kept."] * any(
         s.discarded for s in steps
     )
@@ -84,7 +83,7 @@ def measure_result(
 
 
 def _hardware(model: RegraftForCausalLM) -> str:
-    device = f"{torch.get_num_threads()} threads of an {platform.machine()} CPU"
+    device = f"{torch.get_num_threads()}-thread {platform.machine()} CPU"
     if model.device.type == "cuda":
         device = torch.cuda.get_device_name(model.device)
     ranks = f"{world_size()} ranks, each " if world_size() > 1 else ""

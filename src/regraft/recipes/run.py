@@ -100,7 +100,7 @@ class Run:
         journal = Journal(self.work.folder / f"{name}-journal.json")
         problem = Problem(model, self.teacher, goal, config)
         say(f"Searching by {config.method}")
-        return run_search(Workshop(problem, config, self.teacher, self.sources, self.request.seed, journal))[0]
+        return run_search(Workshop(problem, config, self.teacher, self.sources, self.request.seed, journal))
 
     def _train(self, step: Step, model: Blueprint, folder: Path) -> Summary:
         record = folder / "training.json"
@@ -110,7 +110,8 @@ class Run:
             data=tuple(self._training_data(step, folder.with_name(f"{folder.name}-long.jsonl"))),
             stages=step.train,
             generated=Generated(share=0),
-            held_out=self.recipe.held_out,
+            # The long texts are made of training documents, so no part of them is fit to measure on.
+            held_out=self.recipe.held_out.model_copy(update={"data": self.recipe.held_out.data or tuple(self.sources)}),
             seed=self.request.seed,
             dtype=self.recipe.dtype,
             hardware=self.recipe.hardware,
@@ -120,10 +121,8 @@ class Run:
     def _training_data(self, step: Step, path: Path) -> list[DataSource]:
         if not step.long_texts:
             return self.sources
-        length, tokens = (
-            max(each.length for each in step.train),
-            round(step.long_texts * sum(each.tokens for each in step.train)),
-        )
+        length = max(stage.length for stage in step.train)
+        tokens = round(step.long_texts * sum(stage.tokens for stage in step.train))
         on_first_rank(lambda: write_long_texts(self.tokenizer, self.sources, path, length, tokens, self.request.seed))
         return mixed_in(self.sources, path, step.long_texts)
 

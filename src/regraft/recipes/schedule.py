@@ -14,6 +14,8 @@ from regraft.surgery.blueprint import Blueprint
 from regraft.training.config import Stage
 
 _FEWEST_GENERATED = 4096  # fewer leave too few documents to hold any out
+_MOST_GENERATED = 1 << 22  # one rank writes them all; a budget that wants more should bring data
+_FEWEST_MEASURED = 1024
 
 
 @dataclass(frozen=True)
@@ -49,11 +51,13 @@ def make_schedule(
     share = 1.0 if tokens is None else tokens / max(sum(_budget(each.step, teacher) for each in steps), 1)
     limit = teacher.architecture.embeddings.max_position_embeddings
     steps = [replace(each, step=_scaled(each.step, share, limit)) for each in steps]
-    generated = max(round(loaded.generated.tokens * share), min(loaded.generated.tokens, _FEWEST_GENERATED, 8 * limit))
+    fewest = min(loaded.generated.tokens, _FEWEST_GENERATED, 8 * limit)
+    generated = min(max(round(loaded.generated.tokens * share), fewest), max(loaded.generated.tokens, _MOST_GENERATED))
     changes = {
         "steps": tuple(each.step for each in steps),
         "generated": loaded.generated.model_copy(update={"tokens": generated}),
-        "report": _scaled_report(loaded.report, min(share, 1)),
+        "held_out": loaded.held_out.model_copy(update={"tokens": _fewer(loaded.held_out.tokens, share)}),
+        "report": _scaled_report(loaded.report, min(share, 1), goal),
     }
     return Schedule(str(name), loaded.model_copy(update=changes), steps, goal)
 
@@ -130,6 +134,14 @@ def _scaled_stage(stage: Stage, share: float, limit: int) -> Stage:
     )
 
 
-def _scaled_report(sizes: Sizes, effort: float) -> Sizes:
+def _scaled_report(sizes: Sizes, effort: float, goal: Goal) -> Sizes:
     counts = {name: getattr(sizes, name) for name in ("depths", "key_rows", "long_texts", "replies")}
-    return sizes.model_copy(update={name: count and max(round(count * effort), 1) for name, count in counts.items()})
+    changes: dict[str, object] = {name: count and max(round(count * effort), 1) for name, count in counts.items()}
+    if "context" in goal.model_fields_set:
+        changes["lengths"] = (*(length for length in sizes.lengths if length < goal.context), goal.context)
+    return sizes.model_copy(update=changes | {"tokens": _fewer(sizes.tokens, effort)})
+
+
+def _fewer(tokens: int, share: float) -> int:
+    """How many tokens to measure on, for a budget that is this share of the usual one."""
+    return min(max(round(tokens * share), _FEWEST_MEASURED), tokens)

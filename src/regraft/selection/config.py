@@ -64,12 +64,16 @@ class Sample(Strict):
             raise Invalid("needs at least one row.", "texts")
         return self
 
-    def scaled(self, share: float) -> Self:
-        """For a budget that is this share of the usual one. A kind of row that there was keeps one at least."""
+    def scaled(self, effort: float, shortest: int) -> Self:
+        """Fewer rows, but one at least of each kind that there was. Below a tenth of the effort, shorter ones too."""
         rows = {name: getattr(self, name) for name in ("texts", "probes", "long_probes")}
-        return self.model_copy(update={name: count and max(round(count * share), 1) for name, count in rows.items()})
+        sizes = {name: count and max(round(count * effort), 1) for name, count in rows.items()}
+        return self.model_copy(
+            update=sizes | {"length": min(max(round(10 * effort * self.length), shortest), self.length)}
+        )
 
 
+_SHORTEST_ROW = 256
 _LONG = Sample(length=2048, texts=0, probes=3)
 
 
@@ -134,13 +138,15 @@ class SearchConfig(Strict):
     def scaled(self, share: float) -> Self:
         """For a budget that is this share of the usual one. A larger one buys more training, not more scoring."""
         effort = min(share, 1)
+        shortest = max(_SHORTEST_ROW, *(2 * mixer.get("window_size", 0) for mixer in self.menu))
         sizes = {
-            "sample": self.scoring_rows.scaled(effort),
-            "check": self.checking_rows.scaled(effort),
+            "sample": self.scoring_rows.scaled(effort, shortest),
+            "check": self.checking_rows.scaled(effort, shortest),
             "fit_tokens": max(round(self.fit_tokens * effort), 1),
         }
         if self.method == "mmr":
             sizes["steps"] = max(round(self.steps * effort), 1)
+            sizes["step_tokens"] = min(max(round(self.steps * effort * self.step_tokens), 2), self.step_tokens)
         if self.method == "supernet":
             sizes["placements"] = max(round(self.placements * effort), min(self.placements, 24))
         return self.model_copy(update=sizes)

@@ -161,9 +161,7 @@ class Problem:
             f"would decode more than {most:.2f} times as fast"
         )
         if (goal.speedup or 1) >= most:
-            raise UserError(
-                f"{limit}. Ask for less, or for a larger --batch or --context."
-            )
+            raise UserError(f"{limit}. Ask for less, or for a larger --batch or --context.")
         modest = 1 / (1 - _FALLBACK_SAVING * (1 - 1 / most))
         if goal.speedup is None and most < DEFAULT_SPEEDUP * 1.1:
             self.notes.append(f"{limit}, so the aim is {modest:.2f} times rather than {DEFAULT_SPEEDUP}.")

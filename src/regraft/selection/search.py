@@ -11,7 +11,6 @@ import yaml
 from regraft.checkpoint.output import check_output, staged
 from regraft.data.sources import DataSource, as_sources, check_sources, fingerprint
 from regraft.data.vocabulary import check_tokenizers
-from regraft.evaluation.speed import compare_decoding
 from regraft.model.loading import Source, as_blueprint, load_tokenizer
 from regraft.schema import Document, read_document
 from regraft.selection.config import Goal, SearchConfig
@@ -22,13 +21,12 @@ from regraft.selection.methods.rankings import ranking_task
 from regraft.selection.optimiser import Layout
 from regraft.selection.problem import Problem
 from regraft.selection.result import Candidate, SearchResult
+from regraft.selection.timing import time_against_teacher
 from regraft.selection.workshop import Workshop
 from regraft.terminal import progress
 from regraft.training.work_folder import WorkFolder
 
 _GENERATED_TOKENS = 8192
-# Timings of one step spread by about this much from run to run.
-_TIMING_TOLERANCE = 0.05
 
 
 def search(
@@ -81,20 +79,16 @@ def search(
         if not sources:
             journal.effort.generated_tokens = generate(teacher, generations, _GENERATED_TOKENS, seed)
             sources = mixed_in((), generations, 1)
-        shop = Workshop(problem, settings, teacher, sources, seed, journal)
-        result, layout = run_search(shop)
-        timing = compare_decoding(
-            shop.student(layout, fitted=False), shop.teacher, batch=goal.batch, context=problem.context
-        )
-        result.measured_speedup = timing["decode_speedup"]
-        result.notes += shortfall(problem.goal, timing["decode_speedup"])
+        result = run_search(Workshop(problem, settings, teacher, sources, seed, journal))
+        speed, notes = time_against_teacher(model.apply(result.surgery), teacher, problem.goal)
+        result.measured_speedup, result.notes = speed["decode_speedup"], result.notes + notes
         with staged(out, overwrite, inputs) as folder:
             (folder / "surgery.yaml").write_text(surgery_yaml(result))
             (folder / "scores.json").write_text(result.model_dump_json(indent=2) + "\n")
     return result
 
 
-def run_search(shop: Workshop) -> tuple[SearchResult, Layout]:
+def run_search(shop: Workshop) -> SearchResult:
     problem, menu, method = shop.problem, shop.menu, shop.config.method
     if problem.periodic and method != "uniform":
         problem.notes.append(
@@ -135,7 +129,7 @@ def run_search(shop: Workshop) -> tuple[SearchResult, Layout]:
         )
         for layout, name in names.items()
     ]
-    result = SearchResult(
+    return SearchResult(
         method=method,
         goal=problem.goal,
         score_meaning=findings.meaning,
@@ -145,17 +139,6 @@ def run_search(shop: Workshop) -> tuple[SearchResult, Layout]:
         notes=problem.notes,
         effort=shop.journal.effort,
     )
-    return result, chosen
-
-
-def shortfall(goal: Goal, measured: float) -> list[str]:
-    """A note if the timed speed-up is not what was asked for."""
-    if goal.speedup is None or measured >= goal.speedup * (1 - _TIMING_TOLERANCE):
-        return []
-    return [
-        f"The request is not met on this machine: a decode step is {measured:.2f} times as fast as the teacher's, "
-        f"not {goal.speedup:.2f}. Ask for a larger --speedup, or time it with `regraft bench` where it will be served."
-    ]
 
 
 def surgery_yaml(result: SearchResult) -> str:

@@ -97,8 +97,15 @@ class Workshop:
         if name not in self._fitted:
             say(f"Fitting {name} to {len(self.menu.open)} layers in closed form")
             student = self.student(self.menu.with_mixer(name, self.menu.open), fitted=False)
-            length = min(1024, self.problem.context)
-            self.train(student, [FitStage(tokens=self.config.fit_tokens, length=length, layers=tuple(self.menu.open))])
+            length = min(1024, self.problem.context, max(self.config.fit_tokens, 2))
+            self.train(
+                student,
+                [
+                    FitStage(
+                        tokens=self.config.fit_tokens, length=length, batch_tokens=length, layers=tuple(self.menu.open)
+                    )
+                ],
+            )
             self._fitted[name] = {key: weight for key, weight in student.named_parameters() if ".mixer." in key}
         return self._fitted[name]
 

@@ -56,7 +56,9 @@ class Streams:
             return None
         sources = {source.path: source for sources in self._sources for source in sources}
         length = max(2, min(config.held_out.tokens, max(stage.length for stage in config.stages)))
-        stream = TokenStream(sources.values(), self._tokenizer, length=length, split="held_out", repeat=False)
+        stream = TokenStream(
+            config.held_out.data or sources.values(), self._tokenizer, length=length, split="held_out", repeat=False
+        )
         return stream.take(max(1, config.held_out.tokens // length))
 
     def state_dict(self) -> dict[int, Any]:

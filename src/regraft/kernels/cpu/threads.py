@@ -79,6 +79,11 @@ class Launch:
         packed = struct.pack("4q", 0, 0, jobs, kernel) + b"".join(map(_pack, arguments))
         self._words = (ctypes.c_int64 * (len(packed) // 8)).from_buffer_copy(packed)
 
+    @property
+    def entry(self) -> tuple[int, int, int]:
+        """For compiled code that runs the kernel itself: its address, its jobs, and the address of its arguments."""
+        return self._words[_KERNEL], self._jobs, ctypes.addressof(self._words) + 8 * _ARGUMENTS
+
     def __call__(self) -> None:
         threads = torch.get_num_threads()
         self._words[_NEXT_SHARE], self._words[_SHARES] = 0, min(self._jobs, threads)

@@ -4,7 +4,6 @@ Between two products the weights have swept the interpreter out of the CPU's cac
 longer than most of a decode step's kernels do.
 """
 
-import ctypes
 from collections.abc import Sequence
 from typing import Any
 
@@ -13,7 +12,6 @@ from llvmlite import ir
 from numba import types
 from numba.core import cgutils
 
-from regraft.kernels.cpu import threads
 from regraft.kernels.cpu.simd import call_llvm, instruction
 from regraft.kernels.cpu.threads import Launch, Threaded
 
@@ -25,7 +23,7 @@ _JOBS_IN_A_SHARE = 48  # more are cut finer, so that a thread that falls behind 
 class Chain:
     def __init__(self, launches: Sequence[Launch]) -> None:
         self._launches = launches  # they own the memory that the table points to
-        rows = [(0, 0, *_entry(launch), 0, 0, 0) for launch in launches]
+        rows = [(0, 0, *launch.entry, 0, 0, 0) for launch in launches]
         table = torch.tensor(rows, device="cpu")
         self._counters, team = table.numpy()[:, : _DONE + 1], torch.get_num_threads()
         self._follow = _follow.bind(team, table, team)
@@ -33,11 +31,6 @@ class Chain:
     def __call__(self, context: object = None) -> None:
         self._counters.fill(0)
         self._follow()
-
-
-def _entry(launch: Launch) -> tuple[int, int, int]:
-    words = launch._words
-    return words[threads._KERNEL], words[threads._JOBS], ctypes.addressof(words) + 8 * threads._ARGUMENTS
 
 
 @Threaded

@@ -1,6 +1,6 @@
 # The default. Each layer keeps full attention, or gets a window with sinks or a recurrent mixer, whichever does the
 # least harm for the speed asked. A window starts from its teacher's own weights, so little training is needed.
-generated: {tokens: 12288}
+generated: {tokens: 8192}
 
 steps:
   - search:
@@ -14,11 +14,12 @@ steps:
         - {type: gdn}
       sample: {length: 2048, texts: 0, probes: 2}
       check: {length: 2048, texts: 0, probes: 2, long_probes: 1}
+      fit_tokens: 4096
     train:
-      - {type: fit, tokens: 4096, length: 2048}
-      - {type: distill, tokens: 24576, length: 2048, mixer_rate: 3e-5}
+      - {type: fit, tokens: 2048, length: 2048}
+      - {type: distill, tokens: 12288, length: 2048}
     long_texts: 0.7
     only_if_better: true
 
 held_out: {tokens: 2048}
-report: {lengths: [2048, 8000], tokens: 3072, long_texts: 1, depths: 3, key_rows: 1, replies: 8}
+report: {lengths: [2048, 8000], tokens: 2048, long_texts: 1, depths: 2, key_rows: 1, replies: 8}

@@ -21,7 +21,7 @@ from regraft.selection.result import RECALL_WEIGHT
 from regraft.selection.workshop import Workshop
 from regraft.terminal import progress
 
-_SIMPLE_FINALISTS = 3
+_SIMPLE_FINALISTS = 2
 
 
 def auto(shop: Workshop) -> Findings:

@@ -62,7 +62,7 @@ def mmr(shop: Workshop) -> Findings:
         shop.train(student, [stage])
         return shop.scorer.score(shop.swapped(student, layout)).damage
 
-    meaning = f"KL with {name} in the layer, after {config.steps} steps of distillation"
+    meaning = f"KL with {name} in the layer, after a {config.steps}-step distillation"
     return _ranked(shop, "mmr", meaning, sweep(shop, f"Training {name} in each layer alone", harm))
 
 
@@ -85,7 +85,7 @@ def ranking_task(spec: str, seed: int) -> Task:
 def _ranked(shop: Workshop, method: str, meaning: str, scores: dict[int, float]) -> Findings:
     name, order = shop.menu.names[0], sorted(scores, key=scores.__getitem__)
     others = {
-        f"{method}, {count} layers": shop.menu.with_mixer(name, order[:count])
+        f"{method}, lowest {count}": shop.menu.with_mixer(name, order[:count])
         for count in spread(range(1, len(order) + 1))
     }
     return Findings(meaning, scores, {method: shop.problem.in_order(name, order)}, others)
