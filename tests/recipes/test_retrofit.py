@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 import torch
 import yaml
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoModelForCausalLM, AutoTokenizer, Qwen3Config
 
 import regraft
 import regraft.model
@@ -169,6 +169,7 @@ MISTAKES = {
     "mistyped recipe": (["TEACHER", "out", "--recipe", "typo.yaml"], "typo.yaml, line 3"),
     "unreachable speed": (["TEACHER", "out", "--speedup", 400], "Ask for less"),
     "slower": (["TEACHER", "out", "--speedup", 0.5], "greater than 1"),
+    "past the limit": (["TEACHER", "out", "--context", 600], "limit of 512"),
     "unservable mixer": (["TEACHER", "out", "--mixer", "window", "--target", "gguf"], "cannot run window"),
     "unservable order": (["TEACHER", "out", "--layers", 1, "--target", "gguf"], "can be 2, 3"),
 }
@@ -201,3 +202,23 @@ def test_two_ranks_make_the_hybrid_that_one_does(tiny_llama, chats, tmp_path):
     assert alone.architecture == together.architecture
     for name in alone.names:
         torch.testing.assert_close(alone.read(name), together.read(name), atol=2e-3, rtol=0)
+
+
+def test_a_qwen_teacher_without_a_template_in_bf16(cli, tiny_llama, tmp_path, monkeypatch):
+    monkeypatch.setenv("REGRAFT_DTYPE", "bfloat16")
+    sizes = {"hidden_size": 32, "intermediate_size": 48, "num_attention_heads": 4, "num_key_value_heads": 2}
+    config = Qwen3Config(**sizes, head_dim=8, num_hidden_layers=2, vocab_size=264, max_position_embeddings=512)
+    teacher, tokenizer = tmp_path / "teacher" / "qwen", AutoTokenizer.from_pretrained(tiny_llama)
+    AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).save_pretrained(teacher)
+    tokenizer.chat_template = None
+    tokenizer.save_pretrained(teacher)
+    report, _, _ = retrofit(cli, teacher, tmp_path / "run" / "out", "--mixer", "kda", "--layers", 1, *SMALL)
+    assert sorted(report["layers"]) == ["attention", "kda"] and "bfloat16" in report["hardware"]
+
+
+def test_a_goal_too_large_to_time_here_is_timed_smaller(cli, tiny_llama, chats, tmp_path, monkeypatch):
+    monkeypatch.setattr("regraft.selection.timing.device_memory", lambda device: 2_000_000)
+    recipe = write_recipe(tmp_path / "recipe.yaml", search_step())
+    flags = ["--recipe", recipe, "--layers", 2, "--batch", 4096, "--data", chats]
+    report, out, _ = retrofit(cli, tiny_llama, tmp_path / "out", *flags)
+    assert report["speed"]["batch"] == 2 and "do not fit on this device" in out

@@ -29,11 +29,13 @@ def distill(
     from regraft.terminal import is_first_rank, printable
     from regraft.training.checks import resolve_config
 
-    settings = resolve_config(config, data or (), tokens, seed)  # a mistake here is told before torch is imported
+    resolve_config(config, data or (), tokens, seed)  # a mistake here is told before torch is imported
 
     from regraft.training.distill import distill
 
-    summary = distill(student, out, teacher=teacher, config=settings, overwrite=overwrite)
+    summary = distill(
+        student, out, teacher=teacher, data=data or (), tokens=tokens, seed=seed, config=config, overwrite=overwrite
+    )
     if not is_first_rank():
         return
     if as_json:

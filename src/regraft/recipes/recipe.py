@@ -71,11 +71,15 @@ class Recipe(Strict):
         return self
 
 
-def load_recipe(recipe: str | Path) -> Recipe:
-    """One that ships with the package, by name, or a YAML file."""
-    shipped = {path.stem: path for path in sorted(LIBRARY.glob("*.yaml"))}
-    if isinstance(recipe, str) and recipe.lower() in shipped:
-        return load_config(Recipe, shipped[recipe.lower()])
-    if not Path(recipe).exists() and not Path(recipe).suffix:
-        raise UserError(f"There is no recipe '{recipe}'. {suggest(str(recipe), shipped)} Or give a YAML file.")
-    return load_config(Recipe, recipe)
+def recipe_path(recipe: str) -> Path:
+    """Of one that ships with the package, by name, or of a YAML file."""
+    shipped, path = {path.stem: path for path in sorted(LIBRARY.glob("*.yaml"))}, Path(recipe).expanduser()
+    if recipe.lower() in shipped:
+        return shipped[recipe.lower()]
+    if not path.exists() and not path.suffix:
+        raise UserError(f"There is no recipe '{recipe}'. {suggest(recipe, shipped)} Or give a YAML file.")
+    return path
+
+
+def load_recipe(recipe: str) -> Recipe:
+    return load_config(Recipe, recipe_path(recipe))

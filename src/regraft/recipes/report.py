@@ -66,7 +66,9 @@ class Report(BaseModel):
         cache, quality = self.cache[-1], self.quality
         figures = {}
         if text := quality.get("likelihood"):
-            figures["KL from the teacher"] = f"{text['kl']['value']:.3f} nats a token, on held-out text"
+            figures["KL from the teacher"] = (
+                f"{text['kl']['value']:.3f} nats a token, on {text['tokens']:,} held-out tokens"
+            )
             figures["Same top token"] = f"{text['agreement']['value']:.1%}"
         if long := quality.get("long_context"):
             figures["KL on long text"] = f"{long['kl']['value']:.3f}, over {long['end']:,} tokens"
@@ -76,7 +78,7 @@ class Report(BaseModel):
             f"{1 - self.cache_ratio:.0%} at {cache.context:,} tokens "
             f"({format_size(cache.teacher_bytes)} → {format_size(cache.bytes)} a sequence)"
         )
-        figures["Decoding"] = f"{self.speed['decode_speedup']:.2f}× the teacher's, at batch {self.goal.batch}"
+        figures["Decoding"] = f"{self.speed['decode_speedup']:.2f}× the teacher's, at batch {self.speed['batch']}"
         figures["Cost"] = (
             f"{self.trained_tokens:,} tokens trained on, {self.generated_tokens:,} generated, "
             f"{self.seconds / 60:.1f} minutes"

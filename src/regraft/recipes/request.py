@@ -9,6 +9,7 @@ from typing import Any
 from regraft.checkpoint.output import check_output
 from regraft.data.sources import DataSource, as_sources, check_sources, fingerprint
 from regraft.errors import UserError
+from regraft.recipes.recipe import recipe_path
 from regraft.recipes.schedule import Schedule, make_schedule
 from regraft.selection.config import Goal
 from regraft.surgery.blueprint import Blueprint, open_model
@@ -26,9 +27,23 @@ class Request:
     command: str
 
     @property
+    def sources(self) -> list[DataSource]:
+        """The user's data, from the flags and from the recipe."""
+        recipe = self.schedule.recipe
+        staged = (source for step in recipe.steps for stage in step.train for source in stage.data)
+        return [*self.data, *recipe.held_out.data, *staged]
+
+    @property
     def inputs(self) -> list[Path]:
         """What OUT must not replace."""
-        return [self.teacher.folder, Path(self.schedule.name), *(Path(source.path) for source in self.data)]
+        searches = (step.search for step in self.schedule.recipe.steps if step.search)
+        tasks = (path for search in searches for path in search.files)
+        return [
+            self.teacher.folder,
+            recipe_path(self.schedule.name),
+            *tasks,
+            *(Path(each.path) for each in self.sources),
+        ]
 
     def settings(self) -> dict[str, Any]:
         """Everything that the result depends on."""
@@ -36,7 +51,7 @@ class Request:
             **self.schedule.goal.model_dump(),
             "seed": self.seed,
             "data": [source.model_dump() for source in self.data],
-            "contents": {"the teacher": self.teacher.fingerprint(), **fingerprint(self.data)},
+            "contents": {"the teacher": self.teacher.fingerprint(), **fingerprint(self.sources)},
             "recipe": self.schedule.recipe.model_dump(mode="json", exclude={"hardware", "report"}),
         }
 
@@ -66,6 +81,9 @@ def make_request(
             *(word for name, value in given for word in (f"--{name}", str(value))),
         ]
     )
-    request = Request(str(source), teacher, Path(out).absolute(), overwrite, sources, schedule, seed, command)
+    request = Request(
+        str(source), teacher, Path(out).expanduser().resolve(), overwrite, sources, schedule, seed, command
+    )
+    check_sources(request.sources)
     check_output(request.out, overwrite, request.inputs)
     return request

@@ -12,6 +12,7 @@ from pydantic import BaseModel
 
 from regraft.checkpoint.output import staged
 from regraft.data.sources import DataSource
+from regraft.model.device import DTYPES
 from regraft.model.loading import load_model, load_tokenizer, read_tensor, write_model
 from regraft.recipes.measuring import measure_result
 from regraft.recipes.presentation import write_presentation
@@ -21,6 +22,7 @@ from regraft.recipes.request import Request
 from regraft.recipes.schedule import Scheduled
 from regraft.selection.journal import Journal
 from regraft.selection.material import generate, mixed_in, write_long_texts
+from regraft.selection.methods.rankings import ranking_task
 from regraft.selection.problem import Problem
 from regraft.selection.result import Effort, Score, SearchResult
 from regraft.selection.scorer import Scorer, draw_rows
@@ -43,6 +45,10 @@ class Run:
     def __init__(self, request: Request) -> None:
         self.request, self.recipe, self.teacher = request, request.schedule.recipe, request.teacher
         self.tokenizer = load_tokenizer(self.teacher)
+        self.dtype = None if self.recipe.dtype is None else DTYPES[self.recipe.dtype]
+        for search in (step.search for step in self.recipe.steps):
+            if search is not None and search.task is not None:
+                ranking_task(search.task, request.seed)  # a mistake in it is told now, not after hours
         self.work = WorkFolder(request.out, "retrofitting")
         self.sources = request.data
         self._kept: dict[str, Path] = {}
@@ -100,7 +106,7 @@ class Run:
         journal = Journal(self.work.folder / f"{name}-journal.json")
         problem = Problem(model, self.teacher, goal, config)
         say(f"Searching by {config.method}")
-        return run_search(Workshop(problem, config, self.teacher, self.sources, self.request.seed, journal))
+        return run_search(Workshop(problem, config, self.teacher, self.sources, self.request.seed, journal, self.dtype))
 
     def _train(self, step: Step, model: Blueprint, folder: Path) -> Summary:
         record = folder / "training.json"
@@ -132,7 +138,8 @@ class Run:
         rows = draw_rows(
             self.tokenizer, step.search.checking_rows, search.goal.context, self.sources, "held_out", self.request.seed
         )
-        return Scorer(load_model(trained), load_model(self.teacher), rows, Effort()).score({})
+        model, teacher = (load_model(each, dtype=self.dtype) for each in (trained, self.teacher))
+        return Scorer(model, teacher, rows, Effort()).score({})
 
     def _finish(self, model: Blueprint, steps: list[StepReport], generated: Effort) -> Report:
         say("Measuring the result beside its teacher")

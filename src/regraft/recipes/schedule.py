@@ -1,5 +1,6 @@
 """A recipe fitted to one request and one model. Whatever can be refused is refused here, from configs alone."""
 
+import math
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -11,7 +12,9 @@ from regraft.selection.config import Goal, SearchConfig, mixer_kind
 from regraft.selection.menu import is_supernet
 from regraft.selection.problem import Problem
 from regraft.surgery.blueprint import Blueprint
-from regraft.training.config import Stage
+from regraft.training.config import LogitStage, Stage
+from regraft.training.parts import assign_roles
+from regraft.training.placements import check_placements
 
 _FEWEST_GENERATED = 4096  # fewer leave too few documents to hold any out
 _MOST_GENERATED = 1 << 22  # one rank writes them all; a budget that wants more should bring data
@@ -23,6 +26,8 @@ class Scheduled:
     step: Step
     goal: Goal | None
     """Of its search."""
+    search_tokens: int = 0
+    """What its search trains on."""
 
 
 @dataclass(frozen=True)
@@ -42,13 +47,13 @@ def make_schedule(
         raise UserError(f"--tokens must be at least 1, not {tokens}.")
     if goal.target is not None:
         check_teacher(teacher.architecture, teacher.folder, goal.target)
-    name = _default_recipe(mixer, goal) if recipe is None else recipe
+    name = _default_recipe(mixer, goal) if recipe is None else str(recipe)
     loaded = load_recipe(name)
     if goal.layers is None and goal.speedup is None and loaded.layers is not None:
         goal = goal.model_copy(update={"layers": _count(loaded.layers, teacher)})
     steps = _walk(loaded, teacher, goal, mixer)
 
-    share = 1.0 if tokens is None else tokens / max(sum(_budget(each.step, teacher) for each in steps), 1)
+    share = 1.0 if tokens is None else _share_of_budget(steps, tokens)
     limit = teacher.architecture.embeddings.max_position_embeddings
     steps = [replace(each, step=_scaled(each.step, share, limit)) for each in steps]
     fewest = min(loaded.generated.tokens, _FEWEST_GENERATED, 8 * limit)
@@ -59,7 +64,7 @@ def make_schedule(
         "held_out": loaded.held_out.model_copy(update={"tokens": _fewer(loaded.held_out.tokens, share)}),
         "report": _scaled_report(loaded.report, min(share, 1), goal),
     }
-    return Schedule(str(name), loaded.model_copy(update=changes), steps, goal)
+    return Schedule(name, loaded.model_copy(update=changes), steps, goal)
 
 
 def _default_recipe(mixer: str, goal: Goal) -> str:
@@ -75,6 +80,7 @@ def _walk(recipe: Recipe, teacher: Blueprint, goal: Goal, mixer: str) -> list[Sc
     for step in recipe.steps:
         model = model if step.convert is None else model.apply(step.convert)
         if step.search is None:
+            _check_training(step, model, teacher)
             steps.append(Scheduled(step, None))
             continue
         search = _with_mixer(step.search, mixer, model)
@@ -90,7 +96,9 @@ def _walk(recipe: Recipe, teacher: Blueprint, goal: Goal, mixer: str) -> list[Sc
             problem = Problem(model, teacher, aim, search)
             servable = next(filter(problem.servable, map(problem.evenly, problem.menu.names)))
             model, converted = model.apply(problem.menu.surgery(servable)), count
-            steps.append(Scheduled(step.model_copy(update={"search": search}), aim))
+            _check_training(step, model, teacher)
+            searched = _search_tokens(search, len(problem.menu.open), is_supernet(problem.menu.model.architecture))
+            steps.append(Scheduled(step.model_copy(update={"search": search}), aim, searched))
     if goal.target is not None:
         require(model.architecture, goal.target)
     return steps
@@ -108,15 +116,26 @@ def _count(share: float, teacher: Blueprint) -> int:
     return max(round(share * teacher.architecture.decoder.num_blocks), 1)
 
 
-def _budget(step: Step, teacher: Blueprint) -> int:
-    """The tokens that a step trains on. For a search that is an upper bound, since it takes every layer to be open."""
-    search, tokens = step.search, sum(stage.tokens for stage in step.train)
-    if search is None:
-        return tokens
-    trials = (
-        search.steps * search.step_tokens * teacher.architecture.decoder.num_blocks if search.method == "mmr" else 0
-    )
-    return tokens + trials + search.fit_tokens * search.fits
+def _check_training(step: Step, model: Blueprint, teacher: Blueprint) -> None:
+    if step.train:
+        assign_roles(step.train, model.architecture, teacher.architecture, same={})
+    for stage in step.train:
+        if isinstance(stage, LogitStage):
+            check_placements(stage.placements, model.architecture)
+
+
+def _search_tokens(search: SearchConfig, open_layers: int, already_fitted: bool) -> int:
+    trials = search.steps * search.step_tokens * open_layers if search.method == "mmr" else 0
+    return trials + (0 if already_fitted else search.fit_tokens * search.fits)
+
+
+def _share_of_budget(steps: list[Scheduled], tokens: int) -> float:
+    """What to multiply the recipe's tokens by. Searches shrink with a small budget, but never grow."""
+    searching = sum(each.search_tokens for each in steps)
+    training = sum(stage.tokens for each in steps for stage in each.step.train)
+    if tokens < searching + training:
+        return tokens / (searching + training)
+    return (tokens - searching) / training if training else 1.0
 
 
 def _scaled(step: Step, share: float, limit: int) -> Step:
@@ -129,9 +148,9 @@ def _scaled(step: Step, share: float, limit: int) -> Step:
 def _scaled_stage(stage: Stage, share: float, limit: int) -> Stage:
     tokens = max(round(stage.tokens * share), 2)
     length = min(stage.length, limit, tokens)
-    return stage.model_copy(
-        update={"tokens": tokens, "length": length, "batch_tokens": min(stage.batch_tokens, tokens)}
-    )
+    # A larger budget is spent half on more steps and half on larger ones, which is what gives many ranks their rows.
+    batch_tokens = min(round(stage.batch_tokens * math.sqrt(max(share, 1))), tokens)
+    return stage.model_copy(update={"tokens": tokens, "length": length, "batch_tokens": batch_tokens})
 
 
 def _scaled_report(sizes: Sizes, effort: float, goal: Goal) -> Sizes:

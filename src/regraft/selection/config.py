@@ -1,12 +1,14 @@
 """What a search is asked for, and how hard it looks. Imports no torch."""
 
+from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, model_validator
 
 from regraft.errors import UserError, suggest
-from regraft.mixers.registry import MIXERS
-from regraft.schema import Count, Invalid, Size, Strict, parse_config
+from regraft.mixers.attention.spec import AttentionSpec
+from regraft.mixers.registry import MIXERS, mixer_class
+from regraft.schema import Count, Invalid, Size, Strict, parse_config, under, validated
 
 Method = Literal["auto", "loo", "mmr", "window", "supernet", "uniform"]
 MixerSurgery = dict[str, Any]
@@ -77,6 +79,10 @@ _SHORTEST_ROW = 256
 _LONG = Sample(length=2048, texts=0, probes=3)
 
 
+class _Window(Strict):
+    window_size: Size
+
+
 class SearchConfig(Strict):
     method: Method
     mixers: tuple[MixerSurgery, ...] = ()
@@ -102,6 +108,10 @@ class SearchConfig(Strict):
         for name, method in {"task": "loo", "whole_layers": "loo", "steps": "mmr", "placements": "supernet"}.items():
             if getattr(self, name) != type(self).model_fields[name].default and self.method != method:
                 raise Invalid(f"only the method {method} uses this, not {self.method}.", name)
+        for number, mixer in enumerate(self.mixers):
+            with under("mixers", number):
+                if mixer_class(mixer.get("type", "attention")) is AttentionSpec:
+                    validated(_Window, {"window_size": mixer.get("window_size")})
         return self
 
     @property
@@ -113,6 +123,12 @@ class SearchConfig(Strict):
             "mmr": ({"type": "mamba"},),
         }
         return self.mixers or defaults.get(self.method, ({"type": "gdn"},))
+
+    @property
+    def files(self) -> list[Path]:
+        """What the search reads besides its data."""
+        _, _, source = (self.task or "").partition("=")
+        return [Path(source)] if source else []
 
     @property
     def fits(self) -> int:
@@ -162,5 +178,5 @@ def mixer_kind(flag: str | None) -> str:
 
 def kind_of(mixer: MixerSurgery) -> str:
     """As `--mixer` calls it."""
-    kind = mixer.get("type", "attention")
+    kind = mixer_class(mixer.get("type", "attention")).model_fields["type"].default
     return "window" if kind == "attention" else kind

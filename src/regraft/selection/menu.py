@@ -50,7 +50,9 @@ class Grafts(Menu):
         specs = model.architecture.mixers
         full = [isinstance(spec, AttentionSpec) and not spec.bounded for spec in specs]
         if not any(full):
-            raise UserError(f"{model.location} has no layer of full attention left to convert.")
+            raise UserError(
+                f"{model.location} has no layer of full attention. To change its windows, use `regraft convert`."
+            )
         options = [{spec.label: spec} for spec in specs]
         self._mixers: dict[str, MixerSurgery] = {}
         for mixer in mixers:

@@ -24,6 +24,8 @@ class Problem:
     def __init__(self, model: Blueprint, teacher: Blueprint, goal: Goal, config: SearchConfig) -> None:
         self.notes: list[str] = []
         self.context = min(goal.context, model.architecture.embeddings.max_position_embeddings)
+        if self.context < goal.context and "context" in goal.model_fields_set:
+            raise UserError(f"A context of {goal.context:,} tokens is past the model's limit of {self.context:,}.")
         self.cost = Cost(teacher.architecture, self.context, goal.batch, np.dtype(model.dtype).itemsize)
         self.target: Target | None = None
         if goal.target is not None:
@@ -116,7 +118,7 @@ class Problem:
         if config.method == "window" and kind_of(mixers[0]) != "window":
             raise UserError(f"The method window scores layers under a window, not under {kind_of(mixers[0])}.")
         # A window that holds the whole context saves nothing.
-        useful = [mixer for mixer in mixers if mixer.get("window_size", 0) < self.context]
+        useful = [mixer for mixer in mixers if int(mixer.get("window_size", 0)) < self.context]
         if not useful:
             raise UserError(f"A window of {mixers[0]['window_size']:,} saves nothing at {self.context:,} tokens.")
         if goal.layers is not None:  # with no budget to keep it in check, the widest window would always win

@@ -42,27 +42,24 @@ def draw_rows(
     split: Split,
     seed: int,
 ) -> list[Row]:
+    """Probes are filled in turn by made-up prose, which leans hard on far context, and by the data."""
     length, rows = min(sample.length, context), []
     for text in TokenStream(sources, tokenizer, length=length, split=split, seed=seed).take(sample.texts).split(1):
         scored = (text.targets != IGNORED)[text.real]
         rows.append(_row(text.input_ids[text.real], text.position_ids[text.real], scored, torch.zeros_like(scored)))
     for size, count in ((length, sample.probes), (context, sample.long_probes)):
-        for probe in long_probes(tokenizer, size, count, sources, split, seed):
+        for turn in range(count):
+            probe = long_probe(tokenizer, size, sources if turn % 2 else (), split, hash((seed, turn)))
             answers = probe.targets[0] != IGNORED
             rows.append(_row(probe.input_ids[0], probe.position_ids[0], ~answers, answers))
     return rows
 
 
-def long_probes(
-    tokenizer: PreTrainedTokenizerBase, length: int, count: int, sources: Sequence[DataSource], split: Split, seed: int
-) -> Iterator[Batch]:
-    """Single rows, filled in turn by a made-up text, which leans hard on far context, and by the data."""
+def long_probe(
+    tokenizer: PreTrainedTokenizerBase, length: int, filler: Sequence[DataSource], split: Split, seed: int
+) -> Batch:
     keys = max(min(length // _TOKENS_A_KEY, _MOST_KEYS), 1)
-    for turn in range(count):
-        filler = sources if turn % 2 else ()
-        yield recall_batch(
-            tokenizer, length=length, rows=1, keys=keys, sources=filler, split=split, seed=hash((seed, turn))
-        )
+    return recall_batch(tokenizer, length=length, rows=1, keys=keys, sources=filler, split=split, seed=seed)
 
 
 def _row(ids: Tensor, positions: Tensor, text: Tensor, answers: Tensor) -> Row:
@@ -123,10 +120,11 @@ class Scorer:
 
     def _kl(self, hidden: Tensor, wanted: Tensor) -> Tensor:
         words = min(self.model.architecture.vocab_size, self.teacher.architecture.vocab_size)
+        # In fp32, since rounding the logits to bf16 would add as much KL as most windows do.
+        our_head, their_head = (each.lm_head.weight[:words].float() for each in (self.model, self.teacher))
         chunks, size = [], max(_LOGITS_AT_ONCE // words, 1)
         for ours, theirs in zip(hidden.split(size), wanted.split(size), strict=True):
-            ours = self.model.lm_head(ours)[:, :words].log_softmax(-1, dtype=torch.float32)
-            theirs = self.teacher.lm_head(theirs)[:, :words].log_softmax(-1, dtype=torch.float32)
+            ours, theirs = (ours.float() @ our_head.T).log_softmax(-1), (theirs.float() @ their_head.T).log_softmax(-1)
             chunks.append(torch.linalg.vecdot(theirs.exp(), theirs - ours))
         return torch.cat(chunks).nan_to_num(nan=100.0).clamp(0, 100)  # a swap that overflows ranks last
 

@@ -53,12 +53,13 @@ def search(
     The arguments are the flags of `regraft search`. `config` has further settings, with the keys of a recipe's
     `search`. The teacher is by default the model itself. Work in progress lives in OUT.searching.
     """
-    out, sources = Path(out).absolute(), as_sources(data)
+    out, sources = Path(out).expanduser().resolve(), as_sources(data)
     settings = _settings(config, method=method.lower(), task=task, steps=steps).with_mixer(mixer)
     goal = Goal.of(layers=layers, speedup=speedup, context=context, batch=batch, target=target)
     model = as_blueprint(model)
     teacher = model if teacher is None else as_blueprint(teacher)
-    inputs = [model.folder, teacher.folder, *(Path(source.path) for source in sources)]
+    inputs = [model.folder, teacher.folder, *(Path(source.path) for source in sources), *settings.files]
+    inputs += [Path(config)] if isinstance(config, str | Path) else []
     problem = Problem(model, teacher, goal, settings)
     check_output(out, overwrite, inputs)
     check_sources(sources)

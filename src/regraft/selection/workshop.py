@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Mapping, Sequence
 from functools import cached_property
 
+import torch
 from torch import Tensor, nn
 
 from regraft.data.corpus import Split
@@ -32,10 +33,14 @@ class Workshop:
         sources: Sequence[DataSource],
         seed: int,
         journal: Journal,
+        dtype: torch.dtype | None = None,
     ) -> None:
         self.problem, self.menu, self.config = problem, problem.menu, config
         self.sources, self.seed, self.journal = tuple(sources), seed, journal
-        self.tokenizer, self.model = load_tokenizer(teacher), load_model(self.menu.model).requires_grad_(False)
+        self.tokenizer, self.model = (
+            load_tokenizer(teacher),
+            load_model(self.menu.model, dtype=dtype).requires_grad_(False),
+        )
         self._loaded = {weight: self.model.get_parameter(name) for name, weight in self.menu.model.plan.items()}
         self.teacher = self._assemble(teacher)
         self._fitted: dict[str, dict[str, Tensor]] = {}

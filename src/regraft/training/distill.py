@@ -51,11 +51,12 @@ def distill(
     `data` and `seed` replace the config's, and `tokens` is shared among its stages in their own proportions. Work in
     progress lives in OUT.training, and the same call resumes from it. Under torchrun every rank makes the same call.
     """
+    inputs = [Path(config)] if isinstance(config, str | Path) else []
     out, config = Path(out).expanduser().resolve(), resolve_config(config, data, tokens, seed)
     ranks = join_ranks(config.hardware.tensor_parallel)
     student, teacher = as_blueprint(student), None if teacher is None else as_blueprint(teacher)
     models = [model for model in (student, teacher) if model is not None]
-    inputs = [*(model.folder for model in models), *(Path(source.path) for source in config.sources)]
+    inputs += [*(model.folder for model in models), *(Path(source.path) for source in config.sources)]
     on_first_rank(lambda: check_output(out, overwrite, inputs))
     check_stages(config, student.architecture, teacher is not None)
     _check_side_outputs(config, out)

@@ -144,17 +144,24 @@ def time_prefill(engines: Mapping[str, Engine], context: int, rounds: int = 2) -
     }
 
 
+def memory_needed(blueprints: Sequence[Blueprint], batch: int, context: int, dtype: torch.dtype) -> int:
+    """The bytes of these models' weights and caches together."""
+    architectures = [blueprint.architecture for blueprint in blueprints]
+    return sum(
+        each.parameters * dtype.itemsize + batch * each.cache_bytes(context, dtype.itemsize) for each in architectures
+    )
+
+
+def device_memory(device: torch.device) -> int:
+    if device.type == "cuda":
+        return torch.cuda.get_device_properties(device).total_memory
+    return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+
+
 def _check_room(
     blueprints: list[Blueprint], batch: int, context: int, dtype: torch.dtype, device: torch.device
 ) -> None:
-    architectures = [blueprint.architecture for blueprint in blueprints]
-    needed = sum(
-        each.parameters * dtype.itemsize + batch * each.cache_bytes(context, dtype.itemsize) for each in architectures
-    )
-    if device.type == "cuda":
-        room = torch.cuda.get_device_properties(device).total_memory
-    else:
-        room = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    needed, room = memory_needed(blueprints, batch, context, dtype), device_memory(device)
     if needed > room:
         raise UserError(
             f"The weights and caches for a batch of {batch:,} at {context:,} tokens take {format_size(needed)}, and "

@@ -1,0 +1,51 @@
+import pytest
+import yaml
+
+from regraft.errors import UserError
+from regraft.recipes.request import make_request
+from regraft.recipes.schedule import make_schedule
+from regraft.selection.config import Goal
+from regraft.surgery.blueprint import open_model
+
+
+@pytest.fixture(scope="module")
+def fifty(tiny_llama):
+    return open_model(tiny_llama).apply({"decoder": {"num_blocks": 50}})
+
+
+def counts(schedule):
+    added = [each.goal.layers for each in schedule.steps if each.goal]
+    return [sum(added[: end + 1]) for end in range(len(added))]
+
+
+@pytest.mark.parametrize(("layers", "expected"), [(None, [25, 27, 30, 34, 37, 40]), (31, [25, 27, 30, 31]), (9, [9])])
+def test_apriel_h1_takes_the_published_steps_as_far_as_asked(fifty, layers, expected):
+    assert counts(make_schedule(fifty, Goal(layers=layers), None, "apriel-h1", None)) == expected
+
+
+@pytest.mark.parametrize("recipe", ["auto", "recurrent", "supernet", "apriel-h1"])
+def test_a_large_budget_is_spent_in_larger_steps(fifty, recipe):
+    steps = make_schedule(fifty, Goal(layers=40), None, recipe, 10**9).steps
+    stages = [stage for each in steps for stage in each.step.train]
+    spent = sum(stage.tokens for stage in stages) + sum(each.search_tokens for each in steps)
+    assert spent == pytest.approx(10**9, rel=1e-6) and min(stage.rows for stage in stages) >= 64
+
+
+def test_out_may_lie_in_a_folder_named_like_the_recipe(tiny_llama, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "supernet").mkdir()
+    assert make_request(tiny_llama, "supernet/first", (), False, recipe="supernet").out == tmp_path / "supernet/first"
+
+
+@pytest.mark.parametrize(
+    ("step", "message"),
+    [
+        ({"search": {"method": "auto", "mixers": [{"window_size": "1k"}]}}, r"line \d+: .*window_size"),
+        ({"search": {"method": "loo"}, "train": [{"type": "align", "layers": [9]}]}, "layer 9"),
+        ({"search": {"method": "loo"}, "train": [{"type": "align", "data": ["absent.txt"]}]}, "absent.txt"),
+    ],
+)
+def test_a_recipes_mistakes_are_told_before_it_starts(tiny_llama, tmp_path, step, message):
+    (tmp_path / "recipe.yaml").write_text(yaml.safe_dump({"steps": [step]}))
+    with pytest.raises(UserError, match=message):
+        make_request(tiny_llama, tmp_path / "out", (), False, recipe=tmp_path / "recipe.yaml", layers=2)
