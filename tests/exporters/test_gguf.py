@@ -70,10 +70,13 @@ def test_a_tokenizer_that_llama_cpp_would_misread_is_refused(hybrid, tmp_path):
     for content, message in [
         (json.dumps(tokenizer | {"pre_tokenizer": {"type": "Whitespace"}}), "split text differently"),
         ("{}", "not a tokenizer"),
+        ("\ufeff" + json.dumps(tokenizer), "BOM"),
     ]:
         file.write_text(content)
         with pytest.raises(UserError, match=message):
             export(source, tmp_path / "out", "gguf")
+    with pytest.raises(UserError, match="BOM"):
+        export(source, tmp_path / "out", "transformers")
     file.unlink()
     with pytest.raises(UserError, match=r"no tokenizer\.json"):
         export(source, tmp_path / "out", "gguf")

@@ -59,7 +59,7 @@ def compare_logits(source: Blueprint, fields: Mapping[str, Any], read: Read) -> 
 
 def check_tokenizer(source: Blueprint, folder: Path) -> None:
     """transformers picks a tokenizer's class by the model's, so equal files need not mean equal tokens."""
-    if _encoded(folder) != _encoded(source.folder):
+    if _encoded(source.folder) != _encoded(folder):
         raise UserError("the stock class would read this model's tokenizer differently, so nothing was written.")
 
 
@@ -77,7 +77,10 @@ def _probe(source: Blueprint) -> Tensor:
 def _encoded(folder: Path) -> list[int]:
     if not (folder / "tokenizer.json").is_file():
         return []
-    return AutoTokenizer.from_pretrained(folder, trust_remote_code=False).encode(_TEXT)
+    try:
+        return AutoTokenizer.from_pretrained(folder, trust_remote_code=False).encode(_TEXT)
+    except (ValueError, KeyError) as error:
+        raise UserError(f"the tokenizer in {folder} cannot be read ({error!r}).") from None
 
 
 def _load_when_called(model: nn.Module, parts: Iterable[nn.Module], read: Read) -> None:

@@ -40,7 +40,7 @@ def read_vocabulary(folder: Path, size: int) -> Vocabulary:
     if not path.is_file():
         raise UserError(f"GGUF holds the tokenizer, and {folder} has no tokenizer.json. Copy the teacher's into it.")
     try:
-        return _vocabulary(json.loads(path.read_text(encoding="utf-8-sig")), size)
+        return _vocabulary(json.loads(path.read_text(encoding="utf-8")), size)
     except (ValueError, LookupError, TypeError, AttributeError) as error:
         raise UserError(f"{path} is not a tokenizer that can be read ({error!r}).") from None
 

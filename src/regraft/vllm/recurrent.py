@@ -104,5 +104,6 @@ class PagedMixer(PagedLayer):
         memory, history = self.kv_cache
         state = RecurrentState(history=history[run.pages], memory=memory[run.pages])
         output = self.mixer(inputs, run.span, state)
+        assert state.memory is not None and state.history is not None
         memory[run.pages], history[run.pages] = state.memory, state.history
         return output
