@@ -46,7 +46,7 @@ def measures(report: Report) -> dict[str, list[Measure]]:
 
 
 def headlines(report: Report) -> list[Headline]:
-    cache, at = report.cache[-1], f"at {report.goal.context:,} tokens"
+    cache, at = report.cache[-1], f"at {report.speed['context']:,} tokens"
     sizes = f"{format_size(cache.bytes)} against {format_size(cache.teacher_bytes)}"
     found = [
         Headline("Decoding", f"{report.speed['decode_speedup']:.2f}×", f"the teacher’s speed, timed {at}"),
