@@ -28,7 +28,7 @@ def frontier(
     fronts: dict[Layout, list[Point]] = {(): [Point(0, 0.0, ())]}
     for layer, options in enumerate(costs):
         # Two partial layouts that end alike have the same futures, so one can stand for both.
-        grown = defaultdict(list)
+        grown: defaultdict[Layout, list[Point]] = defaultdict(list)
         for recent, points in fronts.items():
             for name, price in options.items():
                 added, ending = damage(layer, (*recent, name)), (*recent, name)[-reach:] if reach else ()

@@ -157,15 +157,15 @@ class Problem:
         fastest = tuple(min(specs, key=lambda name: self.cost.of_mixer(specs[name])) for specs in menu.options)
         if self.periodic:
             fastest = menu.with_mixer(menu.names[0], sorted(set(menu.open) - set(self._periodic_choices()[-1])))
-        most = self.speedup(fastest)
+        ceiling = self.speedup(fastest)
         limit = (
             f"At batch {goal.batch} and {self.context:,} tokens, no hybrid with {' or '.join(menu.names)} "
-            f"would decode more than {most:.2f} times as fast"
+            f"would decode more than {ceiling:.2f} times as fast"
         )
-        if (goal.speedup or 1) >= most:
+        if (goal.speedup or 1) >= ceiling:
             raise UserError(f"{limit}. Ask for less, or for a larger --batch or --context.")
-        modest = 1 / (1 - _FALLBACK_SAVING * (1 - 1 / most))
-        if goal.speedup is None and most < DEFAULT_SPEEDUP * 1.1:
+        modest = 1 / (1 - _FALLBACK_SAVING * (1 - 1 / ceiling))
+        if goal.speedup is None and ceiling < DEFAULT_SPEEDUP * 1.1:
             self.notes.append(f"{limit}, so the aim is {modest:.2f} times rather than {DEFAULT_SPEEDUP}.")
             return goal.model_copy(update={"speedup": modest})
         return goal.model_copy(update={"speedup": goal.speedup or DEFAULT_SPEEDUP})

@@ -88,8 +88,7 @@ class Scorer:
             text.append(kl[: len(row.text)])
             answers.append(kl[len(row.text) :])
             self.effort.scored_tokens += row.input_ids.numel()
-        kl, recall_kl = (float(joined.sum()) / max(len(joined), 1) for joined in (torch.cat(text), torch.cat(answers)))
-        return Score(kl=kl, recall_kl=recall_kl)
+        return Score(kl=_mean(text), recall_kl=_mean(answers))
 
     @torch.no_grad()
     def mixer_inputs(self, row: Row) -> Iterator[tuple[int, Tensor, Span, Tensor]]:
@@ -127,6 +126,10 @@ class Scorer:
             ours, theirs = (ours.float() @ our_head.T).log_softmax(-1), (theirs.float() @ their_head.T).log_softmax(-1)
             chunks.append(torch.linalg.vecdot(theirs.exp(), theirs - ours))
         return torch.cat(chunks).nan_to_num(nan=100.0).clamp(0, 100)  # a swap that overflows ranks last
+
+
+def _mean(parts: list[Tensor]) -> float:
+    return float(torch.cat(parts).sum()) / max(sum(map(len, parts)), 1)
 
 
 def _run(blocks: Sequence[Block | nn.Module], hidden: Tensor, span: Span) -> Tensor:

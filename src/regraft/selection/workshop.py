@@ -67,7 +67,7 @@ class Workshop:
 
     def student(self, layout: Layout, fitted: bool = True) -> RegraftForCausalLM:
         """The model with this layout. It holds the loaded model's own tensors wherever it can."""
-        weights = {}
+        weights: dict[str, Tensor] = {}
         for layer, name in enumerate(layout):
             if fitted and self._needs_fit(layer, name):
                 weights |= {key: value for key, value in self._fit(name).items() if f".blocks.{layer}.mixer." in key}

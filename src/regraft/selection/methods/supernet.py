@@ -28,7 +28,7 @@ def supernet(shop: Workshop) -> Findings:
     )
 
     # The surrogate is only a guess, so its runners-up and the other surrogates' winners are measured too.
-    finalists = {}
+    finalists: dict[str, Layout] = {}
     for surrogate in surrogates:
         for names in problem.mixes():
             points = problem.frontier(surrogate, surrogate.reach, names)
