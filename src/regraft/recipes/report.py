@@ -66,12 +66,11 @@ class Report(BaseModel):
         cache, quality = self.cache[-1], self.quality
         figures = {}
         if text := quality.get("likelihood"):
-            figures["KL from the teacher"] = (
-                f"{text['kl']['value']:.3f} nats a token, on {text['tokens']:,} held-out tokens"
-            )
+            sample = f"{text['tokens']:,} held-out tokens, in texts of up to {text['end'] + 1:,}"
+            figures["KL from the teacher"] = f"{text['kl']['value']:.3f} nats a token, on {sample}"
             figures["Same top token"] = f"{text['agreement']['value']:.1%}"
         if long := quality.get("long_context"):
-            figures["KL on long text"] = f"{long['kl']['value']:.3f}, over {long['end']:,} tokens"
+            figures["KL on long text"] = f"{long['kl']['value']:.3f}, in texts of {long['end'] + 1:,} tokens"
         for kind, found in quality.get("recall", {}).items():
             figures[f"Recall, {kind.replace('_', ' ')}"] = "; ".join(map(_recalled, found["by_length"]))
         figures["Cache saved"] = (

@@ -14,8 +14,8 @@ Method = Literal["auto", "loo", "mmr", "window", "supernet", "uniform"]
 MixerSurgery = dict[str, Any]
 
 SINKS = 4
-# Apriel-H1's headline is 2.1 times the teacher's throughput.
-DEFAULT_SPEEDUP = 2.2
+# Enough to stay above Apriel-H1's 2.1 times the teacher's throughput where the cost model is a little off.
+DEFAULT_SPEEDUP = 2.25
 
 
 def window(size: int) -> MixerSurgery:

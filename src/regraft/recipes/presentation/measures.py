@@ -52,10 +52,16 @@ def headlines(report: Report) -> list[Headline]:
         Headline("Decoding", f"{report.speed['decode_speedup']:.2f}×", f"the teacher’s speed, timed {at}"),
         Headline("Cache", percent(report.cache_ratio), f"of the teacher’s: {sizes}"),
     ]
-    if text := report.quality.get("likelihood"):
+    # Short texts fit inside a window, where it loses nothing, so the headline is whichever KL is worse.
+    texts = [report.quality[kind] for kind in ("likelihood", "long_context") if kind in report.quality]
+    if text := max(texts, key=lambda text: text["kl"]["value"], default=None):
         kl = _reading(text["kl"], nats)
         interval = f"; 95% interval {kl.interval}" if kl.interval else ""
-        found.append(Headline("KL from the teacher", kl.value, f"nats a token{interval}"))
+        found.append(
+            Headline(
+                "KL from the teacher", kl.value, f"nats a token, in texts of up to {text['end'] + 1:,} tokens{interval}"
+            )
+        )
     if kinds := report.quality.get("recall", {}).values():
         ours, theirs = (sum(hits(kind, name) for kind in kinds) for name in ("recall", "teacher_recall"))
         trials = sum(kind["trials"] for kind in kinds)
