@@ -83,7 +83,7 @@ def measure_result(
 
 
 def _hardware(model: RegraftForCausalLM) -> str:
-    device = f"{torch.get_num_threads()}-thread {platform.machine()} CPU"
+    device = f"a CPU ({platform.machine()}, {torch.get_num_threads()}-thread)"
     if model.device.type == "cuda":
         device = torch.cuda.get_device_name(model.device)
     ranks = f"{world_size()} ranks, each " if world_size() > 1 else ""
