@@ -15,7 +15,7 @@ $(INSTALLED): pyproject.toml
 	touch $@
 
 demo: $(INSTALLED)
-	$(BIN)/regraft retrofit HuggingFaceTB/SmolLM2-135M-Instruct demo --tokens 6000 --overwrite
+	$(BIN)/regraft retrofit HuggingFaceTB/SmolLM2-135M-Instruct demo --tokens 6000 --context 4096 --batch 16 --overwrite
 
 test: $(INSTALLED)
 	$(BIN)/ruff check .
