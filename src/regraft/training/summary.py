@@ -15,7 +15,7 @@ class Quality(BaseModel):
     """For a supernet: each mixer in every layer that has it, and each named placement."""
 
     def __str__(self) -> str:
-        figure = f"cross-entropy {self.cross_entropy:.4f}" if self.kl is None else f"KL {self.kl:.4f}"
+        figure = f"cross-entropy {self.cross_entropy:.4f}" if self.kl is None else f"KL {self.kl:z.4f}"
         each = ", ".join(f"{name}: {quality}" for name, quality in self.placements.items())
         return f"{figure} ({each})" if each else figure
 
