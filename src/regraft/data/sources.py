@@ -2,7 +2,7 @@
 
 import hashlib
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any, Literal
 
@@ -42,6 +42,12 @@ Sources = Iterable[DataSource | str | Path]
 
 def as_sources(sources: Sources) -> list[DataSource]:
     return [DataSource.model_validate(source) for source in sources]
+
+
+def mixed_in(data: Sequence[DataSource], path: Path, share: float) -> list[DataSource]:
+    """`data` and the file at `path`, which takes `share` of the tokens, or all if there is no other data."""
+    weight = sum(source.weight for source in data) * share / (1 - share) if data else 1.0
+    return [*data, DataSource(path=str(path), weight=weight)]
 
 
 def check_sources(sources: Sources) -> None:

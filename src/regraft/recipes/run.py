@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 from pydantic import BaseModel
 
 from regraft.checkpoint.output import staged
-from regraft.data.sources import DataSource
+from regraft.data.sources import DataSource, mixed_in
 from regraft.model.device import DTYPES
 from regraft.model.loading import load_model, load_tokenizer, read_tensor, write_model
 from regraft.recipes.measuring import measure_result
@@ -21,7 +21,8 @@ from regraft.recipes.report import Report, StepReport
 from regraft.recipes.request import Request
 from regraft.recipes.schedule import Scheduled
 from regraft.selection.journal import Journal
-from regraft.selection.material import generate, mixed_in, write_long_texts
+from regraft.selection.material import generate, write_long_texts
+from regraft.selection.menu import is_supernet
 from regraft.selection.methods.rankings import ranking_task
 from regraft.selection.problem import Problem
 from regraft.selection.result import Effort, Score, SearchResult
@@ -170,6 +171,6 @@ def _is_better_untrained(search: SearchResult, trained: Score) -> bool:
 
 def _describe(model: Blueprint) -> str:
     mixers = model.architecture.mixers
-    if any(len(spec.choices) > 1 for spec in mixers):
+    if is_supernet(model.architecture):
         return "supernet"
     return f"{sum(spec.bounded for spec in mixers)}-of-{len(mixers)}"

@@ -20,12 +20,6 @@ def generate(teacher: Blueprint, path: Path, tokens: int, seed: int) -> int:
     return generate_data(load_model(teacher), load_tokenizer(teacher), path, tokens=tokens, seed=seed)
 
 
-def mixed_in(data: Sequence[DataSource], path: Path, share: float) -> list[DataSource]:
-    """`data` and the file at `path`, which takes `share` of the tokens, or all if there is no other data."""
-    weight = sum(source.weight for source in data) * share / (1 - share) if data else 1.0
-    return [*data, DataSource(path=str(path), weight=weight)]
-
-
 def write_long_texts(
     tokenizer: PreTrainedTokenizerBase, sources: Sequence[DataSource], path: Path, length: int, tokens: int, seed: int
 ) -> None:

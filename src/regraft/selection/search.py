@@ -9,13 +9,13 @@ from typing import Any
 import yaml
 
 from regraft.checkpoint.output import check_output, staged
-from regraft.data.sources import DataSource, as_sources, check_sources, fingerprint
+from regraft.data.sources import DataSource, as_sources, check_sources, fingerprint, mixed_in
 from regraft.data.vocabulary import check_tokenizers
 from regraft.model.loading import Source, as_blueprint, load_tokenizer
 from regraft.schema import Document, read_document
 from regraft.selection.config import Goal, SearchConfig
 from regraft.selection.journal import Journal
-from regraft.selection.material import generate, mixed_in
+from regraft.selection.material import generate
 from regraft.selection.methods import METHODS, Findings
 from regraft.selection.methods.rankings import ranking_task
 from regraft.selection.optimiser import Layout

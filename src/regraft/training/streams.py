@@ -7,7 +7,7 @@ from typing import Any
 from transformers import PreTrainedTokenizerBase
 
 from regraft.data.batches import Batch
-from regraft.data.sources import DataSource
+from regraft.data.sources import DataSource, mixed_in
 from regraft.data.stream import TokenStream
 from regraft.training.config import Stage, TrainingConfig
 
@@ -72,5 +72,4 @@ class Streams:
         data, share = self._config.data, self._config.generated.share
         if generations is None or not reads_generations(self._config, stage):
             return stage.data or data
-        weight = sum(source.weight for source in data) * share / (1 - share) if data else 1.0
-        return (*data, DataSource(path=str(generations), weight=weight))
+        return tuple(mixed_in(data, generations, share))
