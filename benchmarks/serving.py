@@ -26,7 +26,6 @@ from openai import Stream
 
 from regraft.exporters.export import export
 from regraft.model.loading import load_model
-from regraft.surgery.blueprint import open_model
 from tests_serving import models, servers
 
 CONTEXT, STEPS, REPEATS = 4096, 32, 3
@@ -36,7 +35,8 @@ Rates = dict[str, float]
 
 
 def prompts(folder: Path, count: int) -> list[list[int]]:
-    return np.random.default_rng(0).integers(open_model(folder).architecture.vocab_size, size=(count, CONTEXT)).tolist()
+    words = json.loads((folder / "config.json").read_text())["vocab_size"]
+    return np.random.default_rng(0).integers(words, size=(count, CONTEXT)).tolist()
 
 
 @torch.no_grad()
@@ -117,7 +117,7 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--only", action="append", choices=list(cases(Path(), "", 0)), help="Run just these cases.")
     parser.add_argument("--dtype", choices=["float32", "bfloat16"], default="float32", help="Ours and llama.cpp's.")
-    parser.add_argument("--batch", type=int, default=8, help="How many requests vLLM gets at once.")
+    parser.add_argument("--batch", type=int, default=4, help="How many requests vLLM gets at once.")
     parser.add_argument("--json", action="store_true")
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:
