@@ -64,7 +64,9 @@ def main() -> None:
     }
     improved = all(each["distill"] < each["before"] for name, each in kl.items() if name != "attention")
     seconds = round(time.perf_counter() - started)
-    print(json.dumps({"tokens": summary.tokens, "seconds": seconds, "kl": kl, "all_improved": improved}, indent=2))
+    print(
+        json.dumps({"tokens": summary.trained_tokens, "seconds": seconds, "kl": kl, "all_improved": improved}, indent=2)
+    )
 
 
 if __name__ == "__main__":

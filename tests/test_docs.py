@@ -7,19 +7,37 @@ from pathlib import Path
 
 import pytest
 import typer
+import yaml
 
 import regraft
 from regraft.cli.app import app
 from regraft.recipes.recipe import Recipe
 from regraft.schema import load_config
 from regraft.selection.config import SearchConfig
+from regraft.training.config import TrainingConfig
+from tests.tiny import save_tiny_llama
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+TEACHER = "HuggingFaceTB/SmolLM2-135M-Instruct"
+# The examples run as they are written, but on a tiny model and with these flags added.
+SMALL = {
+    "retrofit": ["--tokens", 1500, "--context", 512, "--layers", 2],
+    "distill": ["--tokens", 600],
+    "search": ["--layers", 2],
+    "eval": ["--context", 128, "--tokens", 128, "--limit", 2, "--shots", 0, "--answer-tokens", 2],
+    "generate": ["--max-new-tokens", 4],
+}
+SETTINGS = {"steps": Recipe, "sample": SearchConfig, "stages": TrainingConfig, "data": TrainingConfig}
 
 
 def blocks(page, language):
     return re.findall(rf"^```{language}\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE)
+
+
+def command_lines(block):
+    lines = re.findall(r"(?:^|-m |bin/)regraft (.*)", block.replace("\\\n", " "), re.MULTILINE)
+    return [shlex.split(line, comments=True) for line in lines]
 
 
 def test_every_command_has_a_function_of_its_name():
@@ -31,8 +49,7 @@ def test_every_command_has_a_function_of_its_name():
 def test_commands_in_the_docs_parse():
     commands, parsed = typer.main.get_command(app).commands, 0
     for block in (block for page in PAGES for block in blocks(page, "sh")):
-        for line in re.findall(r"(?:^|-m |bin/)regraft (.*)", block.replace("\\\n", " "), re.MULTILINE):
-            name, *arguments = shlex.split(line, comments=True)
+        for name, *arguments in command_lines(block):
             commands[name].make_context(name, arguments)
             parsed += 1
     assert parsed >= len(commands)
@@ -48,17 +65,41 @@ def test_links_lead_somewhere(page):
             assert anchor in [re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings]
 
 
-@pytest.mark.parametrize(("page", "kind"), [("retrofit.md", Recipe), ("search.md", SearchConfig)])
-def test_settings_in_the_docs_are_valid(page, kind, tmp_path):
-    (block,) = blocks(ROOT / "docs" / page, "yaml")
-    (tmp_path / "settings.yaml").write_text(block)
-    assert load_config(kind, tmp_path / "settings.yaml").model_fields_set
-
-
-def test_python_in_the_docs_runs(tiny_llama, chats, tmp_path, monkeypatch, capsys):
+@pytest.mark.parametrize("page", [page for page in PAGES if page.name != "results.md"], ids=lambda page: page.name)
+def test_examples_run(page, cli, shared, chats, tmp_path, monkeypatch):
+    """In order, in one folder. A block that begins with a file's name as a comment is saved under it."""
     monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr("regraft.evaluation.speed.comparison._DECODE_SECONDS", 0)
+    monkeypatch.setattr("regraft.evaluation.speed.comparison._PREFILL_SECONDS", 0)
+    depth = 30 if page.name == "surgery.md" else 4
+    teacher = str(save_tiny_llama(tmp_path / "teacher", num_hidden_layers=depth, max_position_embeddings=2048))
     shutil.copy(chats, "chats.jsonl")
-    for page in ("python.md", "checkpoints.md", "kernels.md"):
-        for block in blocks(ROOT / "docs" / page, "python"):
-            exec(block.replace("HuggingFaceTB/SmolLM2-135M-Instruct", str(tiny_llama)), {})
-    assert "The sky is" in capsys.readouterr().out
+    Path("data").symlink_to(shared / "data")
+    Path("surgery.yaml").write_text('decoder: {layers: {"0, 2": {mixer: {type: gdn}}}}')
+
+    def provide(model):
+        if not Path(model).exists():
+            regraft.convert(teacher, model, "surgery.yaml")
+
+    for language, block in re.findall(r"^```(\w+)\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE):
+        block = re.sub(rf"{TEACHER}|TEACHER", teacher, block).replace("tensor_parallel: 2", "tensor_parallel: 1")
+        if language == "yaml":
+            check_settings(block, teacher)
+        elif language == "python":
+            for model in re.findall(r'from_pretrained\("(\w+)"', block):
+                provide(model)
+            exec(block, {})
+        elif language == "sh" and "lm-eval:" not in block:  # which downloads its task
+            for name, model, *flags in command_lines(re.sub(r"--context \d+", "--context 300", block)):
+                provide(model)
+                status, _, err = cli(name, model, *flags, *SMALL.get(name, []))
+                assert status == 0, err
+
+
+def check_settings(block, teacher):
+    named = re.match(r"# (\S+\.yaml)\n", block)
+    (path := Path(named[1] if named else "unnamed.yaml")).write_text(block)
+    if kinds := [kind for key, kind in SETTINGS.items() if key in yaml.safe_load(block)]:
+        load_config(kinds[0], path)
+    else:
+        regraft.convert(teacher, "unwritten", path, dry_run=True)

@@ -1,13 +1,13 @@
 """Turn a trained attention model into a faster hybrid that still answers like the original.
 
-The public API is one function for each command, `UserError`, and the classes that `regraft.model` exports. Each
-function is imported when it is first used, so that `import regraft` loads neither torch nor transformers.
+The public API is one function for each command, `UserError`, and what `regraft.model` and `regraft.mixers` export.
+Each function is imported when it is first used, so that `import regraft` loads neither torch nor transformers.
 """
 
-import importlib
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from regraft.errors import UserError
+from regraft.lazy import lazy_attributes
 
 if TYPE_CHECKING:
     from regraft.evaluation.speed import bench
@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from regraft.surgery.convert import convert
     from regraft.training.distill import distill
 
+__version__ = "0.1.0"
 __all__ = ["UserError", "bench", "convert", "distill", "eval", "export", "generate", "inspect", "retrofit", "search"]
 
 _HOMES = {
@@ -33,13 +34,7 @@ _HOMES = {
     "retrofit": "recipes.retrofit:retrofit",
     "search": "selection.search:search",
 }
-
-
-def __getattr__(name: str) -> Any:
-    if name not in _HOMES:
-        raise AttributeError(f"module 'regraft' has no attribute '{name}'")
-    module, function = _HOMES[name].split(":")
-    return getattr(importlib.import_module(f"regraft.{module}"), function)
+__getattr__ = lazy_attributes(__name__, _HOMES)
 
 
 def __dir__() -> list[str]:

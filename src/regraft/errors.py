@@ -2,6 +2,8 @@
 
 import difflib
 import importlib
+import shlex
+import sys
 from collections.abc import Iterable
 from types import ModuleType
 
@@ -23,7 +25,19 @@ def import_extra(module: str, extra: str, purpose: str) -> ModuleType:
     try:
         return importlib.import_module(module)
     except ModuleNotFoundError as error:
-        raise UserError(
-            f"{purpose} needs the '{extra}' extra ({error.name} is missing). "
-            f'In a clone of regraft, run: pip install ".[{extra}]"'
-        ) from error
+        missing = f"{purpose} needs the '{extra}' extra ({error.name} is missing)."
+        raise UserError(f"{missing} Run: {install_command(extra)}") from error
+
+
+def install_command(extra: str) -> str:
+    """For this very environment. It names the extra's own packages, so it works wherever regraft came from."""
+    from importlib.metadata import requires
+
+    requirements = (line.partition(";") for line in requires("regraft") or ())
+    packages = [package.strip() for package, _, marker in requirements if marker.strip() == f"extra == '{extra}'"]
+    return shlex.join([sys.executable, "-m", "pip", "install", *packages])
+
+
+def check_seed(seed: int) -> None:
+    if not 0 <= seed < 2**32:
+        raise UserError(f"--seed must be from 0 to {2**32 - 1}, not {seed}.")

@@ -34,7 +34,7 @@ def assert_contains(found, expected, path="config"):
 def test_a_golden_checkpoint_round_trips(shared, tmp_path, case):
     golden = shared / "golden" / case
     open_model(golden).write(tmp_path / "ours")
-    assert export(tmp_path / "ours", tmp_path / "back", "apriel2").error == 0
+    assert export(tmp_path / "ours", tmp_path / "back", "apriel2").largest_difference == 0
 
     before, after = (load_file(folder / "model.safetensors") for folder in (golden, tmp_path / "back"))
     assert before.keys() == after.keys()
@@ -51,5 +51,5 @@ def test_absent_token_ids_do_not_become_apriel2s_defaults(tiny_llama, tmp_path):
 
 
 def test_rounding_is_reported(tiny_llama, tmp_path):
-    assert 0 < export(tiny_llama, tmp_path / "out", "apriel2", dtype="bfloat16").error < 2**-8
+    assert 0 < export(tiny_llama, tmp_path / "out", "apriel2", dtype="bfloat16").largest_difference < 2**-8
     assert {weight.dtype for weight in open_model(tmp_path / "out").plan.values()} == {"bfloat16"}

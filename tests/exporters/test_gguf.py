@@ -25,7 +25,7 @@ def hybrid(tmp_path_factory):
 def test_another_reader_gets_the_hybrids_logits_from_the_file(hybrid, tmp_path):
     result = export(hybrid, tmp_path / "out", "gguf")
     assert result.path == str(tmp_path / "out" / "model.gguf")
-    assert result.error < 1e-4
+    assert result.largest_difference < 1e-4
     model = AutoModelForCausalLM.from_pretrained(tmp_path / "out", gguf_file="model.gguf", dtype=torch.float32)
     tokens = torch.arange(200, 0, -3)[None]
     with torch.no_grad():
@@ -53,7 +53,7 @@ def test_the_check_catches_a_quantisation_that_spares_none(hybrid, tmp_path, mon
 
 
 def test_the_file_holds_the_tokenizer_template_and_stop_tokens(tiny_llama, tmp_path):
-    assert export(tiny_llama, tmp_path / "a.gguf", "gguf").error < 1e-4
+    assert export(tiny_llama, tmp_path / "a.gguf", "gguf").largest_difference < 1e-4
     fields = {name: field.contents() for name, field in gguf.GGUFReader(tmp_path / "a.gguf").fields.items()}
     assert fields["general.architecture"] == "llama"
     assert fields["tokenizer.chat_template"] == CHAT_TEMPLATE

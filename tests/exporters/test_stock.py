@@ -49,7 +49,7 @@ def test_a_stock_class_gives_the_hybrids_logits(tmp_path, family, mixers, settin
     source = save_hybrid(tmp_path / "hybrid", mixers, family, **settings)
     result = export(source, tmp_path / "out", "transformers")
     assert result.model_type == model_type
-    assert result.error < 1e-4
+    assert result.largest_difference < 1e-4
     assert stock_error(source, tmp_path / "out") < 1e-4
     assert not list((tmp_path / "out").glob("*.py"))
 
@@ -63,12 +63,12 @@ def test_the_command_prints_the_error_and_how_to_serve(cli, hybrid, tmp_path):
     out = tmp_path / "it's $out"
     status, printed, _ = cli("export", hybrid, out, "--format", "transformers")
     assert status == 0
-    assert "Largest error in a float32 logit" in printed
+    assert "Largest difference in a float32 logit" in printed
     assert shlex.split(printed.splitlines()[-2]) == ["transformers", "serve", str(out)]
 
     assert cli("export", hybrid, out, "--format", "transformers")[0] == 2
     _, printed, _ = cli("export", hybrid, out, "--format", "Transformers", "--dtype=bfloat16", "--overwrite", "--json")
-    assert 1e-4 < json.loads(printed)["error"] < 1
+    assert 1e-4 < json.loads(printed)["largest_difference"] < 1
     assert json.loads((out / "config.json").read_text())["dtype"] == "bfloat16"
 
 
@@ -107,7 +107,7 @@ def test_a_float16_source_exports_exactly_once_it_is_widened(tmp_path):
     source = save_hybrid(tmp_path / "half", [GDN, None], dtype=torch.float16)
     with pytest.raises(UserError, match="--dtype float32"):
         export(source, tmp_path / "out", "transformers")
-    assert export(source, tmp_path / "out", "transformers", dtype="float32").error < 1e-4
+    assert export(source, tmp_path / "out", "transformers", dtype="float32").largest_difference < 1e-4
 
 
 @pytest.mark.parametrize("epsilon", [1e-5, 1e-6])

@@ -36,7 +36,7 @@ def test_float64_keeps_its_precision(case):
     torch.testing.assert_close(found, wanted, rtol=1e-14, atol=0)
 
 
-@pytest.mark.parametrize(("device", "message"), [("mps", "no kernels for mps"), ("cuda", "`gpu` extra")])
+@pytest.mark.parametrize(("device", "message"), [("mps", "no kernels for mps"), ("cuda", "pip install")])
 def test_a_fall_back_to_the_reference_is_reported_once(device, message, monkeypatch, capsys):
     monkeypatch.setattr(dispatch, "find_spec", lambda name: None)
     dispatch._accelerator_backend.cache_clear()

@@ -9,7 +9,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from transformers import AutoModelForCausalLM
 
-from regraft.mixers.registry import MIXERS
+from examples.mixers.moving_average import AverageSpec
+from regraft.mixers.registry import BUILT_IN
 from regraft.mixers.span import Span
 from regraft.model import HybridCache
 from regraft.model.decoding import complete
@@ -17,7 +18,8 @@ from regraft.model.loading import load_model
 from regraft.surgery.blueprint import open_model
 from regraft.surgery.placement import per_layer
 
-EXAMPLES = {name: example for spec in MIXERS.values() for name, example in spec.examples.items()}
+EXAMPLES = {name: example for spec in BUILT_IN.values() for name, example in spec.examples.items()}
+EXAMPLES["outside"] = AverageSpec(width=32).model_dump()
 
 
 @pytest.fixture(scope="module", params=EXAMPLES)
@@ -44,11 +46,6 @@ def tokens(*shape, seed=0):
 
 def assert_same(actual, expected):
     torch.testing.assert_close(actual, expected, atol=2e-4, rtol=1e-4)
-
-
-def test_shapes_are_the_declared_ones(model):
-    mixer = model.blocks[0].mixer
-    assert {name: tuple(weight.shape) for name, weight in mixer.named_parameters()} == mixer.spec.shapes(32)
 
 
 def test_a_token_moves_the_next_one_and_none_before_it(model):

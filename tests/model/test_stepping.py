@@ -15,7 +15,7 @@ from regraft.evaluation.speed.timing import PeakMemory
 from regraft.kernels import dispatch, reference
 from regraft.kernels.cpu.threads import Launch
 from regraft.mixers.gdn.layer import GatedDeltaNet
-from regraft.mixers.registry import MIXERS
+from regraft.mixers.registry import BUILT_IN
 from regraft.model import HybridCache, backbone, stepping, widening
 from regraft.model.decoding import complete
 from regraft.model.loading import load_model
@@ -23,7 +23,7 @@ from regraft.surgery.blueprint import open_model
 from regraft.surgery.placement import per_layer
 from regraft.terminal import say_once
 
-EXAMPLES = [example for spec in MIXERS.values() for example in spec.examples.values()]
+EXAMPLES = [example for spec in BUILT_IN.values() for example in spec.examples.values()]
 IDS = torch.randint(3, 259, (3, 80), generator=torch.Generator().manual_seed(0))
 MASK = torch.arange(80) >= torch.tensor([[0], [5], [2]])
 PROMPT = 7

@@ -15,7 +15,14 @@ GOAL = Goal(speedup=2.2)
 
 
 def sample_report(**changes):
-    speed = {"batch": 8, "context": 8000, "decode_speedup": 2.5, "model": _timing(0.04), "teacher": _timing(0.1)}
+    speed = {
+        "batch": 8,
+        "context": 8000,
+        "dtype": "bfloat16",
+        "decode_speedup": 2.5,
+        "model": _timing(0.04),
+        "teacher": _timing(0.1),
+    }
     fields = {
         "version": "0.1.0",
         "command": "regraft retrofit acme/Teacher-70B out --speedup 2.2",
@@ -41,8 +48,10 @@ def sample_step():
     generator = random.Random(0)
 
     def candidate(name, speedup, kl, layers, chosen=False):
-        figures = {"speedup": speedup, "cache_ratio": 0.6 / speedup, "kl": kl, "recall_kl": 2 * kl}
-        return Candidate(name=name, layers=layers, **figures, meets_goal=speedup >= 2.2, chosen=chosen)
+        figures = {"predicted_speedup": speedup, "cache_ratio": 0.6 / speedup, "kl": kl, "recall_kl": 2 * kl}
+        return Candidate(
+            name=name, layers=layers, **figures, meets_goal=speedup >= 2.2, baseline=name == "uniform", chosen=chosen
+        )
 
     def stage(kind, steps, kl):
         curve = [(1024 * n, kl * (1 + 9 / n) * generator.uniform(0.8, 1.2)) for n in range(1, steps + 1)]

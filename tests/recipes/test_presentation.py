@@ -14,9 +14,9 @@ from hypothesis import example, given
 from hypothesis import strategies as st
 from markdown_it import MarkdownIt
 
-from regraft.errors import UserError
-from regraft.recipes.presentation import frontier_svg, markdown, write_presentation
+from regraft.recipes.presentation import markdown, write_presentation
 from regraft.recipes.presentation.documents import render_card, render_page
+from regraft.recipes.presentation.frontier import frontier_plot
 from regraft.recipes.presentation.ledger import ledger
 from regraft.recipes.report import Report, StepReport
 from regraft.surgery.blueprint import open_model
@@ -158,8 +158,6 @@ def test_what_was_not_done_is_left_out(architecture):
     bare = sample_report(steps=[StepReport()], quality={}, notes=[], generated_tokens=0)
     assert list(sections(render_page(bare))) == ["layers", "figures", "context", "cost", "command"]
     assert "loses first, was not measured" in render_card(bare, architecture)
-    with pytest.raises(UserError, match="no search"):
-        frontier_svg(bare)
 
 
 def test_steps_that_only_search_only_train_or_went_wrong_are_each_shown():
@@ -179,12 +177,12 @@ def test_steps_that_only_search_only_train_or_went_wrong_are_each_shown():
     assert "3 of 24 steps skipped; discarded" in shown["cost"] and "steps/2-70-of-80" in shown["cost"]
 
 
-def test_the_frontier_stands_alone_whatever_the_callers_settings():
+def test_the_frontier_is_the_same_whatever_the_callers_settings():
     report = Report.model_validate_json(sample_report().model_dump_json())
     with matplotlib.rc_context({"svg.fonttype": "path", "font.size": 30}):
-        svg = frontier_svg(report)
+        svg = frontier_plot(report).svg
         assert matplotlib.rcParams["font.size"] == 30
-    assert svg == frontier_svg(report)
+    assert svg == frontier_plot(report).svg
     labels = {text.text for text in ElementTree.fromstring(svg).findall(".//{*}text")}
     assert {"Teacher", "Candidate", "Uniform baseline", "Chosen", "After training"} <= labels
 

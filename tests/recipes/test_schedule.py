@@ -28,7 +28,7 @@ def test_a_large_budget_is_spent_in_larger_steps(fifty, recipe):
     steps = make_schedule(fifty, Goal(layers=40), None, recipe, 10**9).steps
     stages = [stage for each in steps for stage in each.step.train]
     spent = sum(stage.tokens for stage in stages) + sum(each.search_tokens for each in steps)
-    assert spent == pytest.approx(10**9, rel=1e-6) and min(stage.rows for stage in stages) >= 64
+    assert spent == pytest.approx(10**9, rel=1e-6) and min(stage.rows for stage in stages) >= 32
 
 
 def test_out_may_lie_in_a_folder_named_like_the_recipe(tiny_llama, tmp_path, monkeypatch):

@@ -13,6 +13,7 @@ QUICK = {"sample": {"length": 384, "texts": 1, "probes": 1}, "check": {"length":
 SETTINGS = {
     "loo": {"fit_tokens": 512},
     "mmr": {"steps": 3, "step_tokens": 64, "fit_tokens": 512},
+    "swap": {"fit_tokens": 512, "align_tokens": 1024},
     "window": {"mixers": [WINDOW]},
     "supernet": {"mixers": [WINDOW, {"type": "kda"}], "placements": 16, "fit_tokens": 512},
     "auto": {"mixers": [WINDOW, {"type": "gdn"}], "fit_tokens": 512},
@@ -44,7 +45,7 @@ def test_each_method_but_uniform_keeps_the_layer_that_recalls(method, recaller, 
     hybrid = open_model(tmp_path / "hybrid").architecture
     assert full_layers(hybrid) == ([3] if method == "uniform" else [1])
     assert [spec.label for spec in hybrid.mixers] == result.chosen.layers
-    assert any("uniform" in candidate.name for candidate in result.candidates)
+    assert ["uniform" in each.name for each in result.candidates if each.baseline] == [True]
     scores = json.loads((tmp_path / "found/scores.json").read_text())["layer_scores"]
     assert scores == [None] * 4 if method == "uniform" else max(scores) == scores[1]
     assert sorted(path.name for path in tmp_path.iterdir()) == ["found", "hybrid"]
@@ -58,7 +59,7 @@ def test_a_supernets_placement_is_found_and_extracted(recaller, chats, tmp_path)
         tmp_path / "supernet", tmp_path / "found", method="supernet", speedup=2, data=[chats], config=config
     )
     assert result.surgery == {"extract": ["near", "full", "near", "near"]}
-    assert result.chosen.speedup >= 2 and result.measured_speedup > 0
+    assert result.chosen.predicted_speedup >= 2 and result.decode_speedup > 0
 
 
 def test_layers_can_be_ranked_by_a_task(cli, recaller, chats, tmp_path):

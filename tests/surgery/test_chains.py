@@ -7,14 +7,14 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from regraft.mixers.registry import MIXERS
+from regraft.mixers.registry import BUILT_IN
 from regraft.model import RegraftConfig, RegraftForCausalLM
 from regraft.surgery.architecture import Architecture
 from regraft.surgery.blueprint import open_model
 from regraft.surgery.convert import convert
 from regraft.surgery.placement import per_layer
 
-EXAMPLES = [example for spec in MIXERS.values() for example in spec.examples.values()]
+EXAMPLES = [example for spec in BUILT_IN.values() for example in spec.examples.values()]
 
 
 @st.composite

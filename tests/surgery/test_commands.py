@@ -11,13 +11,13 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import regraft.model  # noqa: F401
 from regraft.checkpoint.reader import Stored
-from regraft.mixers.registry import MIXERS
+from regraft.mixers.registry import BUILT_IN
 from regraft.surgery.blueprint import open_model
 from regraft.surgery.convert import convert
 from regraft.surgery.placement import per_layer
 
 SUPERNET = Path(__file__).parents[2] / "examples/surgery/supernet.yaml"
-EACH_MIXER = {name: per_layer([None, next(iter(spec.examples.values()))]) for name, spec in MIXERS.items()}
+EACH_MIXER = {name: per_layer([None, next(iter(spec.examples.values()))]) for name, spec in BUILT_IN.items()}
 
 
 def files(folder):

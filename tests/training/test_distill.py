@@ -8,6 +8,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from safetensors.torch import save_file
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from transformers import AutoModelForCausalLM
 
@@ -24,7 +25,7 @@ from regraft.training.distill import distill
 from regraft.training.loaded import train_loaded
 from regraft.training.ridge import Regression
 from tests.tiny import save_tiny_llama
-from tests.training.cases import config, metrics, stage, weights
+from tests.training.cases import ONE_GDN, config, convert, metrics, stage, weights
 
 ROOT = Path(__file__).parents[2]
 
@@ -47,7 +48,7 @@ def test_each_stage_brings_the_student_closer(tiny_llama, hybrid, chats, tmp_pat
     held_out = TokenStream([chats], tokenizer, length=64, split="held_out", repeat=False).take(4)
     models = (load_model(each, dtype=torch.float32) for each in (tmp_path / "out", tiny_llama))
     assert compare(*models, [held_out]).kl.value == pytest.approx(kl[-1], rel=1e-3)
-    assert summary.tokens == int(TokenStream([chats], tokenizer, length=64).take(3 * (28 + 2 + 3)).real.sum())
+    assert summary.trained_tokens == int(TokenStream([chats], tokenizer, length=64).take(3 * (28 + 2 + 3)).real.sum())
 
     assert json.loads((tmp_path / "out" / "training.json").read_text()) == summary.model_dump(mode="json")
     measured = [row for row in metrics(tmp_path / "out") if "held_out/kl" in row]
@@ -134,10 +135,10 @@ def test_without_data_the_teacher_s_generations_are_read_counted_and_reused(cli,
     command = ["distill", one_gdn, tmp_path / "out", "--teacher", tiny_llama, "--config", tmp_path / "config.yaml"]
     status, out, _ = cli(*command, "--tokens", 1500, "--json")
     summary = json.loads(out)
-    assert status == 0 and [each["type"] for each in summary["stages"]] == ["fit", "align", "distill"]
-    assert summary["generated_tokens"] == 400 and 400 < summary["tokens"] <= 1900
+    assert status == 0 and [each["type"] for each in summary["stages"]] == ["fit", "align"]
+    assert summary["generated_tokens"] == 400 and 0 < summary["trained_tokens"] <= 1500
     status, out, err = cli(*command, "--tokens", 1500, "--overwrite")
-    assert status == 0 and "Reusing" in err and f"after {summary['tokens']:,} tokens" in out
+    assert status == 0 and "Reusing" in err and f"trained on {summary['trained_tokens']:,} tokens" in out
     assert "2-align: trains 1 of 4 mixers; freezes embeddings, norms, the other mixers, mlps" in err
 
 
@@ -219,3 +220,25 @@ def test_the_configs_in_the_examples_and_the_docs_are_valid(tmp_path):
     for text in blocks + examples:
         (tmp_path / "config.yaml").write_text(text)
         assert load_config(TrainingConfig, tmp_path / "config.yaml").tokens > 0
+
+
+def test_rows_are_cut_to_the_models_limit(tiny_llama, one_gdn, chats, tmp_path, capsys):
+    settings = config(chats, {"type": "distill", "tokens": 4096, "length": 4096, "batch_tokens": 512})
+    summary = distill(one_gdn, tmp_path / "out", teacher=tiny_llama, config=settings)
+    assert summary.stages[0].steps == 8 and "limit of 512 tokens" in capsys.readouterr().err
+
+
+def test_prompts_that_cannot_fit_are_refused_before_the_first_stage(tiny_llama, one_gdn, chats, tmp_path, capsys):
+    settings = config(chats, stage("fit"), {"type": "on_policy", "tokens": 64, "length": 16})
+    with pytest.raises(UserError, match="No prompt"):
+        distill(one_gdn, tmp_path / "out", teacher=tiny_llama, config=settings)
+    assert "1-fit" not in capsys.readouterr().err
+
+
+def test_frozen_weights_of_another_dtype_keep_their_bytes(tiny_llama, chats, tmp_path):
+    teacher = shutil.copytree(tiny_llama, tmp_path / "teacher")
+    stored = {name: each + 1e-4 if "norm" in name else each.bfloat16() for name, each in weights(teacher).items()}
+    save_file(stored, teacher / "model.safetensors")
+    student = convert(teacher, ONE_GDN, tmp_path / "student")
+    distill(student, tmp_path / "out", teacher=teacher, config=config(chats, stage("fit")))
+    assert weights(tmp_path / "out")["model.norm.weight"].equal(stored["model.norm.weight"])

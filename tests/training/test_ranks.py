@@ -10,7 +10,7 @@ import torch
 import yaml
 
 from regraft.errors import UserError
-from regraft.mixers.registry import MIXERS
+from regraft.mixers.registry import BUILT_IN
 from regraft.surgery.placement import per_layer
 from regraft.training.distill import distill
 from regraft.training.ranks import Ranks, join_ranks, on_first_rank
@@ -20,7 +20,7 @@ from tests.training.cases import assert_same_figures, assert_same_training, conf
 from tests.training.processes import launch, run_all
 
 EVERY_LOSS = {"reverse_kl": 1, "forward_kl": 0.5, "jensen_shannon": 0.5, "cross_entropy": 0.2, "activations": 0.1}
-EVERY_MIXER = [example for kind, spec in MIXERS.items() if kind != "stochastic" for example in spec.examples.values()]
+EVERY_MIXER = [example for kind, spec in BUILT_IN.items() if kind != "stochastic" for example in spec.examples.values()]
 EACH_STAGE = [stage("fit", 2), stage("align", 2, rate_scale=0.1), stage("distill", 2, train=["all"], losses=EVERY_LOSS)]
 LAYOUTS = {  # ranks, hardware, cases
     "fsdp": (2, {"micro_batch_tokens": 64}, ["every_mixer", "supernet"]),
@@ -113,5 +113,5 @@ def test_the_command_runs_under_torchrun(tiny_llama, one_gdn, chats, tmp_path):
     )
     assert done.returncode == 0, done.stderr
     alone = distill(one_gdn, tmp_path / "alone", teacher=tiny_llama, config=settings)
-    assert json.loads(done.stdout)["tokens"] == alone.tokens  # printed once
+    assert json.loads(done.stdout)["trained_tokens"] == alone.trained_tokens  # printed once
     assert_same_training(tmp_path / "out", tmp_path / "alone", one_gdn)

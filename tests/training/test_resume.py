@@ -51,7 +51,7 @@ def test_kills_at_any_moment_leave_the_weights_of_an_unbroken_run(tiny_llama, on
     resumed, unbroken = distill(**run), distill(**run | {"out": tmp_path / "unbroken"})
     torch.testing.assert_close(weights(run["out"]), weights(tmp_path / "unbroken"), rtol=0, atol=0)
     assert_same_figures(run["out"], tmp_path / "unbroken", tolerance=0)
-    assert resumed.tokens == unbroken.tokens
+    assert resumed.trained_tokens == unbroken.trained_tokens
     assert [each.curve for each in resumed.stages] == [each.curve for each in unbroken.stages]
     assert sorted(path.name for path in tmp_path.iterdir()) == ["out", "unbroken"]
 
@@ -103,7 +103,7 @@ def test_changes_are_named_and_cost_no_work(tiny_llama, one_gdn, hybrid, chats, 
     # As the docs say to do for a file that has been repaired.
     saved = Workspace(run["out"]).saved_settings()
     del saved["contents"][str(data)]
-    Workspace(run["out"]).write("settings.json", json.dumps(saved))
+    (Workspace(run["out"]).folder / "settings.json").write_text(json.dumps(saved))
     assert checkpoints(run["out"]) == ["checkpoint-000-000000002"]
     assert distill(**run).stages[0].steps == 4
 

@@ -5,7 +5,7 @@ import torch
 
 from regraft.data.batches import IGNORED, Batch, Piece
 from regraft.model.loading import load_model
-from regraft.training.config import DistillStage, Losses
+from regraft.training.config import AlignStage, DistillStage, Losses, TrainingConfig
 from regraft.training.optimizer import Optimizer, orthogonalise, rate_factor
 from regraft.training.prediction import mean_losses
 from tests.training.cases import paired
@@ -155,3 +155,15 @@ def test_muon_evens_out_singular_values_and_keeps_the_directions(shape):
     inner = u.T @ orthogonalise(u * torch.logspace(0, -1.5, 8) @ v, torch.float32) @ v.T  # 0.2 · √25 = 1
     torch.testing.assert_close(inner, torch.eye(8), atol=0.35, rtol=0)
     torch.testing.assert_close(inner, inner.diag().diag(), atol=1e-3, rtol=0)
+
+
+@pytest.mark.parametrize("tokens", [1, 100, 6000, 65_535, 65_536, 10**9])
+def test_the_default_stages_spend_a_budget_and_no_more(tokens):
+    stages = TrainingConfig().with_tokens(tokens).stages
+    assert sum(each.tokens for each in stages) == tokens
+    assert sum(each.steps * each.step_tokens for each in stages) <= max(tokens, 2)
+    assert (stages[-1].type == "distill") == (tokens >= 65_536)
+
+
+def test_a_small_alignment_gets_smaller_steps_rather_than_fewer():
+    assert [AlignStage().with_tokens(tokens).steps for tokens in (4096, 16_384, 65_536)] == [32, 64, 128]

@@ -10,6 +10,8 @@ from pathlib import Path
 
 from regraft.errors import UserError
 
+DRAFT = "writing"
+
 
 def check_output(out: str | Path, overwrite: bool, sources: Iterable[str | Path] = ()) -> None:
     """Refuse an output that may not be written. A source that is not on disk, such as a Hub id, is passed over."""
@@ -51,6 +53,28 @@ def staged(out: str | Path, overwrite: bool, sources: Iterable[str | Path] = ())
         if error.errno in (errno.ENOSPC, errno.EDQUOT):
             raise UserError(f"the disk is full, so {out} was not written.") from None
         raise
+
+
+@contextmanager
+def staged_file(out: Path, overwrite: bool) -> Iterator[Path]:
+    """An empty folder, whose file of `out`'s name becomes `out` once the block has finished."""
+    if out.is_dir():
+        raise UserError(f"{out} is a folder, and a name that ends in {out.suffix} is for a file. Choose another name.")
+    if out.exists() and not overwrite:
+        raise UserError(f"{out} already exists. Add --overwrite to replace it.")
+    with _workspace(out) as workspace:
+        (folder := workspace / "new").mkdir()
+        yield folder
+        _sync(folder / out.name)
+        (folder / out.name).replace(out)
+
+
+def write_whole(path: Path, text: str) -> None:
+    """The file has its old content or all of `text`, whenever the process is killed."""
+    draft = path.with_name(DRAFT)
+    draft.write_text(text, encoding="utf-8")
+    _sync(draft)
+    draft.replace(path)
 
 
 @contextmanager

@@ -27,6 +27,8 @@ _SHIM = '''"""Lets transformers load this checkpoint with trust_remote_code=True
 try:
     from regraft.model import RegraftConfig, RegraftForCausalLM
 except ModuleNotFoundError as error:
+    if error.name != "regraft":
+        raise
     raise ImportError("This model needs regraft. In a clone of its repository, run: pip install .") from error
 
 __all__ = ["RegraftConfig", "RegraftForCausalLM"]

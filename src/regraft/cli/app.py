@@ -2,9 +2,11 @@
 
 import io
 import sys
+from typing import Annotated
 
 import typer
 
+from regraft import __version__
 from regraft.cli.bench import bench
 from regraft.cli.convert import convert
 from regraft.cli.distill import distill
@@ -26,6 +28,19 @@ app = typer.Typer(
 )
 for command in (retrofit, convert, inspect, distill, search, eval, bench, generate, export):
     app.command()(command)
+
+
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        print(f"regraft {__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[bool, typer.Option("--version", callback=_print_version, help="Print the version.")] = False,
+) -> None:
+    pass
 
 
 def main() -> None:

@@ -1,11 +1,14 @@
 from pathlib import Path
 from typing import Annotated
 
-from typer import Argument, Option
+from typer import Option
+
+from regraft.cli import options
+from regraft.cli.output import print_json
 
 
 def bench(
-    model: Annotated[str, Argument(help="A folder or a Hub id.")],
+    model: options.Model,
     vs: Annotated[str | None, Option(metavar="TEACHER", help="The model to compare with.")] = None,
     batch: Annotated[
         list[int] | None, Option(metavar="B", help="Sequences decoded at once. Repeatable. [default: 1, 8]")
@@ -13,12 +16,11 @@ def bench(
     context: Annotated[
         list[int] | None, Option(metavar="T", help="Tokens in each. Repeatable. [default: 256, 2048]")
     ] = None,
-    placement: Annotated[str | None, Option(help="Which of a supernet's placements, or mixers, to run.")] = None,
+    placement: options.Placement = None,
     plot: Annotated[Path | None, Option(help="Also draw the figures, in a .png, .svg or .pdf file.")] = None,
-    as_json: Annotated[bool, Option("--json", help="Print JSON.")] = False,
+    as_json: options.AsJson = False,
 ) -> None:
     """Measure prefill and decode speed, and memory."""
-    import json
 
     from regraft.evaluation.speed import comparison, display
 
@@ -27,6 +29,9 @@ def bench(
     result = comparison.bench(
         model, vs, batches=batch or comparison.BATCHES, contexts=context or comparison.CONTEXTS, placement=placement
     )
-    print(json.dumps(result, indent=2) if as_json else display.format_bench(result))
+    if as_json:
+        print_json(result)
+    else:
+        print(display.format_bench(result))
     if plot is not None:
         display.plot_bench(result).savefig(plot, dpi=150)

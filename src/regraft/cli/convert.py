@@ -3,6 +3,8 @@ from typing import Annotated
 
 from typer import Argument, Option
 
+from regraft.cli import options
+
 
 def convert(
     source: Annotated[str, Argument(help="A model's folder or Hub id.")],
@@ -17,9 +19,9 @@ def convert(
         str | None,
         Option("--source-format", "-f", metavar="FORMAT", help="Read SOURCE as this family, whatever its model_type."),
     ] = None,
-    seed: Annotated[int, Option(help="Seeds the tensors that start at random.")] = 0,
+    seed: options.Seed = None,
     max_shard_size: Annotated[str, Option(metavar="SIZE", help="Bytes in a weights file, such as 500MB.")] = "5GiB",
-    overwrite: Annotated[bool, Option("--overwrite", help="Replace OUT if it exists.")] = False,
+    overwrite: options.Overwrite = False,
 ) -> None:
     """Change a model's mixers as YAML surgeries say."""
     import json
@@ -31,7 +33,7 @@ def convert(
 
     shard_size = parse_size(max_shard_size)
     check_output(out, overwrite or dry_run, [source])
-    blueprint = convert(source, out, surgery or [], source_format=source_format, seed=seed, dry_run=True)
+    blueprint = convert(source, out, surgery or [], source_format=source_format, seed=seed or 0, dry_run=True)
     if verbose:
         print(json.dumps(blueprint.architecture.to_config(), indent=2), end="\n\n")
     if dry_run or show_plan or verbose:

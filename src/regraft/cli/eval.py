@@ -1,25 +1,25 @@
-"""`regraft eval`."""
-
-import json
 from typing import Annotated
 
-from typer import Argument, Option
+from typer import Option
+
+from regraft.cli import options
+from regraft.cli.output import print_json
 
 
 def eval(
-    model: Annotated[str, Argument(metavar="MODEL", help="A folder or a Hub id.")],
+    model: options.Model,
     teacher: Annotated[
-        str | None, Option(metavar="MODEL", help="Measure KL from it, and show its figures too.")
+        str | None, Option("--teacher", metavar="TEACHER", help="Measure KL from it, and show its figures too.")
     ] = None,
     data: Annotated[
-        list[str] | None, Option(metavar="PATH", help="Unseen text or chats for KL and perplexity. May be repeated.")
+        list[str] | None, Option(metavar="PATH", help="Unseen text or chats for KL and perplexity. Repeatable.")
     ] = None,
     task: Annotated[
         list[str] | None,
         Option(
             metavar="NAME[=PATH]",
             help="likelihood, recall, generation (these three by default); mmlu, arc, piqa, gsm8k, math500 (from PATH "
-            "or the Hub); lm-eval:NAME. May be repeated.",
+            "or the Hub); lm-eval:NAME. Repeatable.",
         ),
     ] = None,
     context: Annotated[
@@ -31,9 +31,9 @@ def eval(
     answer_tokens: Annotated[
         int | None, Option(min=1, metavar="N", help="The longest answer to gsm8k or math500.  [default: 512]")
     ] = None,
-    placement: Annotated[str | None, Option(metavar="NAME", help="The placement of a supernet to measure.")] = None,
-    seed: Annotated[int, Option(min=0, metavar="N", help="Draws the texts, keys and questions.")] = 0,
-    as_json: Annotated[bool, Option("--json", help="Print the figures as JSON.")] = False,
+    placement: options.Placement = None,
+    seed: options.Seed = None,
+    as_json: options.AsJson = False,
 ) -> None:
     """Measure a model's quality beside its teacher's."""
     from regraft.data.sources import check_sources
@@ -54,6 +54,9 @@ def eval(
         shots=shots,
         answer_tokens=answer_tokens,
         placement=placement,
-        seed=seed,
+        seed=seed or 0,
     )
-    print(json.dumps(results, indent=2) if as_json else summarise(results))
+    if as_json:
+        print_json(results)
+    else:
+        print(summarise(results))

@@ -1,9 +1,10 @@
-"""Flags that `retrofit` and `search` share."""
+"""Arguments and flags that several commands share."""
 
 from typing import Annotated
 
-from typer import Option
+from typer import Argument, Option
 
+Model = Annotated[str, Argument(metavar="MODEL", help="A folder or a Hub id.")]
 Layers = Annotated[int | None, Option(min=1, metavar="N", help="How many layers leave full attention.")]
 Speedup = Annotated[
     float | None,
@@ -24,6 +25,7 @@ Data = Annotated[
         help="Text or chats: a file, a folder or a Hub data set. Repeatable.  [default: the teacher's own]",
     ),
 ]
-Seed = Annotated[int | None, Option(min=0, metavar="N", help="Seeds the data's order and all sampling.  [default: 0]")]
+Seed = Annotated[int | None, Option(metavar="N", help="Seeds all that is random.  [default: 0]")]
 Overwrite = Annotated[bool, Option("--overwrite", help="Replace OUT if it exists.")]
 AsJson = Annotated[bool, Option("--json", help="Print the figures as JSON.")]
+Placement = Annotated[str | None, Option(metavar="NAME", help="Which of a supernet's placements, or mixers, to use.")]

@@ -4,6 +4,7 @@ from typing import Annotated
 from typer import Argument, Option
 
 from regraft.cli import options
+from regraft.cli.output import print_json
 
 
 def retrofit(
@@ -52,4 +53,7 @@ def retrofit(
     )
     if is_first_rank():
         closing = f"Wrote {out}. The full report is {out / 'report.html'}."
-        print(report.model_dump_json(indent=2, ensure_ascii=True) if as_json else printable(f"{report}\n\n{closing}"))
+        if as_json:
+            print_json(report.to_json())
+        else:
+            print(printable(f"{report}\n\n{closing}"))

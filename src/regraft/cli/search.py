@@ -1,14 +1,15 @@
 from pathlib import Path
 from typing import Annotated
 
-from typer import Argument, Option
+from typer import Option
 
 from regraft.cli import options
+from regraft.cli.output import print_json
 
 
 def search(
-    model: Annotated[str, Argument(metavar="MODEL", help="A folder or a Hub id.")],
-    method: Annotated[str, Option(metavar="NAME", help="auto, loo, mmr, window, supernet or uniform.")],
+    model: options.Model,
+    method: Annotated[str, Option(metavar="NAME", help="auto, loo, mmr, swap, window, supernet or uniform.")],
     out: Annotated[
         Path | None,
         Option("--out", metavar="OUT", help="The folder for surgery.yaml and scores.json.  [default: search-NAME]"),
@@ -62,4 +63,7 @@ def search(
         overwrite=overwrite,
     )
     closing = f"Wrote {out / 'surgery.yaml'}, which `regraft convert -s` takes, and {out / 'scores.json'}."
-    print(result.model_dump_json(indent=2, ensure_ascii=True) if as_json else printable(f"{result}\n{closing}"))
+    if as_json:
+        print_json(result.to_json())
+    else:
+        print(printable(f"{result}\n{closing}"))

@@ -26,6 +26,7 @@ class Cursor(NamedTuple):
 class Feed:
     def __init__(self, blocks: Blocks, encoder: Encoder, seed: str, repeat: bool) -> None:
         self._blocks, self._encoder, self._seed, self._repeat = blocks, encoder, seed, repeat
+        self._has_prompts = True
         self.load_state_dict({"tokens": 0, "cursor": Cursor(), "pool": []})
 
     def state_dict(self) -> dict[str, Any]:
@@ -57,7 +58,7 @@ class Feed:
 
     def prompt(self) -> list[int]:
         """The next document's prompt, or an empty one if no document has any."""
-        for cursor, document in self._documents(self._cursor):
+        for cursor, document in islice(self._documents(self._cursor), _PATIENCE * self._has_prompts):
             if prompt := self._encoder.prompt(document):
                 self._cursor = cursor._replace(document=cursor.document + 1)
                 self._coming = self._pieces(self._cursor)
@@ -65,6 +66,7 @@ class Feed:
                 return prompt
             if cursor.epoch > self._cursor.epoch + 1:
                 break
+        self._has_prompts = False
         return []
 
     def _wants_more(self) -> bool:

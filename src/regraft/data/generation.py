@@ -8,7 +8,6 @@ from itertools import count
 from pathlib import Path
 from typing import Any
 
-import torch
 from transformers import PreTrainedTokenizerBase
 
 from regraft.data.chat import ChatFormat, opening_tokens
@@ -18,7 +17,7 @@ from regraft.data.readers.rows import all_rows
 from regraft.data.seeds.templates import chat_prompt, follow_up, prose_opening
 from regraft.errors import UserError
 from regraft.model import RegraftForCausalLM
-from regraft.model.decoding import stop_tokens, stream
+from regraft.model.decoding import rows_at_once, stop_tokens, stream
 from regraft.terminal import Progress, progress, say
 
 Row = dict[str, Any]
@@ -77,7 +76,7 @@ class _Author:
         self._teacher, self._tokenizer, self._seed, self._shown = teacher, tokenizer, seed, shown
         self._chat = ChatFormat(tokenizer)
         self._context = teacher.config.max_position_embeddings
-        self._stop = stop_tokens(teacher) | {tokenizer.eos_token_id} - {None}
+        self._stop = stop_tokens(teacher, tokenizer)
         self._most_rows = rows_at_once(teacher, _PROSE_TOKENS + _FEWEST_TOKENS)
         self._chat_share = 0.6 if tokenizer.chat_template else 0.25
 
@@ -144,13 +143,3 @@ class _Author:
             written[row].append(token)
             self._shown.advance()
         return written
-
-
-def rows_at_once(model: RegraftForCausalLM, context: int) -> int:
-    """How many sequences to decode together: as many as gain speed on this kind of device, if their caches fit."""
-    if model.device.type == "cuda":
-        useful, room = 512, torch.cuda.get_device_properties(model.device).total_memory // 5
-    else:
-        useful, room = 64, 2 << 30
-    each = model.architecture.cache_bytes(context, model.dtype.itemsize)
-    return max(min(useful, room // each), 1)

@@ -10,7 +10,7 @@ from regraft.data.batches import Batch, Piece
 from regraft.data.chat import opening_tokens
 from regraft.data.corpus import Split
 from regraft.data.seeds.templates import fill, sections, words
-from regraft.data.sources import Sources
+from regraft.data.sources import Sources, as_sources
 from regraft.data.stream import TokenStream
 
 _CAST = 8
@@ -38,7 +38,7 @@ def long_tokens(
 
     No document recurs within a text, which would reward copying. If the sources are too small, it is made up to length.
     """
-    sources, generator = list(sources), random.Random(f"{seed} {split}")
+    sources, generator = as_sources(sources), random.Random(f"{seed} {split}")
     for lap in count():
         tokens: list[int] = []
         filled = False

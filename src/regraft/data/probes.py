@@ -1,7 +1,9 @@
 """Recall probes: numbers noted somewhere in a long text, and asked for at its end."""
 
+import json
 import random
 from collections.abc import Sequence
+from pathlib import Path
 from typing import NamedTuple
 
 from transformers import PreTrainedTokenizerBase
@@ -26,6 +28,9 @@ _WORDINGS = (
     ("Important: the {thing} ID is {key}.", "Remember, the {thing} ID is"),
 )
 _THINGS = "safe gate locker vault garage archive elevator warehouse mailbox office cabin tunnel".split()  # noqa: SIM905
+_TOKENS_A_KEY, _MOST_KEYS = 256, 4
+_SPARE_TEXTS = 3  # some are held out
+_MOST_TEXTS = 4096  # one rank writes them all
 
 
 class Probe(NamedTuple):
@@ -100,3 +105,22 @@ def recall_batch(
             raise UserError(f"{length:,} tokens are too few for a recall probe with {keys} key(s). Use longer rows.")
         pieces.append([probe.piece()])
     return Batch.from_rows(pieces, length)
+
+
+def long_probe(tokenizer: PreTrainedTokenizerBase, length: int, filler: Sources, split: Split, seed: int) -> Batch:
+    """One probe, with as many keys as suit its length."""
+    keys = max(min(length // _TOKENS_A_KEY, _MOST_KEYS), 1)
+    return recall_batch(tokenizer, length=length, rows=1, keys=keys, sources=filler, split=split, seed=seed)
+
+
+def write_probes(
+    tokenizer: PreTrainedTokenizerBase, sources: Sources, path: Path, length: int, tokens: int, seed: int
+) -> None:
+    """About `tokens` tokens of recall probes, each of which fills a row of `length`.
+
+    They are filled with the data. Made-up prose is what long contexts are measured on, so it is not trained on.
+    """
+    with path.open("w", encoding="utf-8") as file:
+        for number in range(min(tokens // length, _MOST_TEXTS) + _SPARE_TEXTS):
+            probe = long_probe(tokenizer, length, sources, "train", hash((seed, 1, number)))
+            print(json.dumps({"text": tokenizer.decode(probe.input_ids[0], skip_special_tokens=True)}), file=file)

@@ -9,8 +9,10 @@ from typing import Any, Literal
 from pydantic import Field, model_validator
 
 from regraft.data.corpus import Corpus, open_corpus
-from regraft.data.readers.files import data_files, is_dataset
+from regraft.data.readers.files import data_files, is_dataset, training_files
+from regraft.errors import UserError
 from regraft.schema import Strict
+from regraft.terminal import say_once
 
 Column = Literal["text", "messages", "prompt", "completion", "reasoning", "system", "tools"]
 
@@ -37,11 +39,12 @@ class DataSource(Strict):
         return open_corpus(self.path, tuple(self.columns.items()))
 
 
-Sources = Iterable[DataSource | str | Path]
+Sources = Iterable[DataSource | str | Path] | DataSource | Path
 
 
 def as_sources(sources: Sources) -> list[DataSource]:
-    return [DataSource.model_validate(source) for source in sources]
+    listed = [sources] if isinstance(sources, DataSource | str | Path) else sources
+    return [DataSource.model_validate(source) for source in listed]
 
 
 def mixed_in(data: Sequence[DataSource], path: Path, share: float) -> list[DataSource]:
@@ -54,6 +57,18 @@ def check_sources(sources: Sources) -> None:
     """Refuse a source that is missing or empty or has a bad row. Of a large one, only the start is checked."""
     for source in as_sources(sources):
         source.open()
+
+
+def check_unseen(sources: Sources) -> None:
+    """A source of several splits gives its training split, which is not what an evaluation is after."""
+    for name in (source.path for source in as_sources(sources)):
+        if is_dataset(name):
+            if name.count(":") < 2:
+                say_once(f"Reading the train split of {name}. To name another, write owner/name:subset:split.")
+        elif others := sorted(set(data_files(name)) - set(training_files(name))):
+            raise UserError(
+                f"{name} holds both training files and others. Name those to measure on, as in {others[0]}."
+            )
 
 
 def fingerprint(sources: Sources) -> dict[str, str]:

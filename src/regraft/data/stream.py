@@ -33,7 +33,7 @@ class TokenStream:
     ) -> None:
         if length < 2:
             raise UserError(f"A row must hold at least 2 tokens, not {length}.")
-        self.length = length
+        self.length, self.tokenizer = length, tokenizer
         self._sources = as_sources(sources)
         if not self._sources:
             raise UserError("No data was given.")

@@ -3,6 +3,17 @@
 from transformers import PreTrainedTokenizerBase
 
 from regraft.errors import UserError
+from regraft.model.loading import load_tokenizer
+from regraft.surgery.blueprint import Blueprint
+
+
+def common_tokenizer(student: Blueprint, teacher: Blueprint | None) -> PreTrainedTokenizerBase:
+    """The student's, once it is known to serve the teacher too."""
+    tokenizer = load_tokenizer(student)
+    if teacher is not None:
+        check_tokenizers(load_tokenizer(teacher), tokenizer)
+        shared_vocabulary(tokenizer, teacher.architecture.vocab_size, student.architecture.vocab_size)
+    return tokenizer
 
 
 def check_tokenizers(teacher: PreTrainedTokenizerBase, student: PreTrainedTokenizerBase) -> None:

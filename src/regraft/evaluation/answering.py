@@ -7,11 +7,10 @@ from transformers import PreTrainedTokenizerBase
 
 from regraft.data.chat import ChatFormat
 from regraft.data.documents import Message
-from regraft.data.generation import rows_at_once
 from regraft.errors import UserError
 from regraft.evaluation.scoring import evaluating
 from regraft.model import RegraftForCausalLM
-from regraft.model.decoding import complete, stop_tokens
+from regraft.model.decoding import complete, rows_at_once, stop_tokens
 from regraft.terminal import progress
 
 
@@ -34,7 +33,7 @@ def answer(
     longest = max(map(len, prompts))
     if longest >= limit:
         raise UserError(f"{label}: a prompt of {longest:,} tokens leaves no room in the model's limit of {limit:,}.")
-    stop = stop_tokens(model) | {tokenizer.eos_token_id} - {None}
+    stop = stop_tokens(model, tokenizer)
     order = sorted(range(len(prompts)), key=lambda index: len(prompts[index]))
     rows = rows_at_once(model, min(longest + max_new_tokens, limit))
     replies: dict[int, Reply] = {}

@@ -42,8 +42,14 @@ def log_probabilities(model: RegraftForCausalLM, batch: Batch, vocabulary: int) 
     hidden = output.last_hidden_state[batch.targets[used] != IGNORED]
     if not hidden.isfinite().all():
         raise UserError("The model's output is not finite: its weights are damaged, or overflow in this dtype.")
+    yield from through_head(model, hidden, vocabulary)
+
+
+def through_head(model: RegraftForCausalLM, hidden: Tensor, vocabulary: int) -> Iterator[Tensor]:
+    """Chunks of log-probabilities. The head runs in fp32: logits in bf16 would add as much KL as most windows do."""
+    head = model.lm_head.weight[:vocabulary].float()
     for chunk in hidden.split(max(_LOGITS_AT_ONCE // vocabulary, 1)):
-        yield model.lm_head(chunk)[:, :vocabulary].log_softmax(-1, dtype=torch.float32)
+        yield (chunk.float() @ head.T).log_softmax(-1)
 
 
 def score_spans(model: RegraftForCausalLM, spans: Sequence[tuple[Sequence[int], range]]) -> tuple[Tensor, Tensor]:

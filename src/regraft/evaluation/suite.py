@@ -8,9 +8,9 @@ from typing import Any
 from transformers import PreTrainedTokenizerBase
 
 from regraft.data.corpus import Split
-from regraft.data.sources import DataSource, Sources, as_sources, check_sources
-from regraft.data.vocabulary import check_tokenizers, shared_vocabulary
-from regraft.errors import UserError, suggest
+from regraft.data.sources import DataSource, Sources, as_sources, check_sources, check_unseen
+from regraft.data.vocabulary import common_tokenizer
+from regraft.errors import UserError, check_seed, suggest
 from regraft.evaluation import harness
 from regraft.evaluation.estimates import difference, side_by_side
 from regraft.evaluation.likelihood import measure_likelihood
@@ -20,15 +20,16 @@ from regraft.evaluation.scoring import common_limit, evaluating
 from regraft.evaluation.sizes import Sizes, lengths_up_to
 from regraft.evaluation.tasks import BENCHMARKS, Task, load_task
 from regraft.model import RegraftForCausalLM
-from regraft.model.loading import Source, as_blueprint, load_model, load_tokenizer
+from regraft.model.loading import load_model
 from regraft.schema import parse_config
+from regraft.surgery.blueprint import ModelSource, as_blueprint
 
 DEFAULT_TASKS = ("likelihood", "recall", "generation")
 
 
 def evaluate(
-    model: Source,
-    teacher: Source | None = None,
+    model: ModelSource,
+    teacher: ModelSource | None = None,
     *,
     data: Sources = (),
     tasks: Sequence[str] = DEFAULT_TASKS,
@@ -47,15 +48,15 @@ def evaluate(
     given: dict[str, object] = {"tokens": tokens, "questions": limit, "shots": shots, "answer_tokens": answer_tokens}
     given |= {"lengths": None if context is None else lengths_up_to(context)}
     sizes = parse_config(Sizes, {name: value for name, value in given.items() if value is not None}, "eval")
+    check_seed(seed)
     check_sources(sources := as_sources(data))
+    check_unseen(sources)
+    tasks = [tasks] if isinstance(tasks, str) else tasks
     ours, theirs = as_blueprint(model), None if teacher is None else as_blueprint(teacher)
     reach = min(one.architecture.embeddings.max_position_embeddings for one in (ours, theirs) if one is not None)
     if context is not None and context > reach:
         raise UserError(f"A context of {context:,} tokens is past the model's limit of {reach:,}.")
-    tokenizer = load_tokenizer(ours)
-    if theirs is not None:
-        check_tokenizers(load_tokenizer(theirs), tokenizer)
-        shared_vocabulary(tokenizer, theirs.architecture.vocab_size, ours.architecture.vocab_size)
+    tokenizer = common_tokenizer(ours, theirs)
     plan = _Plan.of([*tasks, "likelihood"] if sources else tasks, sizes, seed)
     loaded = load_model(ours, placement=placement), None if theirs is None else load_model(theirs)
     return _run(plan, *loaded, tokenizer, sources, "all", sizes, seed)

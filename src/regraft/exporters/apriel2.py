@@ -17,7 +17,7 @@ def apriel2_config(architecture: Architecture) -> dict[str, Any]:
         for block in stack["blocks"].values() if stack["type"] == "pattern" else [stack["block"]]:
             for mixer in block["mixer"].get("mixers", {"": block["mixer"]}).values():
                 mixer.pop("sink_tokens", None)
-                if "state_size" in mixer:
+                if mixer["type"] == "mamba":
                     mixer["d_state"] = mixer["state_size"]  # the converter's spelling
 
     stem, model = ("Apriel2", "Apriel2ForConditionalGeneration") if vision else ("Apriel2Text", "Apriel2ForCausalLM")

@@ -2,28 +2,26 @@
 
 import shlex
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
-from dataclasses import dataclass
 from pathlib import Path
-from tempfile import TemporaryDirectory
 from typing import Any
 
 import numpy as np
 
 from regraft.checkpoint.location import locate
-from regraft.checkpoint.output import staged
+from regraft.checkpoint.output import staged, staged_file
 from regraft.checkpoint.reader import stored_tensors
 from regraft.checkpoint.side_files import copy_side_files
 from regraft.checkpoint.writer import write_blocks, write_json
 from regraft.errors import UserError, import_extra, suggest
 from regraft.exporters.apriel2 import apriel2_config
 from regraft.exporters.runtimes import require
-from regraft.exporters.scaling import cast
 from regraft.exporters.stock_config import stock_config
 from regraft.exporters.stock_weights import shrinks_queries_and_keys, stock_weights
 from regraft.plan.ranges import format_ranges
+from regraft.plan.scaling import cast
 from regraft.plan.weight import Weight
-from regraft.surgery.blueprint import Blueprint, open_model
+from regraft.schema import Record
+from regraft.surgery.blueprint import Blueprint, ModelSource, as_blueprint, open_model
 from regraft.surgery.placement import extract
 from regraft.terminal import progress, say
 
@@ -33,14 +31,13 @@ _DTYPES = {"apriel2": _FLOATS, "transformers": _FLOATS, "gguf": (*_FLOATS, "q8_0
 _EXACT_KL, _ROUNDED_KL = 1e-5, 0.1
 
 
-@dataclass(frozen=True)
-class Export:
+class Export(Record):
     path: str
     """The folder or, for GGUF, the file."""
     format: str
     model_type: str
-    error: float
-    """The largest difference from the source: of a float32 logit or, for Apriel 2, of a weight."""
+    largest_difference: float
+    """From the source: of a float32 logit or, for Apriel 2, of a weight."""
     kl: float | None
     """KL(source ‖ export), where logits were compared."""
     commands: list[str]
@@ -48,7 +45,7 @@ class Export:
 
 
 def export(
-    model: str | Path | Blueprint,
+    model: ModelSource,
     out: str | Path,
     format: str,
     *,
@@ -62,7 +59,7 @@ def export(
         raise UserError(f"unknown format '{format}'. {suggest(format, _DTYPES)}")
     if dtype is not None and dtype not in _DTYPES[format]:
         raise UserError(f"the {format} format has no dtype '{dtype}'. Choose from: {', '.join(_DTYPES[format])}.")
-    source = model if isinstance(model, Blueprint) else open_model(model)
+    source = as_blueprint(model)
     if placement is not None:
         source = source.apply(extract(source.architecture, placement))
     require(source.architecture, format)
@@ -80,9 +77,9 @@ def _servable(source: Blueprint, dtype: str | None) -> Blueprint:
             f"float16 cannot hold layers [{format_ranges(layers)}]: to cancel Qwen3.5's q/k norms, their q and k "
             "projections are made too small for it. Add --dtype bfloat16, or --dtype float32 to round nothing."
         )
-    if any(len(mixer.choices) > 1 for mixer in architecture.mixers):
+    if architecture.is_supernet:
         say("This is a supernet, so its main mixers are exported. --placement picks others.")
-        return source.apply(extract(architecture, [mixer.main_name for mixer in architecture.mixers]))
+        return source.apply(extract(architecture, architecture.main_placement))
     return source
 
 
@@ -100,7 +97,14 @@ def _to_apriel2(source: Blueprint, out: Path, dtype: str | None, overwrite: bool
             raise UserError(f"the exported weights differ from the source's by {error:.2g}, so nothing was written.")
     settings = [f"pretrained.path={out}", f"pretrained.format={config['model_type']}"]
     command = shlex.join(["fast-llm", "train", "gpt", "--config", "train.yaml", *settings])
-    return Export(str(out), "apriel2", config["model_type"], error, None, [command])
+    return Export(
+        path=str(out),
+        format="apriel2",
+        model_type=config["model_type"],
+        largest_difference=error,
+        kl=None,
+        commands=[command],
+    )
 
 
 def _to_transformers(source: Blueprint, out: Path, dtype: str | None, overwrite: bool) -> Export:
@@ -115,7 +119,14 @@ def _to_transformers(source: Blueprint, out: Path, dtype: str | None, overwrite:
     # vLLM's GDN has no float32, and float16 would lose the shrunk q and k projections.
     vllm_dtype = ["--dtype", "bfloat16"] if "linear_attention" in config.get("layer_types", ()) else []
     commands = [["transformers", "serve", str(out)], ["vllm", "serve", str(out), *vllm_dtype]]
-    return Export(str(out), "transformers", config["model_type"], error, kl, [shlex.join(words) for words in commands])
+    return Export(
+        path=str(out),
+        format="transformers",
+        model_type=config["model_type"],
+        largest_difference=error,
+        kl=kl,
+        commands=[shlex.join(words) for words in commands],
+    )
 
 
 def _to_gguf(source: Blueprint, out: Path, dtype: str | None, overwrite: bool) -> Export:
@@ -125,11 +136,13 @@ def _to_gguf(source: Blueprint, out: Path, dtype: str | None, overwrite: bool) -
     config = stock_config(source.architecture) | {"dtype": source.dtype}
     model = GgufModel(config, stock_weights(source, config), dtype, shrinks_queries_and_keys(source.architecture))
     file = out if out.suffix.lower() == ".gguf" else out / "model.gguf"
-    with _staged_file(out, overwrite) if file == out else staged(out, overwrite, [source.folder]) as folder:
+    with staged_file(out, overwrite) if file == out else staged(out, overwrite, [source.folder]) as folder:
         model.write(folder / file.name, source.folder)
         error, kl = _checked(source, config, model.reader(folder / file.name), dtype)
     command = shlex.join(["llama-server", "--model", str(file)])
-    return Export(str(file), "gguf", config["model_type"], error, kl, [command])
+    return Export(
+        path=str(file), format="gguf", model_type=model.model_type, largest_difference=error, kl=kl, commands=[command]
+    )
 
 
 def _write_folder(
@@ -165,16 +178,3 @@ def _checked(
 
 def _distance(first: Weight, second: Weight) -> float:
     return np.abs(first.read().astype(np.float32) - second.read().astype(np.float32)).max()
-
-
-@contextmanager
-def _staged_file(out: Path, overwrite: bool) -> Iterator[Path]:
-    """A folder, whose file of `out`'s name becomes `out` once the block has finished."""
-    if out.is_dir():
-        raise UserError(f"{out} is a folder, and a name that ends in .gguf is for a file. Choose another name.")
-    if out.exists() and not overwrite:
-        raise UserError(f"{out} already exists. Add --overwrite to replace it.")
-    out.parent.mkdir(parents=True, exist_ok=True)
-    with TemporaryDirectory(prefix=f".{out.name}.", dir=out.parent) as folder:
-        yield Path(folder)
-        Path(folder, out.name).replace(out)

@@ -58,11 +58,12 @@ class GgufModel:
     def __init__(self, config: Mapping[str, Any], weights: Mapping[str, Weight], dtype: str | None, shrunk: bool):
         self._config, self._weights, self._dtype, self._shrunk = config, weights, dtype, shrunk
         self._architecture = _ARCHITECTURES[config["model_type"]]
+        self.model_type = gguf.MODEL_ARCH_NAMES[self._architecture]
         names = gguf.get_tensor_name_map(self._architecture, config["num_hidden_layers"])
         self._tensors = {name: self._tensor(name, names) for name in weights}
 
     def write(self, path: Path, tokenizer_folder: Path) -> None:
-        writer = gguf.GGUFWriter(path, gguf.MODEL_ARCH_NAMES[self._architecture])
+        writer = gguf.GGUFWriter(path, self.model_type)
         writer.add_file_type(gguf.LlamaFileType[_FILE_TYPES[self._dtype or self._config["dtype"]]])
         writer.add_quantization_version(gguf.GGML_QUANT_VERSION)
         _add_sizes(writer, self._config)

@@ -3,14 +3,13 @@
 import math
 from collections import Counter
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 from regraft.checkpoint.sizes import format_size
 from regraft.exporters.runtimes import format_survey, survey
 from regraft.plan.dtypes import RAW_DTYPES
 from regraft.surgery.architecture import Architecture
-from regraft.surgery.blueprint import Blueprint, open_model
+from regraft.surgery.blueprint import ModelSource, as_blueprint
 
 _CONTEXTS = (1024, 4096, 16384, 65536, 262144)
 _PARTS = {"vision_encoder": "vision", "mixer": "mixers", "mlp": "mlps", "embed_tokens": "embeddings", "lm_head": "head"}
@@ -65,13 +64,7 @@ class Inspection:
         return "\n".join([*lines, "", format_survey(survey(architecture))])
 
     def _placed(self) -> dict[str, Architecture]:
-        whole = self.architecture
-        return {
-            name: whole.with_mixers(
-                [mixer.choices[choice] for mixer, choice in zip(whole.mixers, choices, strict=True)]
-            )
-            for name, choices in whole.placements.items()
-        }
+        return {name: self.architecture.placed(names) for name, names in self.architecture.placements.items()}
 
     def _cache_bytes(self, architecture: Architecture) -> dict[int, int]:
         longest = architecture.embeddings.max_position_embeddings
@@ -85,9 +78,9 @@ class Inspection:
         return dict(counts.most_common())
 
 
-def inspect(model: str | Path | Blueprint) -> Inspection:
+def inspect(model: ModelSource) -> Inspection:
     """The layer map, parameters, cache sizes and runtimes of a folder or a Hub id. No weights are read."""
-    blueprint = model if isinstance(model, Blueprint) else open_model(model)
+    blueprint = as_blueprint(model)
     return Inspection(blueprint.architecture, blueprint.dtype, blueprint.nbytes)
 
 

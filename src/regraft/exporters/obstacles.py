@@ -1,11 +1,12 @@
 """What each target cannot hold. A rule yields one sentence for each obstacle, naming the layers that have it."""
 
 from collections import Counter
-from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from typing import TypeVar
 
 from regraft.mixers.attention.spec import AttentionSpec
 from regraft.mixers.gdn.spec import GdnSpec
+from regraft.mixers.registry import BUILT_IN
 from regraft.mixers.spec import MixerSpec
 from regraft.plan.ranges import format_ranges
 from regraft.surgery.architecture import Architecture
@@ -26,6 +27,7 @@ def periodic_layouts(depth: int) -> dict[int, list[int]]:
 
 def vllm(architecture: Architecture) -> Iterator[str]:
     yield from _llama_skeleton(architecture)
+    yield from _foreign([[mixer.main] for mixer in architecture.mixers], "the plugin")
     attention = running(architecture, AttentionSpec)
     yield from _at(
         (index for index, spec in attention.items() if len({spec.bias(name) for name in "qkv"}) > 1),
@@ -68,6 +70,7 @@ def gguf(architecture: Architecture) -> Iterator[str]:
 
 
 def apriel2(architecture: Architecture) -> Iterator[str]:
+    yield from _foreign([mixer.choices.values() for mixer in architecture.mixers], "Apriel 2")
     epsilon = architecture.head.normalization.epsilon
 
     def attention(has_it: Callable[[AttentionSpec], object]) -> Callable[[Block], object]:
@@ -89,6 +92,13 @@ def apriel2(architecture: Architecture) -> Iterator[str]:
         for feature, has_it in lacking.items():
             found = (index for index, block in enumerate(stack.layers) if has_it(block))
             yield from (prefix + sentence for sentence in _at(found, f"Apriel 2 has no {feature}"))
+
+
+def _foreign(layers: Sequence[Iterable[MixerSpec]], target: str) -> Iterator[str]:
+    """A mixer from another package runs only in our own model."""
+    types = [{spec.type for spec in specs} for specs in layers]
+    for name in sorted(set().union(*types) - BUILT_IN.keys()):
+        yield from _at((index for index, here in enumerate(types) if name in here), f"{target} has no {name} layers")
 
 
 def _llama_skeleton(architecture: Architecture) -> Iterator[str]:

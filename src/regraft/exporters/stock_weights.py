@@ -8,10 +8,10 @@ import ml_dtypes
 import numpy as np
 
 from regraft.exporters.obstacles import running
-from regraft.exporters.scaling import filled, scaled, shifted
 from regraft.exporters.stock_config import QWEN3_5
 from regraft.mixers.attention.spec import AttentionSpec
 from regraft.mixers.gdn.spec import GdnSpec
+from regraft.plan.scaling import filled, scaled, shifted
 from regraft.plan.weight import Weight, concat, take
 from regraft.surgery.architecture import EMBEDDING, HEAD, Architecture
 from regraft.surgery.blueprint import Blueprint

@@ -13,9 +13,10 @@ from types import ModuleType
 import torch
 from torch import Tensor
 
+from regraft.errors import install_command
 from regraft.kernels import cpu, reference
 from regraft.kernels.reference import Activation
-from regraft.terminal import say
+from regraft.terminal import say_once
 
 
 def delta_rule(
@@ -124,10 +125,10 @@ def _backend(x: Tensor) -> ModuleType:
 @functools.cache
 def _accelerator_backend(device_type: str) -> ModuleType:
     if device_type != "cuda":
-        say(f"regraft has no kernels for {device_type}, so recurrent layers run one token at a time.")
+        say_once(f"regraft has no kernels for {device_type}, so recurrent layers run one token at a time.")
         return reference
     if not (find_spec("fla") and find_spec("triton")):
-        say("Recurrent layers run one token at a time. For the GPU kernels, install regraft's `gpu` extra.")
+        say_once(f"Recurrent layers run one token at a time. For the GPU kernels, run: {install_command('gpu')}")
         return reference
     return import_module("regraft.kernels.gpu")
 

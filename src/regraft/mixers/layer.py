@@ -47,14 +47,14 @@ class Mixer(nn.Module):
         """Make a gated mixer's output gate pass everything, given `unit` [D] for which hidden · unit ≈ 1."""
 
     def step_sizes(self) -> dict[str, float]:
-        """Adam's rate for each parameter, when the mixer is aligned with its teacher."""
-        return {name: self._step_size(name, weight) for name, weight in self.named_parameters()}
+        return {name: self.step_size(name, weight) for name, weight in self.named_parameters()}
 
-    def _step_size(self, name: str, weight: Tensor) -> float:
+    def step_size(self, name: str, weight: Tensor) -> float:
+        """Adam's rate for a parameter, when the mixer is aligned with its teacher."""
         if weight.ndim != 2:
             return CONVOLUTION_RATE if weight.ndim == 3 else CHANNEL_RATE
         with torch.no_grad():
-            return PROJECTION_RATE * float(weight.float().std())
+            return PROJECTION_RATE * float(weight.float().std()) or GATE_RATE  # a constant has no spread
 
 
 def depthwise_convolution(channels: int, kernel_size: int, bias: bool = False) -> nn.Conv1d:

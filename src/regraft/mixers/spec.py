@@ -1,7 +1,7 @@
 """What every mixer declares without torch: its fields, tensors, cost and starting weights."""
 
-import importlib
 import math
+import pkgutil
 from abc import abstractmethod
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal, NamedTuple, Self
@@ -15,8 +15,11 @@ from regraft.schema import Invalid, Size, Strict
 from regraft.schema.merge import merged
 
 if TYPE_CHECKING:
+    from torch import Tensor
+
     from regraft.mixers.attention.donor import Donor
     from regraft.mixers.attention.spec import AttentionSpec
+    from regraft.mixers.layer import Mixer
 
 STATE_ITEMSIZE = 4  # recurrent state is float32 whatever the weights are
 
@@ -33,12 +36,18 @@ class Split(NamedTuple):
     axis: int
     sections: tuple[int, ...]
 
+    def shares(self, whole: "Tensor", rank: int, ranks: int) -> list["Tensor"]:
+        """One rank's piece of each section."""
+        return [section.chunk(ranks, self.axis)[rank] for section in whole.split(list(self.sections), self.axis)]
+
 
 class Host(NamedTuple):
     """The block that a new mixer is put into."""
 
     hidden: int
     epsilon: float
+    apriel2: bool = False
+    """Whether the surgery says `init: apriel2`."""
 
 
 class Convolution(Strict):
@@ -49,9 +58,9 @@ class Convolution(Strict):
 class MixerSpec(Strict):
     type: str
 
-    layer_name: ClassVar[str]
-    """The class in `layer.py`, beside the spec."""
-    examples: ClassVar[dict[str, dict[str, Any]]]
+    layer: ClassVar[str]
+    """Its `Mixer`, as "module:Class". It is named rather than imported, since planning does without torch."""
+    examples: ClassVar[dict[str, dict[str, Any]]] = {}
     """Surgeries for attention with 4 heads of 8 in 2 groups. The contract tests run on each."""
     spellings: ClassVar[dict[str, tuple[str, ...]]] = {}
     """Keys that Apriel 2 has also used, and the field that each stands for."""
@@ -78,10 +87,16 @@ class MixerSpec(Strict):
         """What the tensor names of one of `choices` start with."""
         return ""
 
-    def layer_class(self) -> Any:
-        """The torch module, built as `layer_class()(spec, hidden_size)`."""
-        package = type(self).__module__.rpartition(".")[0]
-        return getattr(importlib.import_module(f"{package}.layer"), self.layer_name)
+    def build(self, hidden: int) -> "Mixer":
+        mixer = pkgutil.resolve_name(self.layer)(self, hidden)
+        # Models are built without memory and then filled from `shapes`, so any other tensor would stay empty.
+        held = {name: tuple(tensor.shape) for name, tensor in mixer.named_parameters()}
+        if wrong := {name for name, _ in [*held.items() ^ self.shapes(hidden).items(), *mixer.named_buffers()]}:
+            raise UserError(
+                f"{self.layer} must hold the parameters that its spec's `shapes` lists, and no buffers. "
+                f"They differ in: {', '.join(sorted(wrong))}."
+            )
+        return mixer
 
     @abstractmethod
     def shapes(self, hidden: int) -> dict[str, Shape]: ...
@@ -104,15 +119,18 @@ class MixerSpec(Strict):
 
     # Tensor parallelism
 
-    @abstractmethod
     def split(self, ranks: int) -> Self:
         """One rank's share of the heads. The shares' outputs sum to the whole, if one rank adds the output bias."""
+        if ranks > 1:
+            raise UserError(f"{self.label} cannot be split among ranks.")
+        return self
 
-    @abstractmethod
     def partition(self, hidden: int) -> dict[str, Split]:
         """How the tensors are cut among ranks. Those not listed are replicated."""
+        return {}
 
-    def _divided(self, ranks: int, *fields: str, unit: int = 1) -> Self:
+    def divided(self, ranks: int, *fields: str, unit: int = 1) -> Self:
+        """For `split`: with each of `fields` shared among the ranks, in multiples of `unit`."""
         for name in fields:
             if getattr(self, name) % (ranks * unit):
                 raise UserError(f"{self.label} with {name} {getattr(self, name)} cannot be split among {ranks} ranks.")
@@ -125,9 +143,7 @@ class MixerSpec(Strict):
         return merged(self.model_dump(), fields)
 
     @classmethod
-    def derived(
-        cls, fields: Mapping[str, Any], attention: "AttentionSpec", host: Host, apriel2: bool
-    ) -> dict[str, Any]:
+    def derived(cls, fields: Mapping[str, Any], attention: "AttentionSpec", host: Host) -> dict[str, Any]:
         """`fields`, with the sizes that they leave out taken from the attention that this mixer replaces."""
         return dict(fields)
 

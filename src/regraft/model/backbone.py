@@ -10,9 +10,9 @@ from transformers.modeling_outputs import BaseModelOutputWithPast
 from regraft.errors import UserError
 from regraft.mixers.span import Span
 from regraft.mixers.stochastic.layer import Stochastic
+from regraft.model.allocator import keep_freed_pages
 from regraft.model.blocks import Block, BlockSequence, build_norm
 from regraft.model.cache import HybridCache
-from regraft.model.device import keep_freed_pages
 from regraft.model.padding import Padding
 from regraft.model.vision import VisionEncoder
 from regraft.model.widening import fastest_products

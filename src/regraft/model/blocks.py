@@ -50,12 +50,16 @@ class Block(nn.Module):
     def __init__(self, spec: specs.Block, size: int) -> None:
         super().__init__()
         self.input_layernorm = build_norm(spec.normalization, size)
-        self.mixer: Mixer = spec.mixer.layer_class()(spec.mixer, size)
+        self.mixer: Mixer = spec.mixer.build(size)
         self.post_attention_layernorm = build_norm(spec.normalization, size)
         self.mlp = Mlp(spec.mlp, size)
 
     def forward(self, hidden: Tensor, span: Span, state: MixerState | None = None) -> Tensor:
-        hidden = hidden + self.mixer(self.input_layernorm(hidden), span, state)
+        return self.finish(hidden, self.mixer(self.input_layernorm(hidden), span, state))
+
+    def finish(self, hidden: Tensor, mixed: Tensor) -> Tensor:
+        """The block's output, from its input and its mixer's output."""
+        hidden = hidden + mixed
         return hidden + self.mlp(self.post_attention_layernorm(hidden))
 
     def record(self, step: Step, hidden: Tensor, state: MixerState) -> Tensor:

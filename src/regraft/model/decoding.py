@@ -5,6 +5,7 @@ from collections.abc import Collection, Iterator, Sequence
 import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
+from transformers import PreTrainedTokenizerBase
 
 from regraft.errors import UserError
 from regraft.model.cache import HybridCache
@@ -14,9 +15,21 @@ from regraft.model.causal_lm import RegraftForCausalLM
 _IDLE_SHARE = 1 / 8
 
 
-def stop_tokens(model: RegraftForCausalLM) -> set[int]:
+def stop_tokens(model: RegraftForCausalLM, tokenizer: PreTrainedTokenizerBase | None = None) -> set[int]:
+    """A chat model's generation config and its tokenizer often name different ones, and either ends a reply."""
     ids = model.generation_config.eos_token_id
-    return set() if ids is None else {ids} if isinstance(ids, int) else set(ids)
+    named = [*(ids if isinstance(ids, list | tuple) else [ids]), None if tokenizer is None else tokenizer.eos_token_id]
+    return {token for token in named if token is not None}
+
+
+def rows_at_once(model: RegraftForCausalLM, context: int) -> int:
+    """How many sequences to decode together: as many as gain speed on this kind of device, if their caches fit."""
+    if model.device.type == "cuda":
+        useful, room = 512, torch.cuda.get_device_properties(model.device).total_memory // 5
+    else:
+        useful, room = 64, 2 << 30
+    each = model.architecture.cache_bytes(context, model.dtype.itemsize)
+    return max(min(useful, room // each), 1)
 
 
 def complete(

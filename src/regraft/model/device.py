@@ -4,7 +4,6 @@ import functools
 import os
 import timeit
 
-import numpy as np
 import torch
 
 from regraft.errors import UserError, suggest
@@ -49,13 +48,3 @@ def faster_cpu_dtype() -> torch.dtype:
             x, weight = torch.ones(512, 512, dtype=dtype), torch.ones(1024, 512, dtype=dtype)
             best[dtype] = min(best[dtype], timeit.timeit(functools.partial(torch.mm, x, weight.T), number=1))
     return torch.bfloat16 if best[torch.float32] > _WORTHWHILE_GAIN * best[torch.bfloat16] else torch.float32
-
-
-@functools.cache
-def keep_freed_pages() -> None:
-    """glibc keeps free memory up to twice the largest block it has freed, if that is under 32 MiB.
-
-    Past that, each layer's activations go back to the system, and the next layer spends a fifth of its time faulting
-    them in again. So free one such block. It is never touched, and costs nothing.
-    """
-    np.empty(31 << 20, np.uint8)

@@ -1,6 +1,6 @@
 """Between blueprints on disk and models in memory."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 
 import ml_dtypes
@@ -15,17 +15,12 @@ from regraft.errors import UserError
 from regraft.model.causal_lm import FP32_PARAMETERS, RegraftForCausalLM
 from regraft.model.config import RegraftConfig
 from regraft.model.device import compute_dtype, default_device
-from regraft.surgery.blueprint import Blueprint, open_model
-
-Source = str | Path | Blueprint
-
-
-def as_blueprint(source: Source) -> Blueprint:
-    return source if isinstance(source, Blueprint) else open_model(source)
+from regraft.surgery.architecture import EMBEDDING
+from regraft.surgery.blueprint import Blueprint, ModelSource, as_blueprint
 
 
 def load_model(
-    source: Source,
+    source: ModelSource,
     *,
     dtype: torch.dtype | None = None,
     device: torch.device | str | None = None,
@@ -35,14 +30,21 @@ def load_model(
     blueprint = as_blueprint(source)
     device = default_device() if device is None else device
     dtype = dtype or compute_dtype(device)
-    model = empty_model(blueprint, placement)
     # Always a copy: torch's memory begins on a cache line and numpy's does not, which slows decoding by a tenth.
     weights = {
         name: read_tensor(blueprint, name).to(device, dtype_of(name, dtype), copy=True) for name in blueprint.names
     }
+    return assemble_model(blueprint, weights, placement)
+
+
+def assemble_model(
+    blueprint: Blueprint, weights: Mapping[str, Tensor], placement: str | Sequence[str] | None = None
+) -> RegraftForCausalLM:
+    """The blueprint's model, holding these very tensors."""
+    model = empty_model(blueprint, placement)
     model.load_state_dict(weights, strict=False, assign=True)  # a tied head is absent
     model.tie_weights()
-    model.config.dtype = dtype
+    model.config.dtype = model.lm_head.weight.dtype
     return model
 
 
@@ -55,7 +57,7 @@ def empty_model(blueprint: Blueprint, placement: str | Sequence[str] | None = No
     return model.eval()
 
 
-def load_tokenizer(source: Source) -> PreTrainedTokenizerBase:
+def load_tokenizer(source: ModelSource) -> PreTrainedTokenizerBase:
     folder = as_blueprint(source).folder
     if not any(
         (folder / name).is_file() for name in ("tokenizer.json", "tokenizer.model", "vocab.json", "tekken.json")
@@ -80,17 +82,18 @@ def write_model(
     folder: Path, blueprint: Blueprint, read: Callable[[str], Tensor], dtype: torch.dtype | None = None
 ) -> None:
     """Fill `folder` with the blueprint's checkpoint, but with the weights that `read` gives, one at a time."""
-    stored = dtype or getattr(torch, blueprint.dtype)
-    shapes = blueprint.architecture.shapes()
+    dtypes = {name: dtype_of(name, dtype or getattr(torch, each.dtype)) for name, each in blueprint.plan.items()}
 
     def read_array(name: str) -> np.ndarray:
-        tensor = read(name).detach().to("cpu", dtype_of(name, stored)).contiguous()
+        tensor = read(name).detach().to("cpu", dtypes[name]).contiguous()
         if tensor.dtype == torch.bfloat16:
             return tensor.view(torch.int16).numpy().view(ml_dtypes.bfloat16)
         return tensor.numpy()
 
-    write_tensors(folder, {name: (shapes[name], _name(dtype_of(name, stored))) for name in blueprint.names}, read_array)
-    write_json(folder / "config.json", blueprint.architecture.to_config() | {"dtype": _name(stored)})
+    write_tensors(
+        folder, {name: (blueprint.plan[name].shape, _name(each)) for name, each in dtypes.items()}, read_array
+    )
+    write_json(folder / "config.json", blueprint.architecture.to_config() | {"dtype": _name(dtypes[EMBEDDING])})
     copy_side_files(blueprint.folder, folder)
     write_shim(folder)
 

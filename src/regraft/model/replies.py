@@ -5,15 +5,16 @@ from collections.abc import Iterator, Sequence
 from tokenizers.decoders import DecodeStream
 from transformers import PreTrainedTokenizerBase
 
-from regraft.errors import UserError
+from regraft.errors import UserError, check_seed
 from regraft.model.causal_lm import RegraftForCausalLM
 from regraft.model.decoding import stop_tokens, stream
 from regraft.model.device import decoding_dtype, default_device
-from regraft.model.loading import Source, as_blueprint, load_model, load_tokenizer
+from regraft.model.loading import load_model, load_tokenizer
+from regraft.surgery.blueprint import ModelSource, as_blueprint
 
 
 def generate(
-    model: Source,
+    model: ModelSource,
     prompt: str,
     *,
     max_new_tokens: int = 256,
@@ -30,6 +31,7 @@ def generate(
         raise UserError("The prompt is empty.")
     if max_new_tokens < 1 or not temperature >= 0:
         raise UserError("--max-new-tokens must be at least 1, and --temperature at least 0.")
+    check_seed(seed)
     blueprint = as_blueprint(model)
     tokenizer = load_tokenizer(blueprint)
     ids = encode_prompt(tokenizer, prompt, raw)
@@ -58,7 +60,7 @@ def reply(
     temperature: float = 0.0,
     seed: int = 0,
 ) -> Iterator[str]:
-    stop = stop_tokens(model) or {tokenizer.eos_token_id}
+    stop = stop_tokens(model, tokenizer)
     # A character can span tokens, and a token's leading space can depend on the one before it.
     text = DecodeStream(prompt, skip_special_tokens=True)
     for _, token in stream(model, [prompt], max_new_tokens, temperature=temperature, seed=seed, stop=stop):

@@ -3,13 +3,13 @@
 import platform
 import time
 from collections.abc import Sequence
-from importlib.metadata import version
 from pathlib import Path
 
 import numpy as np
 import torch
 from transformers import PreTrainedTokenizerBase
 
+from regraft import __version__
 from regraft.data.sources import DataSource
 from regraft.evaluation.suite import evaluate_loaded
 from regraft.model import RegraftForCausalLM
@@ -58,7 +58,7 @@ def measure_result(
     contexts = [*(size for size in (1 << n for n in range(32)) if _SHORTEST_CONTEXT <= size < context), context]
     seconds = sum(search.effort.seconds for search in searches) + sum(s.training.seconds for s in steps if s.training)
     return Report(
-        version=version("regraft"),
+        version=__version__,
         command=request.command,
         teacher=request.source,
         recipe=request.schedule.name,

@@ -52,13 +52,19 @@ class Generated(Strict):
 
 class Recipe(Strict):
     steps: Annotated[tuple[Step, ...], Field(min_length=1)]
-    layers: Share | None = None
+    layer_share: Share | None = None
     """The share of the layers to convert, when neither --layers nor --speedup is given."""
     generated: Generated = Generated()
     held_out: HeldOut = HeldOut()
     dtype: Literal["float32", "bfloat16"] | None = None
     hardware: Hardware = Hardware()
     report: Sizes = Sizes()
+
+    @model_validator(mode="after")
+    def _runs_no_benchmark(self) -> Self:
+        for key in sorted({"questions", "shots", "answer_tokens"} & self.report.model_fields_set):
+            raise Invalid("a report runs no benchmark. Use `regraft eval --task` for those.", "report", key)
+        return self
 
     @model_validator(mode="after")
     def _reaches_the_goal(self) -> Self:

@@ -1,10 +1,11 @@
 """report.json: what a retrofit did, what it cost, and how the result measures beside its teacher."""
 
-from typing import Any
+from typing import Any, Literal
 
 from pydantic import BaseModel, computed_field
 
 from regraft.checkpoint.sizes import format_size
+from regraft.schema import Record
 from regraft.selection.config import Goal
 from regraft.selection.result import Score, SearchResult
 from regraft.training.summary import Summary
@@ -28,7 +29,8 @@ class CacheSize(BaseModel):
     teacher_bytes: int
 
 
-class Report(BaseModel):
+class Report(Record):
+    format_version: Literal[1] = 1
     version: str
     command: str
     teacher: str
@@ -55,7 +57,7 @@ class Report(BaseModel):
     def trained_tokens(self) -> int:
         """Every token that a fit or a gradient read, the searches' included."""
         searches = sum(step.search.effort.trained_tokens for step in self.steps if step.search)
-        return searches + sum(step.training.tokens for step in self.steps if step.training)
+        return searches + sum(step.training.trained_tokens for step in self.steps if step.training)
 
     @computed_field  # type: ignore[prop-decorator]
     @property
@@ -88,6 +90,10 @@ class Report(BaseModel):
         return "\n\n".join([*parts, *self.notes])
 
 
+def hits(tally: dict[str, Any], name: str) -> int:
+    return round(tally[name]["value"] * tally["trials"])
+
+
 def _recalled(tally: dict[str, Any]) -> str:
-    ours, theirs = (round(tally[key]["value"] * tally["trials"]) for key in ("recall", "teacher_recall"))
+    ours, theirs = (hits(tally, key) for key in ("recall", "teacher_recall"))
     return f"{ours} of {tally['trials']} at {tally['length']:,} tokens (teacher {theirs})"

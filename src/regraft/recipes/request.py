@@ -1,14 +1,13 @@
 """What `retrofit` was asked, checked before anything is loaded or written. Imports no torch."""
 
 import shlex
-from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from regraft.checkpoint.output import check_output
-from regraft.data.sources import DataSource, as_sources, check_sources, fingerprint
-from regraft.errors import UserError
+from regraft.data.sources import DataSource, Sources, as_sources, check_sources, fingerprint
+from regraft.errors import check_seed
 from regraft.recipes.recipe import recipe_path
 from regraft.recipes.schedule import Schedule, make_schedule
 from regraft.selection.config import Goal
@@ -59,14 +58,13 @@ class Request:
 def make_request(
     source: str | Path,
     out: str | Path,
-    data: Sequence[DataSource | str | Path],
+    data: Sources,
     overwrite: bool,
     **flags: Any,
 ) -> Request:
     """`flags` are the command's, by name, with None for one that was not given."""
     flags = {name: value for name, value in flags.items() if value is not None}
-    if not 0 <= (seed := flags.get("seed", 0)) < 2**32:
-        raise UserError(f"--seed must be from 0 to {2**32 - 1}, not {seed}.")
+    check_seed(seed := flags.get("seed", 0))
     goal = Goal.of(**flags)
     check_sources(sources := as_sources(data))
     teacher = open_model(source)

@@ -1,10 +1,9 @@
 """`regraft retrofit`: the main job."""
 
-from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from regraft.data.sources import DataSource
+from regraft.data.sources import Sources
 from regraft.recipes.request import make_request
 
 if TYPE_CHECKING:
@@ -18,7 +17,7 @@ def retrofit(
     mixer: str | None = None,
     layers: int | None = None,
     speedup: float | None = None,
-    data: Sequence[DataSource | str | Path] = (),
+    data: Sources = (),
     tokens: int | None = None,
     recipe: str | Path | None = None,
     target: str | None = None,

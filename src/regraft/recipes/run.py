@@ -10,8 +10,11 @@ from typing import Any, TypeVar
 
 from pydantic import BaseModel
 
-from regraft.checkpoint.output import staged
+from regraft.checkpoint.output import staged, write_whole
+from regraft.data.generation import generate_data
+from regraft.data.probes import write_probes
 from regraft.data.sources import DataSource, mixed_in
+from regraft.mixers.attention.spec import AttentionSpec
 from regraft.model.device import DTYPES
 from regraft.model.loading import load_model, load_tokenizer, read_tensor, write_model
 from regraft.recipes.measuring import measure_result
@@ -21,8 +24,6 @@ from regraft.recipes.report import Report, StepReport
 from regraft.recipes.request import Request
 from regraft.recipes.schedule import Scheduled
 from regraft.selection.journal import Journal
-from regraft.selection.material import generate, write_long_texts
-from regraft.selection.menu import is_supernet
 from regraft.selection.methods.rankings import ranking_task
 from regraft.selection.problem import Problem
 from regraft.selection.result import Effort, Score, SearchResult
@@ -71,7 +72,9 @@ class Run:
 
         def work() -> Effort:
             started = time.monotonic()
-            tokens = generate(self.teacher, path, wanted.tokens, self.request.seed)
+            tokens = generate_data(
+                load_model(self.teacher), self.tokenizer, path, tokens=wanted.tokens, seed=self.request.seed
+            )
             return Effort(generated_tokens=tokens, seconds=time.monotonic() - started)
 
         effort = self._once("generations", Effort, work)
@@ -95,7 +98,7 @@ class Run:
             report.trained_score = self._once(
                 f"{name}-score", Score, partial(self._score, step, report.search, trained)
             )
-            report.discarded = _is_better_untrained(report.search, report.trained_score)
+            report.discarded = _is_better_untrained(trained, report.search, report.trained_score)
         if step.keep:
             report.checkpoint = f"steps/{name.removeprefix('step-')}-{_describe(trained)}"
             self._kept[report.checkpoint] = folder
@@ -130,7 +133,7 @@ class Run:
             return self.sources
         length = max(stage.length for stage in step.train)
         tokens = round(step.long_texts * sum(stage.tokens for stage in step.train))
-        on_first_rank(lambda: write_long_texts(self.tokenizer, self.sources, path, length, tokens, self.request.seed))
+        on_first_rank(lambda: write_probes(self.tokenizer, self.sources, path, length, tokens, self.request.seed))
         return mixed_in(self.sources, path, step.long_texts)
 
     def _score(self, step: Step, search: SearchResult, trained: Blueprint) -> Score:
@@ -157,20 +160,20 @@ class Run:
         def work() -> Any:
             path = self.work.folder / f"{name}.json"
             if not path.is_file():
-                self.work.write(path.name, compute().model_dump_json())
+                write_whole(path, compute().model_dump_json())
             return json.loads(path.read_text(encoding="utf-8"))
 
         return kind.model_validate(on_first_rank(work))
 
 
-def _is_better_untrained(search: SearchResult, trained: Score) -> bool:
-    """Only windows can be: the search measured a recurrent mixer after a fit that is not kept."""
-    chosen = search.chosen
-    return all(label.startswith(("attention", "window")) for label in chosen.layers) and chosen.damage <= trained.damage
+def _is_better_untrained(model: Blueprint, search: SearchResult, trained: Score) -> bool:
+    """Only windows can be: the search measured any other mixer after a fit that is not kept."""
+    only_windows = all(isinstance(spec, AttentionSpec) for spec in model.architecture.mixers)
+    return only_windows and search.chosen.damage <= trained.damage
 
 
 def _describe(model: Blueprint) -> str:
     mixers = model.architecture.mixers
-    if is_supernet(model.architecture):
+    if model.architecture.is_supernet:
         return "supernet"
     return f"{sum(spec.bounded for spec in mixers)}-of-{len(mixers)}"

@@ -9,7 +9,6 @@ from regraft.evaluation.sizes import Sizes
 from regraft.exporters.runtimes import check_teacher, require, runtime
 from regraft.recipes.recipe import Recipe, Step, load_recipe
 from regraft.selection.config import Goal, SearchConfig, mixer_kind
-from regraft.selection.menu import is_supernet
 from regraft.selection.problem import Problem
 from regraft.surgery.blueprint import Blueprint
 from regraft.training.config import LogitStage, Stage
@@ -49,8 +48,8 @@ def make_schedule(
         check_teacher(teacher.architecture, teacher.folder, goal.target)
     name = _default_recipe(mixer, goal) if recipe is None else str(recipe)
     loaded = load_recipe(name)
-    if goal.layers is None and goal.speedup is None and loaded.layers is not None:
-        goal = goal.model_copy(update={"layers": _count(loaded.layers, teacher)})
+    if goal.layers is None and goal.speedup is None and loaded.layer_share is not None:
+        goal = goal.model_copy(update={"layers": _count(loaded.layer_share, teacher)})
     steps = _walk(loaded, teacher, goal, mixer)
 
     share = 1.0 if tokens is None else _share_of_budget(steps, tokens)
@@ -97,15 +96,17 @@ def _walk(recipe: Recipe, teacher: Blueprint, goal: Goal, mixer: str) -> list[Sc
             servable = next(filter(problem.servable, map(problem.evenly, problem.menu.names)))
             model, converted = model.apply(problem.menu.surgery(servable)), count
             _check_training(step, model, teacher)
-            searched = _search_tokens(search, len(problem.menu.open), is_supernet(problem.menu.model.architecture))
+            searched = _search_tokens(search, len(problem.menu.open), problem.menu.model.architecture.is_supernet)
             steps.append(Scheduled(step.model_copy(update={"search": search}), aim, searched))
+        elif step.convert is not None:
+            steps.append(Scheduled(Step(convert=step.convert), None))
     if goal.target is not None:
         require(model.architecture, goal.target)
     return steps
 
 
 def _with_mixer(search: SearchConfig, mixer: str, model: Blueprint) -> SearchConfig:
-    if mixer != "auto" and is_supernet(model.architecture):
+    if mixer != "auto" and model.architecture.is_supernet:
         raise UserError(
             "A supernet's mixers are listed in its recipe. Leave out --mixer, or edit a copy of the recipe."
         )
@@ -126,7 +127,7 @@ def _check_training(step: Step, model: Blueprint, teacher: Blueprint) -> None:
 
 def _search_tokens(search: SearchConfig, open_layers: int, already_fitted: bool) -> int:
     trials = search.steps * search.step_tokens * open_layers if search.method == "mmr" else 0
-    return trials + (0 if already_fitted else search.fit_tokens * search.fits)
+    return trials + (0 if already_fitted else (search.fit_tokens + search.alignment) * search.fits)
 
 
 def _share_of_budget(steps: list[Scheduled], tokens: int) -> float:
@@ -146,11 +147,9 @@ def _scaled(step: Step, share: float, limit: int) -> Step:
 
 
 def _scaled_stage(stage: Stage, share: float, limit: int) -> Stage:
-    tokens = max(round(stage.tokens * share), 2)
-    length = min(stage.length, limit, tokens)
     # A larger budget is spent half on more steps and half on larger ones, which is what gives many ranks their rows.
-    batch_tokens = min(round(stage.batch_tokens * math.sqrt(max(share, 1))), tokens)
-    return stage.model_copy(update={"tokens": tokens, "length": length, "batch_tokens": batch_tokens})
+    sizes = {"length": min(stage.length, limit), "batch_tokens": round(stage.batch_tokens * math.sqrt(max(share, 1)))}
+    return stage.model_copy(update=sizes).with_tokens(max(round(stage.tokens * share), 2))
 
 
 def _scaled_report(sizes: Sizes, effort: float, goal: Goal) -> Sizes:

@@ -41,6 +41,17 @@ class Document:
             raise UserError(": ".join(filter(None, [place, key.removeprefix("."), fault.problem]))) from None
 
 
+Settings = Mapping[str, Any] | Document | str | Path
+"""Keys and values, or the YAML file that holds them."""
+
+
+def as_document(settings: Settings, origin: str) -> Document:
+    """`origin` is what errors call a mapping."""
+    if isinstance(settings, str | Path):
+        return read_document(settings)
+    return settings if isinstance(settings, Document) else Document(settings, origin)
+
+
 def load_config(cls: type[Config], path: str | Path) -> Config:
     return read_document(path).parse(cls)
 

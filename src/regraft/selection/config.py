@@ -3,14 +3,14 @@
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, model_validator
+from pydantic import Field, field_validator, model_validator
 
 from regraft.errors import UserError, suggest
 from regraft.mixers.attention.spec import AttentionSpec
-from regraft.mixers.registry import MIXERS, mixer_class
+from regraft.mixers.registry import mixer_class, mixer_classes
 from regraft.schema import Count, Invalid, Size, Strict, parse_config, under, validated
 
-Method = Literal["auto", "loo", "mmr", "window", "supernet", "uniform"]
+Method = Literal["auto", "loo", "mmr", "swap", "window", "supernet", "uniform"]
 MixerSurgery = dict[str, Any]
 
 SINKS = 4
@@ -41,6 +41,11 @@ class Goal(Strict):
         """From a command's flags, with None for one that was not given."""
         given = {name: value for name, value in flags.items() if value is not None and name in cls.model_fields}
         return parse_config(cls, given, "")
+
+    @field_validator("target")
+    @classmethod
+    def _in_lower_case(cls, target: str | None) -> str | None:
+        return target and target.lower()
 
     @model_validator(mode="after")
     def _has_one_aim(self) -> Self:
@@ -76,6 +81,7 @@ class Sample(Strict):
 
 
 _SHORTEST_ROW = 256
+_SWAP_ALIGN_TOKENS = 24_576
 _LONG = Sample(length=2048, texts=0, probes=3)
 
 
@@ -93,6 +99,8 @@ class SearchConfig(Strict):
     """From the held-out split, to measure whole candidates on."""
     fit_tokens: Size = 8192
     """For the closed-form fit that a recurrent mixer gets before it is measured."""
+    align_tokens: Count | None = None
+    """For an alignment after that fit. By default only the method swap has one."""
     task: str | None = None
     """loo: rank by the loss on a multiple-choice task, given as `regraft eval --task` takes it."""
     whole_layers: bool = False
@@ -136,6 +144,11 @@ class SearchConfig(Strict):
         return sum(kind_of(mixer) != "window" for mixer in self.menu)
 
     @property
+    def alignment(self) -> int:
+        default = _SWAP_ALIGN_TOKENS if self.method == "swap" else 0
+        return default if self.align_tokens is None else self.align_tokens
+
+    @property
     def scoring_rows(self) -> Sample:
         return self.sample or (_LONG if self.method in ("auto", "window") else Sample())
 
@@ -159,6 +172,7 @@ class SearchConfig(Strict):
             "sample": self.scoring_rows.scaled(effort, shortest),
             "check": self.checking_rows.scaled(effort, shortest),
             "fit_tokens": max(round(self.fit_tokens * effort), 1),
+            "align_tokens": round(self.alignment * effort),
         }
         if self.method == "mmr":
             sizes["steps"] = max(round(self.steps * effort), 1)
@@ -170,7 +184,7 @@ class SearchConfig(Strict):
 
 def mixer_kind(flag: str | None) -> str:
     """The value of `--mixer`, checked."""
-    kinds = ("auto", "window", *(name for name in MIXERS if name not in ("attention", "stochastic")))
+    kinds = ("auto", "window", *(name for name in mixer_classes() if name not in ("attention", "stochastic")))
     if (kind := (flag or "auto").lower()) not in kinds:
         raise UserError(f"There is no mixer '{flag}'. {suggest(kind, kinds)}")
     return kind

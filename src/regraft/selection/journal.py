@@ -6,6 +6,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+from regraft.checkpoint.output import write_whole
 from regraft.selection.result import Effort
 
 
@@ -20,7 +21,5 @@ class Journal:
         if key not in self._entries:
             self._entries[key] = compute()
             self.effort.seconds = time.monotonic() - self._started
-            draft = self._path.with_suffix(".draft")
-            draft.write_text(json.dumps({"entries": self._entries, "effort": self.effort.model_dump()}))
-            draft.replace(self._path)
+            write_whole(self._path, json.dumps({"entries": self._entries, "effort": self.effort.model_dump()}))
         return self._entries[key]

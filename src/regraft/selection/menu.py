@@ -80,7 +80,3 @@ class Placements(Menu):
 
     def surgery(self, layout: Layout) -> dict[str, Any]:
         return extract(self.model.architecture, layout)
-
-
-def is_supernet(architecture: Architecture) -> bool:
-    return any(len(spec.choices) > 1 for spec in architecture.mixers)

@@ -10,7 +10,7 @@ from regraft.exporters.obstacles import periodic_layouts
 from regraft.exporters.runtimes import Target, check_teacher, require, runtime
 from regraft.selection.config import DEFAULT_SPEEDUP, Goal, MixerSurgery, SearchConfig, kind_of
 from regraft.selection.cost import Cost
-from regraft.selection.menu import Grafts, Menu, Placements, is_supernet
+from regraft.selection.menu import Grafts, Menu, Placements
 from regraft.selection.optimiser import Damage, Layout, Point, frontier
 from regraft.surgery.blueprint import Blueprint
 
@@ -110,7 +110,7 @@ class Problem:
         return sorted((list(full) for full in layouts if len(full) < len(self.menu.options)), key=len, reverse=True)
 
     def _menu(self, model: Blueprint, goal: Goal, config: SearchConfig) -> Menu:
-        if is_supernet(model.architecture):
+        if model.architecture.is_supernet:
             if config.method != "supernet":
                 raise UserError(f"{model.location} is a supernet. Use --method supernet, or extract a placement first.")
             return Placements(model)

@@ -1,10 +1,11 @@
 """What a search found: the contents of scores.json."""
 
-from typing import Any
+from typing import Any, Literal
 
-from pydantic import BaseModel
+from pydantic import BaseModel, Field
 
 from regraft.plan.ranges import format_ranges
+from regraft.schema import Record
 from regraft.selection.config import Goal
 
 # A key's digits are few of a text's tokens, yet a model that loses them has lost what attention is for.
@@ -23,15 +24,16 @@ class Score(BaseModel):
 
 
 class Candidate(Score):
-    """A layout, measured on held-out rows before any training but a closed-form fit."""
+    """A layout, measured on held-out rows with no training but what the search gives its new mixers."""
 
     name: str
     layers: list[str]
     """Each layer's mixer."""
-    speedup: float
-    """Predicted from the mixers' specs."""
+    predicted_speedup: float
     cache_ratio: float
     meets_goal: bool
+    baseline: bool = False
+    """Whether its full attention is evenly spaced."""
     chosen: bool = False
 
 
@@ -43,7 +45,8 @@ class Effort(BaseModel):
     seconds: float = 0
 
 
-class SearchResult(BaseModel):
+class SearchResult(Record):
+    format_version: Literal[1] = 1
     method: str
     goal: Goal
     score_meaning: str
@@ -52,8 +55,8 @@ class SearchResult(BaseModel):
     candidates: list[Candidate]
     surgery: dict[str, Any]
     """Turns the model into the chosen candidate."""
-    measured_speedup: float | None = None
-    notes: list[str] = []
+    decode_speedup: float | None = None
+    notes: list[str] = Field(default_factory=list)
     effort: Effort
 
     @property
@@ -63,10 +66,10 @@ class SearchResult(BaseModel):
     def __str__(self) -> str:
         width = max(len(candidate.name) for candidate in self.candidates)
         lines = [f"  {'candidate':<{width}}  speed-up  cache      KL  recall KL  full attention"]
-        for each in sorted(self.candidates, key=lambda candidate: candidate.speedup):
+        for each in sorted(self.candidates, key=lambda candidate: candidate.predicted_speedup):
             full = format_ranges(layer for layer, label in enumerate(each.layers) if label == "attention")
-            figures = f"{each.speedup:7.2f}×  {each.cache_ratio:5.0%}  {each.kl:6.3f}  {each.recall_kl:9.3f}"
+            figures = f"{each.predicted_speedup:7.2f}×  {each.cache_ratio:5.0%}  {each.kl:6.3f}  {each.recall_kl:9.3f}"
             lines.append(f"{'*' if each.chosen else ' '} {each.name:<{width}}  {figures}  {full or 'none'}")
-        timed = "" if self.measured_speedup is None else f" Timed, it is {self.measured_speedup:.2f}×."
+        timed = "" if self.decode_speedup is None else f" Timed, it is {self.decode_speedup:.2f}×."
         setting = f"batch {self.goal.batch} and {self.goal.context:,} tokens"
         return "\n".join([*lines, f"* is chosen. Speed-ups are predicted for {setting}.{timed}", *self.notes])

@@ -9,9 +9,10 @@ from transformers import PreTrainedTokenizerBase
 
 from regraft.data.batches import IGNORED, Batch
 from regraft.data.corpus import Split
-from regraft.data.probes import recall_batch
+from regraft.data.probes import long_probe
 from regraft.data.sources import DataSource
 from regraft.data.stream import TokenStream
+from regraft.evaluation.scoring import through_head
 from regraft.mixers.span import Span
 from regraft.model import RegraftForCausalLM
 from regraft.model.blocks import Block
@@ -19,8 +20,6 @@ from regraft.selection.config import Sample
 from regraft.selection.result import Effort, Score
 
 _SCORED_A_ROW = 512  # more would make the head cost as much as the layers
-_LOGITS_AT_ONCE = 1 << 23
-_TOKENS_A_KEY, _MOST_KEYS = 256, 4
 
 
 @dataclass(frozen=True)
@@ -50,16 +49,13 @@ def draw_rows(
     for size, count in ((length, sample.probes), (context, sample.long_probes)):
         for turn in range(count):
             probe = long_probe(tokenizer, size, sources if turn % 2 else (), split, hash((seed, turn)))
-            answers = probe.targets[0] != IGNORED
-            rows.append(_row(probe.input_ids[0], probe.position_ids[0], ~answers, answers))
+            rows.append(probe_row(probe))
     return rows
 
 
-def long_probe(
-    tokenizer: PreTrainedTokenizerBase, length: int, filler: Sequence[DataSource], split: Split, seed: int
-) -> Batch:
-    keys = max(min(length // _TOKENS_A_KEY, _MOST_KEYS), 1)
-    return recall_batch(tokenizer, length=length, rows=1, keys=keys, sources=filler, split=split, seed=seed)
+def probe_row(probe: Batch) -> Row:
+    answers = probe.targets[0] != IGNORED
+    return _row(probe.input_ids[0], probe.position_ids[0], ~answers, answers)
 
 
 def _row(ids: Tensor, positions: Tensor, text: Tensor, answers: Tensor) -> Row:
@@ -99,8 +95,7 @@ class Scorer:
             inputs = block.input_layernorm(hidden)
             mixed = block.mixer(inputs, span)
             yield layer, inputs, span, mixed
-            hidden = hidden + mixed
-            hidden = hidden + block.mlp(block.post_attention_layernorm(hidden))
+            hidden = block.finish(hidden, mixed)
 
     def _inputs_of(self, layer: int) -> list[Tensor]:
         if not self._hidden or layer < self._depth:
@@ -119,12 +114,8 @@ class Scorer:
 
     def _kl(self, hidden: Tensor, wanted: Tensor) -> Tensor:
         words = min(self.model.architecture.vocab_size, self.teacher.architecture.vocab_size)
-        # In fp32, since rounding the logits to bf16 would add as much KL as most windows do.
-        our_head, their_head = (each.lm_head.weight[:words].float() for each in (self.model, self.teacher))
-        chunks, size = [], max(_LOGITS_AT_ONCE // words, 1)
-        for ours, theirs in zip(hidden.split(size), wanted.split(size), strict=True):
-            ours, theirs = (ours.float() @ our_head.T).log_softmax(-1), (theirs.float() @ their_head.T).log_softmax(-1)
-            chunks.append(torch.linalg.vecdot(theirs.exp(), theirs - ours))
+        pairs = zip(through_head(self.model, hidden, words), through_head(self.teacher, wanted, words), strict=True)
+        chunks = [torch.linalg.vecdot(theirs.exp(), theirs - ours) for ours, theirs in pairs]
         return torch.cat(chunks).nan_to_num(nan=100.0).clamp(0, 100)  # a swap that overflows ranks last
 
 

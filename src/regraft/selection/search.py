@@ -1,7 +1,7 @@
 """`regraft search`: run a method, measure what it finds against evenly spaced layers, and write the surgery."""
 
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -9,13 +9,14 @@ from typing import Any
 import yaml
 
 from regraft.checkpoint.output import check_output, staged
-from regraft.data.sources import DataSource, as_sources, check_sources, fingerprint, mixed_in
-from regraft.data.vocabulary import check_tokenizers
-from regraft.model.loading import Source, as_blueprint, load_tokenizer
-from regraft.schema import Document, read_document
+from regraft.data.generation import generate_data
+from regraft.data.sources import Sources, as_sources, check_sources, fingerprint, mixed_in
+from regraft.data.vocabulary import common_tokenizer
+from regraft.errors import UserError, check_seed
+from regraft.model.loading import load_model
+from regraft.schema import Settings, as_document
 from regraft.selection.config import Goal, SearchConfig
 from regraft.selection.journal import Journal
-from regraft.selection.material import generate
 from regraft.selection.methods import METHODS, Findings
 from regraft.selection.methods.rankings import ranking_task
 from regraft.selection.optimiser import Layout
@@ -23,6 +24,7 @@ from regraft.selection.problem import Problem
 from regraft.selection.result import Candidate, SearchResult
 from regraft.selection.timing import time_against_teacher
 from regraft.selection.workshop import Workshop
+from regraft.surgery.blueprint import ModelSource, as_blueprint
 from regraft.terminal import progress
 from regraft.training.work_folder import WorkFolder
 
@@ -30,7 +32,7 @@ _GENERATED_TOKENS = 8192
 
 
 def search(
-    model: Source,
+    model: ModelSource,
     out: str | Path,
     *,
     method: str,
@@ -40,11 +42,11 @@ def search(
     context: int | None = None,
     batch: int | None = None,
     target: str | None = None,
-    teacher: Source | None = None,
-    data: Sequence[DataSource | str | Path] = (),
+    teacher: ModelSource | None = None,
+    data: Sources = (),
     task: str | None = None,
     steps: int | None = None,
-    config: Mapping[str, Any] | str | Path | None = None,
+    config: Settings | None = None,
     seed: int = 0,
     overwrite: bool = False,
 ) -> SearchResult:
@@ -53,6 +55,7 @@ def search(
     The arguments are the flags of `regraft search`. `config` has further settings, with the keys of a recipe's
     `search`. The teacher is by default the model itself. Work in progress lives in OUT.searching.
     """
+    check_seed(seed)
     out, sources = Path(out).expanduser().resolve(), as_sources(data)
     settings = _settings(config, method=method.lower(), task=task, steps=steps).with_mixer(mixer)
     goal = Goal.of(layers=layers, speedup=speedup, context=context, batch=batch, target=target)
@@ -60,10 +63,12 @@ def search(
     teacher = model if teacher is None else as_blueprint(teacher)
     inputs = [model.folder, teacher.folder, *(Path(source.path) for source in sources), *settings.files]
     inputs += [Path(config)] if isinstance(config, str | Path) else []
+    if mixer is not None and model.architecture.is_supernet:
+        raise UserError(f"{model.location} is a supernet, which has its own mixers. Leave out --mixer.")
     problem = Problem(model, teacher, goal, settings)
     check_output(out, overwrite, inputs)
     check_sources(sources)
-    check_tokenizers(load_tokenizer(teacher), load_tokenizer(model))
+    tokenizer = common_tokenizer(model, teacher)
     if settings.task is not None:
         ranking_task(settings.task, seed)
 
@@ -78,11 +83,13 @@ def search(
     with work.claimed(request | {"contents": contents}):
         journal, generations = Journal(work.folder / "journal.json"), work.folder / "generations.jsonl"
         if not sources:
-            journal.effort.generated_tokens = generate(teacher, generations, _GENERATED_TOKENS, seed)
+            journal.effort.generated_tokens = generate_data(
+                load_model(teacher), tokenizer, generations, tokens=_GENERATED_TOKENS, seed=seed
+            )
             sources = mixed_in((), generations, 1)
         result = run_search(Workshop(problem, settings, teacher, sources, seed, journal))
         speed, notes = time_against_teacher(model.apply(result.surgery), teacher, problem.goal)
-        result.measured_speedup, result.notes = speed["decode_speedup"], result.notes + notes
+        result.decode_speedup, result.notes = speed["decode_speedup"], result.notes + notes
         with staged(out, overwrite, inputs) as folder:
             (folder / "surgery.yaml").write_text(surgery_yaml(result))
             (folder / "scores.json").write_text(result.model_dump_json(indent=2) + "\n")
@@ -122,10 +129,11 @@ def run_search(shop: Workshop) -> SearchResult:
         Candidate(
             name=name,
             layers=[spec.label for spec in menu.specs(layout)],
-            speedup=problem.speedup(layout),
+            predicted_speedup=problem.speedup(layout),
             cache_ratio=problem.cost.cache_ratio(menu.architecture(layout)),
             **scores[layout].model_dump(),
             meets_goal=problem.meets(layout),
+            baseline=layout == baseline,
             chosen=layout == chosen,
         )
         for layout, name in names.items()
@@ -147,8 +155,8 @@ def surgery_yaml(result: SearchResult) -> str:
     return header + yaml.safe_dump(result.surgery, sort_keys=False, default_flow_style=None, width=120)
 
 
-def _settings(config: Mapping[str, Any] | str | Path | None, **flags: Any) -> SearchConfig:
-    document = read_document(config) if isinstance(config, str | Path) else Document(config or {}, "search")
+def _settings(config: Settings | None, **flags: Any) -> SearchConfig:
+    document = as_document(config or {}, "search")
     if isinstance(document.data, Mapping):
         document = replace(
             document, data={**document.data, **{key: flag for key, flag in flags.items() if flag is not None}}

@@ -1,6 +1,6 @@
 """What every method works with: the loaded models, students made from them, and ways to score those."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from functools import cached_property
 
 import torch
@@ -10,17 +10,18 @@ from regraft.data.corpus import Split
 from regraft.data.sources import DataSource
 from regraft.mixers.attention.spec import AttentionSpec
 from regraft.model import RegraftForCausalLM
-from regraft.model.loading import dtype_of, empty_model, load_model, load_tokenizer, read_tensor
+from regraft.model.loading import load_tokenizer
 from regraft.selection.config import Sample, SearchConfig
 from regraft.selection.journal import Journal
 from regraft.selection.menu import Grafts
 from regraft.selection.optimiser import Layout
 from regraft.selection.problem import Problem
 from regraft.selection.result import Score
+from regraft.selection.rootstock import Rootstock, mixer_weights
 from regraft.selection.scorer import Scorer, draw_rows
 from regraft.surgery.blueprint import Blueprint
 from regraft.terminal import hushed, say
-from regraft.training.config import FitStage, Generated, HeldOut, Stage, TrainingConfig
+from regraft.training.config import AlignStage, FitStage, Generated, HeldOut, Stage, TrainingConfig
 from regraft.training.loaded import train_loaded
 
 
@@ -37,13 +38,9 @@ class Workshop:
     ) -> None:
         self.problem, self.menu, self.config = problem, problem.menu, config
         self.sources, self.seed, self.journal = tuple(sources), seed, journal
-        self.tokenizer, self.model = (
-            load_tokenizer(teacher),
-            load_model(self.menu.model, dtype=dtype).requires_grad_(False),
-        )
-        self._loaded = {weight: self.model.get_parameter(name) for name, weight in self.menu.model.plan.items()}
-        self.teacher = self._assemble(teacher)
-        self._fitted: dict[str, dict[str, Tensor]] = {}
+        self.tokenizer, self._stock = load_tokenizer(teacher), Rootstock(self.menu.model, dtype)
+        self.model, self.teacher = self._stock.model, self._stock.graft(teacher)
+        self._fitted: dict[str, RegraftForCausalLM] = {}
 
     @cached_property
     def scorer(self) -> Scorer:
@@ -70,8 +67,8 @@ class Workshop:
         weights: dict[str, Tensor] = {}
         for layer, name in enumerate(layout):
             if fitted and self._needs_fit(layer, name):
-                weights |= {key: value for key, value in self._fit(name).items() if f".blocks.{layer}.mixer." in key}
-        return self._assemble(self.menu.model.apply(self.menu.surgery(layout), self.seed), weights)
+                weights |= mixer_weights(self._fit(name), [layer])
+        return self._stock.graft(self.menu.model.apply(self.menu.surgery(layout), self.seed), weights)
 
     def swapped(self, student: RegraftForCausalLM, layout: Layout) -> dict[int, nn.Module]:
         """The student's blocks that differ from the model's."""
@@ -86,7 +83,9 @@ class Workshop:
             seed=self.seed,
         )
         with hushed():
-            self.journal.effort.trained_tokens += train_loaded(student, self.teacher, self.tokenizer, config).tokens
+            self.journal.effort.trained_tokens += train_loaded(
+                student, self.teacher, self.tokenizer, config
+            ).trained_tokens
 
     def _remembered(self, key: str, scorer: Scorer, layout: Layout) -> Score:
         score = self.journal.once(key, lambda: scorer.score(self.swapped(self.student(layout), layout)).model_dump())
@@ -97,29 +96,16 @@ class Workshop:
         is_new = isinstance(self.menu, Grafts) and name != self.menu.present[layer]
         return is_new and not isinstance(self.menu.options[layer][name], AttentionSpec)
 
-    def _fit(self, name: str) -> dict[str, Tensor]:
+    def _fit(self, name: str) -> RegraftForCausalLM:
         """Each mixer is fitted to its own layer of the teacher, so one fit serves every layout."""
         if name not in self._fitted:
-            say(f"Fitting {name} to {len(self.menu.open)} layers in closed form")
-            student = self.student(self.menu.with_mixer(name, self.menu.open), fitted=False)
-            length = min(1024, self.problem.context, max(self.config.fit_tokens, 2))
-            self.train(
-                student,
-                [
-                    FitStage(
-                        tokens=self.config.fit_tokens, length=length, batch_tokens=length, layers=tuple(self.menu.open)
-                    )
-                ],
-            )
-            self._fitted[name] = {key: weight for key, weight in student.named_parameters() if ".mixer." in key}
+            layers, length = tuple(self.menu.open), min(1024, self.problem.context)
+            sizes = {"length": length, "batch_tokens": length, "layers": layers}
+            stages: list[Stage] = [FitStage.model_validate(sizes).with_tokens(self.config.fit_tokens)]
+            if self.config.alignment:
+                stages.append(AlignStage.model_validate(sizes).with_tokens(self.config.alignment))
+            say(f"Fitting {name} to {len(layers)} layers, on {sum(stage.tokens for stage in stages):,} tokens")
+            student = self.student(self.menu.with_mixer(name, layers), fitted=False)
+            self.train(student, stages)
+            self._fitted[name] = student
         return self._fitted[name]
-
-    def _assemble(self, blueprint: Blueprint, given: Mapping[str, Tensor] | None = None) -> RegraftForCausalLM:
-        weights = {name: self._loaded[weight] for name, weight in blueprint.plan.items() if weight in self._loaded}
-        weights |= given or {}
-        for name in blueprint.plan.keys() - weights.keys():
-            weights[name] = read_tensor(blueprint, name).to(self.model.device, dtype_of(name, self.model.dtype))
-        model = empty_model(blueprint).requires_grad_(False)
-        model.load_state_dict(weights, strict=False, assign=True)  # a tied head is absent
-        model.tie_weights()
-        return model

@@ -90,6 +90,15 @@ class Architecture(Strict):
     def mixers(self) -> list[MixerSpec]:
         return [block.mixer for block in self.decoder.layers]
 
+    @property
+    def is_supernet(self) -> bool:
+        return any(len(mixer.choices) > 1 for mixer in self.mixers)
+
+    @property
+    def main_placement(self) -> list[str]:
+        """What runs unless another placement is chosen."""
+        return [mixer.main_name for mixer in self.mixers]
+
     def shapes(self) -> dict[str, Shape]:
         """Every tensor of the checkpoint. A tied head is not one of them."""
         hidden, table = self.hidden_size, (self.vocab_size, self.hidden_size)
@@ -114,6 +123,10 @@ class Architecture(Strict):
         pairs = zip(self.decoder.layers, mixers, strict=True)
         decoder = BlockSequence.of([block.model_copy(update={"mixer": mixer}) for block, mixer in pairs])
         return self.model_copy(update={"decoder": decoder, "placements": {}})
+
+    def placed(self, names: Sequence[str]) -> Self:
+        """The model with only the mixer that is named for each layer."""
+        return self.with_mixers([mixer.choices[name] for mixer, name in zip(self.mixers, names, strict=True)])
 
     def placement(self, wanted: str | Sequence[str]) -> list[str]:
         """The name of the mixer to run in each layer.

@@ -6,7 +6,6 @@ import shutil
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
@@ -20,13 +19,11 @@ from regraft.errors import UserError
 from regraft.plan.initialiser import Drawn
 from regraft.plan.tree import format_tree
 from regraft.plan.weight import Weight
-from regraft.schema import Document, read_document
+from regraft.schema import Settings, as_document
 from regraft.surgery.architecture import EMBEDDING, Architecture
 from regraft.surgery.operation import operate
 from regraft.surgery.source import read_source
 from regraft.terminal import progress
-
-Surgery = Mapping[str, Any] | Document | str | Path
 
 
 @dataclass(frozen=True, repr=False)
@@ -66,9 +63,9 @@ class Blueprint:
     def read(self, name: str) -> np.ndarray:
         return self.plan[name].read()
 
-    def apply(self, surgery: Surgery, seed: int = 0) -> "Blueprint":
+    def apply(self, surgery: Settings, seed: int = 0) -> "Blueprint":
         """The model after a surgery, given as a mapping or a YAML file. Nothing is read."""
-        document = as_document(surgery)
+        document = as_document(surgery, "surgery")
         with document.blamed():
             return Blueprint(*operate(self.architecture, self.plan, document.data, seed), self.location)
 
@@ -112,16 +109,17 @@ class Blueprint:
             write_blocks(folder, layout, blocks, max_shard_size)
 
 
+ModelSource = str | Path | Blueprint
+
+
+def as_blueprint(source: ModelSource) -> Blueprint:
+    return source if isinstance(source, Blueprint) else open_model(source)
+
+
 def open_model(source: str | Path, format: str | None = None) -> Blueprint:
     """The model in a folder or on the Hub, from its config and headers alone. `format` is detected by default."""
     location = locate(source)
     return Blueprint(*read_source(location, format), location)
-
-
-def as_document(surgery: Surgery) -> Document:
-    if isinstance(surgery, str | Path):
-        return read_document(surgery)
-    return surgery if isinstance(surgery, Document) else Document(surgery, "surgery")
 
 
 def _megabytes(size: int) -> int:

@@ -129,7 +129,7 @@ def change_block(source: Block, surgery: BlockSurgery | None, hidden: int, path:
 
 def _change_part(source: Part, surgery: Mapping[str, Any], path: KeyPath) -> Change[Part]:
     with under(*path):
-        init, fields = _split_init(surgery, "transfer")
+        init, fields = _split_init(surgery, "transfer", type(source))
         return Change(validated(type(source), merged(source.model_dump(), fields)), init, path)
 
 
@@ -138,10 +138,15 @@ def _change_mixer(
 ) -> tuple[MixerSpec, dict[str, Change[MixerSpec]]]:
     if (surgery.get("type") or source.type) != "stochastic":
         change = _change_choice(source.main, surgery, "transfer", host, path)
+        if source.main.type != change.config.type in (each.type for each in source.choices.values()):
+            say_once(
+                f"The new {change.config.type} starts from the supernet's main mixer. "
+                "To keep the one that it has trained, use `extract` instead."
+            )
         return change.config, {change.config.type: change}
 
     with under(*path):
-        init, fields = _split_init(surgery, "transfer")
+        init, fields = _split_init(surgery, "transfer", StochasticSpec)
         listed = fields.pop("mixers", None) or {}
         if not isinstance(listed, Mapping):
             raise Invalid("should hold a mixer under each name.", "mixers")
@@ -172,16 +177,16 @@ def _change_choice(source: MixerSpec, surgery: Any, init: Init, host: Host, path
     with under(*path):
         if not isinstance(surgery, Mapping):
             raise Invalid("should hold keys and values, such as 'type: gdn'.")
-        init, given = _split_init(surgery, init)
-        kind = given.pop("type", None) or source.type
-        cls = mixer_class(kind)
+        cls = mixer_class(kind := surgery.get("type") or source.type)
+        init, given = _split_init(surgery, init, cls)
+        given.pop("type", None)
         if cls is StochasticSpec:
             raise Invalid("a stochastic mixer cannot hold another. List all the mixers side by side.", "type")
         fields = cls.respelled(given)
         if type(source) is cls:
             fields = source.changed(fields)
         elif isinstance(source, AttentionSpec):
-            fields = cls.derived(merged({}, fields), source, host, apriel2=init == "apriel2")
+            fields = cls.derived(merged({}, fields), source, host._replace(apriel2=init == "apriel2"))
         elif init != "random":
             raise no_transfer(source.type, kind, "type")
         try:
@@ -198,11 +203,11 @@ def no_transfer(source: str, target: str, *path: str) -> Invalid:
     return Invalid(f"{target} cannot start from the weights of {source}. Add 'init: random'.", *path)
 
 
-def _split_init(surgery: Mapping[str, Any], default: Init) -> tuple[Init, dict[str, Any]]:
+def _split_init(surgery: Mapping[str, Any], default: Init, cls: type[Strict]) -> tuple[Init, dict[str, Any]]:
     fields = dict(surgery)
     init = fields.pop("init", None) or default
     # The config that the other keys go to does not know `init`, and so could not suggest it.
-    for key in get_close_matches("init", fields, n=1, cutoff=0.74):
+    for key in get_close_matches("init", fields.keys() - cls.model_fields.keys(), n=1, cutoff=0.74):
         raise Invalid("unknown key. Did you mean 'init'?", key)
     if init not in get_args(Init):
         raise Invalid(f"unknown value '{init}'. {suggest(str(init), get_args(Init))}", "init")

@@ -16,7 +16,7 @@ from regraft.surgery.grafting import Grafter, Weights, same_shape, within
 from regraft.terminal import say_once
 
 # Apriel 2's surgeries may set these. What we write is always of our own type.
-_BOOKKEEPING = ("model_type", "architectures", "auto_map", "use_cache", "format_version", "dtype")
+_BOOKKEEPING = ("model_type", "architectures", "auto_map", "use_cache", "format_version")
 
 
 def operate(source: Architecture, weights: Weights, surgery: Any, seed: int) -> tuple[Architecture, dict[str, Weight]]:
@@ -25,7 +25,10 @@ def operate(source: Architecture, weights: Weights, surgery: Any, seed: int) -> 
         raise Invalid("a surgery should hold keys and values, such as 'decoder:'.")
     known = [*Architecture.model_fields, "extract"]
     for key in surgery:
-        if key not in known and key not in _BOOKKEEPING:
+        if key == "dtype":
+            if surgery[key] != weights[EMBEDDING].dtype:
+                raise Invalid(f"a surgery keeps the source's {weights[EMBEDDING].dtype}. `export` has --dtype.", key)
+        elif key not in known and key not in _BOOKKEEPING:
             fix = "It belongs under decoder: block:." if key in ("mixer", "mlp") else suggest(key, known)
             raise Invalid(f"unknown key. {fix}", key)
     for key in ("hidden_size", "vocab_size"):
@@ -78,7 +81,7 @@ def _extracted(source: Architecture, weights: Weights, wanted: Any) -> tuple[Arc
     plan, layers = dict(weights), _by_layer(weights)
     for index, (mixer, name) in enumerate(zip(source.mixers, names, strict=True)):
         plan |= prefixed(f"model.decoder.blocks.{index}.mixer.", within(f"mixer.{mixer.prefix(name)}", layers[index]))
-    target = source.with_mixers([mixer.choices[name] for mixer, name in zip(source.mixers, names, strict=True)])
+    target = source.placed(names)
     return target, {name: plan[name] for name in target.shapes()}
 
 

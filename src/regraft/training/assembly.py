@@ -95,7 +95,7 @@ def _load_part(
     if ranks.tensor is not None:
         with torch.device("meta"):
             if isinstance(part.spec, MixerSpec):
-                module = part.spec.layer_class()(part.spec.split(size(ranks.tensor)), hidden_size)
+                module = part.spec.split(size(ranks.tensor)).build(hidden_size)
                 sum_shares(module, module.output, ranks.tensor)
             elif isinstance(part.spec, Mlp):
                 share = {"intermediate_size": part.spec.intermediate_size // size(ranks.tensor)}

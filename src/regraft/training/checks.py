@@ -1,32 +1,39 @@
 """Settles a run's config, and refuses what cannot work before any model is loaded. Imports no torch."""
 
-from collections.abc import Sequence
-from pathlib import Path
-
-from regraft.data.sources import DataSource, as_sources, check_sources
-from regraft.errors import UserError
-from regraft.schema import load_config
+from regraft.data.sources import Sources, as_sources, check_sources
+from regraft.errors import UserError, check_seed
+from regraft.schema import Settings, as_document
 from regraft.surgery.architecture import Architecture
+from regraft.terminal import say
 from regraft.training.config import LogitStage, TrainingConfig
 from regraft.training.placements import check_placements
 
 
 def resolve_config(
-    config: TrainingConfig | str | Path | None,
-    data: Sequence[DataSource | str | Path] = (),
+    config: TrainingConfig | Settings | None,
+    data: Sources = (),
     tokens: int | None = None,
     seed: int | None = None,
 ) -> TrainingConfig:
     if not isinstance(config, TrainingConfig):
-        config = TrainingConfig() if config is None else load_config(TrainingConfig, config)
+        config = as_document(config or {}, "config").parse(TrainingConfig)
     if tokens is not None and tokens < 1:
         raise UserError(f"The number of tokens must be at least 1, not {tokens}.")
-    if seed is not None and not 0 <= seed < 2**32:
-        raise UserError(f"The seed must be from 0 to {2**32 - 1}, not {seed}.")
+    check_seed(seed or 0)
     changes = {"data": tuple(as_sources(data)) or config.data, "seed": config.seed if seed is None else seed}
     config = config.model_copy(update=changes)
     check_sources(config.sources)
     return config if tokens is None else config.with_tokens(tokens)
+
+
+def within_limit(config: TrainingConfig, student: Architecture) -> TrainingConfig:
+    limit = student.embeddings.max_position_embeddings
+    if all(stage.length <= limit for stage in config.stages):
+        return config
+    if any(stage.length > limit and "length" in stage.model_fields_set for stage in config.stages):
+        say(f"Rows are cut to the model's limit of {limit:,} tokens.")
+    stages = (stage.model_copy(update={"length": min(stage.length, limit)}) for stage in config.stages)
+    return config.model_copy(update={"stages": tuple(stages)})
 
 
 def check_stages(config: TrainingConfig, student: Architecture, has_teacher: bool) -> None:

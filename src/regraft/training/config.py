@@ -13,6 +13,7 @@ SHORTEST_ROW = 128
 Group = Literal["new_mixers", "mixers", "mlps", "norms", "embeddings", "head", "all"]
 Amount = Annotated[float, Field(ge=0)]
 Share = Annotated[float, Field(ge=0, le=1)]
+RowLength = Annotated[int, Field(ge=2, le=2**22)]
 Beta = Annotated[float, Field(ge=0, lt=1)]
 
 
@@ -55,13 +56,20 @@ class Placements(Strict):
 
 class _Stage(Strict):
     tokens: PositiveInt
-    length: Annotated[int, Field(ge=2, le=2**22)] = 1024
+    length: RowLength = 1024
     batch_tokens: PositiveInt = 1024
     """A step's tokens over all ranks, rounded down to whole rows, but at least one."""
     layers: tuple[NonNegativeInt, ...] | None = None
     """Train only these layers' weights."""
     data: tuple[DataSource, ...] = ()
     """Read instead of the run's data and the teacher's generations."""
+    fewest_steps: ClassVar[int] = 1
+
+    def with_tokens(self, tokens: int) -> Self:
+        """The stage on another budget. A small one gets smaller steps, and is never overspent by one."""
+        step = max(tokens // self.fewest_steps, min(tokens, SHORTEST_ROW), 2)
+        sizes = {"tokens": tokens, "length": min(self.length, step), "batch_tokens": min(self.batch_tokens, step)}
+        return self.model_copy(update={key: size for key, size in sizes.items() if size != getattr(self, key)})
 
     @property
     def rows(self) -> int:
@@ -108,12 +116,15 @@ class AlignStage(GradientStage):
 
     type: Literal["align"] = "align"
     tokens: PositiveInt = 73_728
+    length: RowLength = 512
+    batch_tokens: PositiveInt = 512
     warmup: Share = 0.14
     hold: Share = 0.55
     rate_scale: Positive = 1
     """Multiplies the rates that each mixer gives for its own parameters."""
     refit_tokens: NonNegativeInt = 16_384
     """The output projections are solved again from this many of the last tokens, and from at most half of them."""
+    fewest_steps: ClassVar[int] = 64  # below that, it is steps that alignment lacks, not tokens
     train: ClassVar[tuple[Group, ...]] = ("new_mixers",)
     loss_on: ClassVar[Literal["all"]] = "all"
 
@@ -146,7 +157,7 @@ class OnPolicyStage(LogitStage):
     """The student continues the data's prompts, and the teacher scores what it wrote."""
 
     type: Literal["on_policy"] = "on_policy"
-    length: Annotated[int, Field(ge=2, le=2**22)] = 256
+    length: RowLength = 256
     """Of a prompt and its reply together."""
     mixer_rate: Positive = 1e-4
     sampling_temperature: Amount = 1
@@ -164,6 +175,15 @@ class SftStage(LogitStage):
 
 
 Stage = FitStage | AlignStage | DistillStage | OnPolicyStage | SftStage
+
+
+def default_stages(tokens: int = 163_840) -> tuple[Stage, ...]:
+    """Each stage gains less from a token than the one before it did at first, so a small budget skips the last."""
+    fit = min(tokens // 3, 8192)
+    distill = (tokens - fit) // 2 if tokens >= 65_536 else 0
+    logits = DistillStage(hold=0.3, losses=Losses(forward_kl=1))
+    shares: dict[Stage, int] = {FitStage(): fit, AlignStage(): tokens - fit - distill, logits: distill}
+    return tuple(stage.with_tokens(share) for stage, share in shares.items() if share)
 
 
 class Generated(Strict):
@@ -200,11 +220,7 @@ class Hardware(Strict):
 
 class TrainingConfig(Strict):
     data: tuple[DataSource, ...] = ()
-    stages: Annotated[tuple[Annotated[Stage, Field(discriminator="type")], ...], Field(min_length=1)] = (
-        FitStage(),
-        AlignStage(),
-        DistillStage(),
-    )
+    stages: Annotated[tuple[Annotated[Stage, Field(discriminator="type")], ...], Field(min_length=1)] = default_stages()
     generated: Generated = Generated()
     held_out: HeldOut = HeldOut()
     seed: Annotated[int, Field(ge=0, lt=2**32)] = 0
@@ -222,11 +238,8 @@ class TrainingConfig(Strict):
         return [*self.data, *self.held_out.data, *(source for stage in self.stages for source in stage.data)]
 
     def with_tokens(self, tokens: int) -> Self:
-        """The same stages, sharing `tokens` in the same proportions."""
-        stages = []
-        for stage in self.stages:
-            share = max(1, stage.tokens * tokens // self.tokens)
-            step = max(share, SHORTEST_ROW)  # one step must not overspend a small share
-            sizes = {"tokens": share, "length": min(stage.length, step), "batch_tokens": min(stage.batch_tokens, step)}
-            stages.append(stage.model_copy(update=sizes))
+        """The same stages, sharing `tokens` in the same proportions. If none were given, those that suit it."""
+        if "stages" not in self.model_fields_set:
+            return self.model_copy(update={"stages": default_stages(tokens)})
+        stages = (stage.with_tokens(max(1, stage.tokens * tokens // self.tokens)) for stage in self.stages)
         return self.model_copy(update={"stages": tuple(stages)})

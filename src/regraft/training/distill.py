@@ -3,7 +3,7 @@
 import shutil
 import tempfile
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from contextlib import ExitStack, closing
 from functools import partial
 from pathlib import Path
@@ -15,15 +15,16 @@ from transformers import PreTrainedTokenizerBase
 
 from regraft.checkpoint.output import check_output, staged
 from regraft.data.generation import generate_data
-from regraft.data.sources import DataSource, fingerprint
-from regraft.data.vocabulary import check_tokenizers, shared_vocabulary
+from regraft.data.sources import Sources, fingerprint
+from regraft.data.vocabulary import common_tokenizer
 from regraft.errors import UserError
 from regraft.model.device import DTYPES, compute_dtype
-from regraft.model.loading import Source, as_blueprint, load_tokenizer, read_tensor, write_model
-from regraft.surgery.blueprint import Blueprint
+from regraft.model.loading import read_tensor, write_model
+from regraft.schema import Settings
+from regraft.surgery.blueprint import Blueprint, ModelSource, as_blueprint
 from regraft.terminal import is_first_rank
 from regraft.training.assembly import check_split, hand_over, load_pair
-from regraft.training.checks import check_stages, resolve_config
+from regraft.training.checks import check_stages, resolve_config, within_limit
 from regraft.training.config import TrainingConfig
 from regraft.training.metrics import Metrics, tensorboard_writer
 from regraft.training.pair import Pair
@@ -36,14 +37,14 @@ from regraft.training.workspace import Workspace
 
 
 def distill(
-    student: Source,
+    student: ModelSource,
     out: str | Path,
     *,
-    teacher: Source | None = None,
-    data: Sequence[DataSource | str | Path] = (),
+    teacher: ModelSource | None = None,
+    data: Sources = (),
     tokens: int | None = None,
     seed: int | None = None,
-    config: TrainingConfig | str | Path | None = None,
+    config: TrainingConfig | Settings | None = None,
     overwrite: bool = False,
 ) -> Summary:
     """Train `student` by the config's stages and write it to `out`, with `training.json` and `metrics.jsonl`.
@@ -60,9 +61,10 @@ def distill(
     on_first_rank(lambda: check_output(out, overwrite, inputs))
     check_stages(config, student.architecture, teacher is not None)
     _check_side_outputs(config, out)
+    config = within_limit(config, student.architecture)
     for model in models:
         check_split(model.architecture, config.hardware.tensor_parallel)
-    tokenizer = _common_tokenizer(student, teacher)
+    tokenizer = common_tokenizer(student, teacher)
     on_given_data = [number for number, stage in enumerate(config.stages) if not reads_generations(config, stage)]
     Streams(config, tokenizer, generations=None).check(on_given_data)
     same = on_first_rank(lambda: same_parts(student, teacher))
@@ -77,7 +79,9 @@ def distill(
         streams.check(range(len(config.stages)))
         metrics = None
         if is_first_rank():
-            metrics = Metrics(workspace.metrics, position.metrics_bytes, config.tensorboard, position.summary.tokens)
+            metrics = Metrics(
+                workspace.metrics, position.metrics_bytes, config.tensorboard, position.summary.trained_tokens
+            )
             stack.enter_context(closing(metrics))
         summary = from_first_rank(Trainer(pair, config, streams, position, workspace, metrics).run())
 
@@ -97,14 +101,6 @@ def _check_side_outputs(config: TrainingConfig, out: Path) -> None:
             raise UserError(f"`{key}` is inside {out}, which is written whole at the end. Put it elsewhere.")
     if config.tensorboard is not None:
         tensorboard_writer()
-
-
-def _common_tokenizer(student: Blueprint, teacher: Blueprint | None) -> PreTrainedTokenizerBase:
-    tokenizer = load_tokenizer(student)
-    if teacher is not None:
-        check_tokenizers(load_tokenizer(teacher), tokenizer)
-        shared_vocabulary(tokenizer, teacher.architecture.vocab_size, student.architecture.vocab_size)
-    return tokenizer
 
 
 def same_parts(student: Blueprint, teacher: Blueprint | None) -> dict[str, str]:

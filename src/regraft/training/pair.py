@@ -93,7 +93,7 @@ class Pair(nn.Module):
         """A trained mixer with all its weights on every rank. Changes to them are kept."""
         spec = cast(MixerSpec, part.spec)
         with torch.device("meta"):
-            mixer = spec.layer_class()(spec, self.student.architecture.hidden_size)
+            mixer = spec.build(self.student.architecture.hidden_size)
         weights = {weight.name.removeprefix(f"{part.name}."): weight for weight in self.weights if weight.part == part}
         mixer.load_state_dict({key: weight.whole(weight.parameter) for key, weight in weights.items()}, assign=True)
         with torch.no_grad():
@@ -127,7 +127,7 @@ class Pair(nn.Module):
                 inputs = block.input_layernorm(hidden)
                 output = block.mixer(inputs, span)
                 if layer < last:
-                    hidden = _finish_block(block, hidden, output)
+                    hidden = block.finish(hidden, output)
             yield from (Lesson(part, inputs, output, span, batch.real) for part in parts if part.layer == layer)
 
     def attempt(self, lesson: Lesson) -> Tensor:
@@ -199,9 +199,4 @@ def _span(batch: Batch) -> Span:
 def _run_block(block: Block, hidden: Tensor, span: Span) -> tuple[Tensor, Tensor]:
     """The block's output, and its mixer's."""
     mixed = block.mixer(block.input_layernorm(hidden), span)
-    return _finish_block(block, hidden, mixed), mixed
-
-
-def _finish_block(block: Block, hidden: Tensor, mixed: Tensor) -> Tensor:
-    hidden = hidden + mixed
-    return hidden + block.mlp(block.post_attention_layernorm(hidden))
+    return block.finish(hidden, mixed), mixed

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from regraft.data.batches import IGNORED, Batch, Piece
-from regraft.model.decoding import complete
+from regraft.model.decoding import complete, stop_tokens
 from regraft.training.batching import micro_batches, own_rows, share_batch
 from regraft.training.config import LogitStage, OnPolicyStage
 from regraft.training.losses import DIVERGENCES, Logits, logit_losses
@@ -51,6 +51,7 @@ class Prediction(Objective):
                 stage.length - min(map(len, prompts), default=0),
                 temperature=stage.sampling_temperature,
                 seed=random.Random(f"{seed} {index(pair.ranks.data)}").getrandbits(63),
+                stop=stop_tokens(pair.student, self.stream.tokenizer),
             )
         rows = []
         for prompt, reply in zip(prompts, replies, strict=True):

@@ -105,5 +105,12 @@ def _connect() -> tuple[torch.device, Any]:
         torch.cuda.set_device(device)
     if not dist.is_initialized():
         dist.init_process_group("cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo")
-        atexit.register(dist.destroy_process_group)
+        atexit.register(_disconnect)
     return device, dist.new_group(backend="gloo", timeout=timedelta(days=30))
+
+
+def _disconnect() -> None:
+    """A group's threads end with its last reference. One that outlives the interpreter can abort a finished run."""
+    dist.destroy_process_group()
+    join_ranks.cache_clear()
+    _connect.cache_clear()

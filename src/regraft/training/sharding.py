@@ -64,8 +64,7 @@ def partition(part: Part, hidden_size: int) -> dict[str, Split]:
 def cut_share(whole: Tensor, split: Split | None, mesh: DeviceMesh | None) -> Tensor:
     if split is None or mesh is None:
         return whole
-    sections = whole.split(list(split.sections), split.axis)
-    return torch.cat([section.chunk(size(mesh), split.axis)[index(mesh)] for section in sections], split.axis)
+    return torch.cat(split.shares(whole, index(mesh), size(mesh)), split.axis)
 
 
 def join_shares(share: Tensor, split: Split | None, mesh: DeviceMesh | None) -> Tensor:

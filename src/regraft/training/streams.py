@@ -9,7 +9,7 @@ from transformers import PreTrainedTokenizerBase
 from regraft.data.batches import Batch
 from regraft.data.sources import DataSource, mixed_in
 from regraft.data.stream import TokenStream
-from regraft.training.config import Stage, TrainingConfig
+from regraft.training.config import OnPolicyStage, Stage, TrainingConfig
 
 
 def reads_generations(config: TrainingConfig, stage: Stage) -> bool:
@@ -47,7 +47,11 @@ class Streams:
     def check(self, numbers: Iterable[int]) -> None:
         """Refuse now if one of these stages would have nothing to supervise."""
         for number in numbers:
-            self[number]
+            stream = self[number]
+            if isinstance(self._config.stages[number], OnPolicyStage):
+                start = stream.state_dict()
+                stream.prompts(1)
+                stream.load_state_dict(start)
 
     def held_out(self) -> Batch | None:
         """The same rows for every stage and every seed, so that their figures can be compared."""

@@ -1,8 +1,10 @@
 """What a run did, and where it stands. Imports no torch."""
 
-from typing import Any
+from typing import Any, Literal
 
-from pydantic import BaseModel, computed_field
+from pydantic import BaseModel, Field, computed_field
+
+from regraft.schema import Record
 
 
 class Quality(BaseModel):
@@ -34,17 +36,17 @@ class StageSummary(BaseModel):
     held_out: Quality | None = None
 
 
-class Summary(BaseModel):
+class Summary(Record):
+    format_version: Literal[1] = 1
     generated_tokens: int = 0
     generation_seconds: float = 0
     before: Quality | None = None
-    stages: list[StageSummary] = []
+    stages: list[StageSummary] = Field(default_factory=list)
 
     @computed_field  # type: ignore[prop-decorator]
     @property
-    def tokens(self) -> int:
-        """Every stage's, and those that the teacher generated."""
-        return self.generated_tokens + sum(stage.tokens for stage in self.stages)
+    def trained_tokens(self) -> int:
+        return sum(stage.tokens for stage in self.stages)
 
     @computed_field  # type: ignore[prop-decorator]
     @property

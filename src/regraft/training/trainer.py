@@ -8,9 +8,9 @@ from typing import Any
 import torch
 
 from regraft.errors import UserError
+from regraft.model.allocator import keep_freed_memory
 from regraft.terminal import progress, say, say_once
 from regraft.training.align import Alignment
-from regraft.training.allocator import keep_freed_memory
 from regraft.training.batching import share_batch
 from regraft.training.config import AlignStage, FitStage, LogitStage, TrainingConfig
 from regraft.training.fit import Fit
@@ -186,7 +186,7 @@ class Trainer:
 
     def _log(self, figures: dict[str, Any]) -> None:
         if self.metrics:
-            self.metrics.log(self._label, self.position.step, self.summary.tokens, figures)
+            self.metrics.log(self._label, self.position.step, self.summary.trained_tokens, figures)
 
     def _tick(self) -> float:
         before, self._ticked = self._ticked, time.monotonic()
@@ -195,5 +195,5 @@ class Trainer:
     def _diverged(self, problem: str) -> UserError:
         return UserError(
             f"Stage {self._label} {problem}. Nothing of that was saved. "
-            "Lower the stage's rates, or check that both models give finite logits."
+            "Check that both models give finite logits, or lower the stage's rates and delete the stopped run's folder."
         )

@@ -1,7 +1,6 @@
 """The folder beside OUT where a long job keeps its work until it is done, so that it can be stopped and resumed."""
 
 import json
-import os
 import shutil
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
@@ -10,10 +9,11 @@ from typing import Any
 
 from filelock import FileLock, Timeout
 
+from regraft.checkpoint.output import DRAFT, write_whole
 from regraft.errors import UserError
 from regraft.training.ranks import on_first_rank
 
-_SETTINGS, _LOCK, _DRAFT = "settings.json", "lock", "writing"
+_SETTINGS, _LOCK = "settings.json", "lock"
 _SHOWN_CHANGES = 5
 
 
@@ -22,7 +22,7 @@ class WorkFolder:
 
     def __init__(self, out: Path, suffix: str, disposable: Collection[str] = ()) -> None:
         self.folder = out.parent / f"{out.name}.{suffix}"
-        self._disposable = {_SETTINGS, _LOCK, _DRAFT, *disposable}
+        self._disposable = {_SETTINGS, _LOCK, DRAFT, *disposable}
 
     @contextmanager
     def claimed(self, settings: Mapping[str, Any]) -> Iterator[None]:
@@ -52,15 +52,6 @@ class WorkFolder:
         except ValueError:
             raise self._in_the_way() from None
 
-    def write(self, name: str, text: str) -> None:
-        """The file appears whole."""
-        draft = self.folder / _DRAFT
-        with draft.open("w", encoding="utf-8") as file:
-            file.write(text)
-            file.flush()
-            os.fsync(file.fileno())
-        draft.replace(self.folder / name)
-
     def remove(self, folder: Path) -> None:
         """Renames it first, so that a kill cannot leave half of it under its name."""
         doomed = folder.with_name(f".{folder.name}.removed")
@@ -71,7 +62,7 @@ class WorkFolder:
     def _claim(self, lock: FileLock, settings: dict[str, Any]) -> None:
         self.folder.mkdir(parents=True, exist_ok=True)
         names = {path.name for path in self.folder.iterdir()}
-        if _SETTINGS not in names and names - {_LOCK, _DRAFT}:
+        if _SETTINGS not in names and names - {_LOCK, DRAFT}:
             raise self._in_the_way()
         try:
             lock.acquire(blocking=False)
@@ -86,7 +77,7 @@ class WorkFolder:
             )
         for leftover in self.folder.glob(".*.removed"):
             shutil.rmtree(leftover)
-        self.write(_SETTINGS, json.dumps(settings, indent=2))
+        write_whole(self.folder / _SETTINGS, json.dumps(settings, indent=2))
 
     def _holds_work(self) -> bool:
         return any(path.name not in self._disposable for path in self.folder.iterdir())

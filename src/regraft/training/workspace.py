@@ -3,6 +3,7 @@
 import shutil
 from pathlib import Path
 
+from regraft.checkpoint.output import write_whole
 from regraft.training.ranks import on_first_rank, world_size
 from regraft.training.snapshots import Entry, load_snapshot, save_snapshot
 from regraft.training.summary import Position
@@ -31,7 +32,7 @@ class Workspace(WorkFolder):
         save_snapshot(saving, tensors, alone=world_size() == 1)
 
         def publish() -> None:
-            self.write(f"{_SAVING}/{_POSITION}", position.model_dump_json())
+            write_whole(saving / _POSITION, position.model_dump_json())
             older = self._checkpoints()
             saving.rename(self._path(position))
             for checkpoint in older:

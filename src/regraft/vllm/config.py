@@ -36,13 +36,11 @@ class ServedConfig(PreTrainedConfig):
     @property
     def served(self) -> Architecture:
         """The model with only the mixers that run."""
-        whole = Architecture.from_config(vars(self))
-        pairs = zip(whole.mixers, self.mixer_names, strict=True)
-        return whole.with_mixers([mixer.choices[name] for mixer, name in pairs])
+        return Architecture.from_config(vars(self)).placed(self.mixer_names)
 
     def _flatten(self) -> None:
         whole = Architecture.from_config(vars(self))
-        self.mixer_names = whole.placement(self.placement or [mixer.main_name for mixer in whole.mixers])
+        self.mixer_names = whole.placement(self.placement or whole.main_placement)
         self.mixer_prefixes = [mixer.prefix(name) for mixer, name in zip(whole.mixers, self.mixer_names, strict=True)]
         served = self.served
         require(served, "vllm")

@@ -64,7 +64,7 @@ class Recurrent(nn.Module):
     def __init__(self, spec: MixerSpec, config: VllmConfig, prefix: str) -> None:
         super().__init__()
         self.spec, self.hidden_size = spec, config.model_config.hf_config.hidden_size
-        mixer = spec.layer_class()(spec.split(get_tp_group().world_size), self.hidden_size)
+        mixer = spec.split(get_tp_group().world_size).build(self.hidden_size)
         self.paged = PagedMixer(mixer, self.hidden_size, prefix)
 
     def forward(self, positions: Tensor, hidden_states: Tensor) -> Tensor:
@@ -74,9 +74,7 @@ class Recurrent(nn.Module):
         """Keep this rank's share of one of the mixer's tensors. Returns the name of the parameter."""
         ranks, mixer = get_tp_group(), self.paged.mixer
         if split := self.spec.partition(self.hidden_size).get(name):
-            sections = weight.split(split.sections, split.axis)
-            shares = [section.chunk(ranks.world_size, split.axis)[ranks.rank_in_group] for section in sections]
-            weight = torch.cat(shares, split.axis)
+            weight = torch.cat(split.shares(weight, ranks.rank_in_group, ranks.world_size), split.axis)
         parameter = mixer.get_parameter(name)
         added_elsewhere = parameter is mixer.output.bias and ranks.rank_in_group > 0
         default_weight_loader(parameter, torch.zeros_like(weight) if added_elsewhere else weight)

@@ -15,8 +15,8 @@ from regraft.evaluation.speed.engines import STEPS, Engine, Regraft, Transformer
 from regraft.evaluation.speed.timing import PeakMemory, race, summary
 from regraft.model import RegraftForCausalLM
 from regraft.model.device import decoding_dtype, default_device
-from regraft.model.loading import Source, as_blueprint, load_model
-from regraft.surgery.blueprint import Blueprint
+from regraft.model.loading import load_model
+from regraft.surgery.blueprint import Blueprint, ModelSource, as_blueprint
 from regraft.terminal import progress
 
 BATCHES = (1, 8)
@@ -26,8 +26,8 @@ _PROBE_BYTES = 1 << 30  # past any CPU's or GPU's own cache
 
 
 def bench(
-    model: Source,
-    vs: Source | None = None,
+    model: ModelSource,
+    vs: ModelSource | None = None,
     *,
     batches: Sequence[int] = BATCHES,
     contexts: Sequence[int] = CONTEXTS,
@@ -66,7 +66,6 @@ def bench(
         **{key: value for key, value in (prefill[-1] | decode[-1]).items() if key not in engines},
         "device": torch.cuda.get_device_name(device) if device.type == "cuda" else "cpu",
         "threads": torch.get_num_threads(),
-        "dtype": str(dtype).removeprefix("torch."),
         "decode": decode,
         "prefill": prefill,
     }
@@ -105,6 +104,7 @@ def time_decoding(engines: Mapping[str, Engine], batch: int, context: int) -> di
     result: dict[str, Any] = {
         "batch": batch,
         "context": context,
+        "dtype": str(model.model.dtype).removeprefix("torch."),
         "decode_speedup": ratio(medians, "teacher"),
         "decode_speedup_vs_transformers": ratio(medians, "transformers"),
         "decode_over_floor": medians["model"] * bandwidth / model.step_bytes,

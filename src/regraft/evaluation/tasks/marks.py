@@ -2,8 +2,6 @@
 
 from dataclasses import dataclass
 
-from regraft.evaluation.estimates import Estimate, proportion
-
 
 @dataclass(frozen=True)
 class Marks:
@@ -11,7 +9,3 @@ class Marks:
     # For multiple choice, the mean of -log p(right choice | one of the choices). It moves smoothly, so it can rank
     # models that a few hundred right and wrong answers cannot.
     loss: float | None = None
-
-    @property
-    def accuracy(self) -> Estimate:
-        return proportion(sum(self.correct), len(self.correct))

@@ -100,8 +100,8 @@ class Attention(Mixer):
             state.write(k, v, span)
         return mixed
 
-    def _step_size(self, name: str, weight: Tensor) -> float:
-        return _SHARE_OF_RATES * super()._step_size(name, weight)
+    def step_size(self, name: str, weight: Tensor) -> float:
+        return _SHARE_OF_RATES * super().step_size(name, weight)
 
 
 @functools.cache

@@ -35,7 +35,7 @@ class AttentionSpec(MixerSpec):
     value_layer: Projection | None = None
     dense_layer: Projection | None = None
 
-    layer_name = "Attention"
+    layer = "regraft.mixers.attention.layer:Attention"
     spellings: ClassVar = {"sliding_window": ("window_size",)}
     examples: ClassVar = {
         "attention": {"type": "attention"},
@@ -91,7 +91,7 @@ class AttentionSpec(MixerSpec):
         return 2 * kept * self.head_groups * self.head_size * itemsize
 
     def split(self, ranks: int) -> Self:
-        return self._divided(ranks, "heads", "head_groups")
+        return self.divided(ranks, "heads", "head_groups")
 
     def partition(self, hidden: int) -> dict[str, Split]:
         shapes = self.shapes(hidden)

@@ -70,6 +70,6 @@ class GatedDeltaNet(Mixer):
     def open_gate(self, unit: Tensor) -> None:
         self.in_proj_qkvz.weight[-self.values :] = OPEN_GATE * unit
 
-    def _step_size(self, name: str, weight: Tensor) -> float:
+    def step_size(self, name: str, weight: Tensor) -> float:
         rates = {"in_proj_ba.weight": GATE_RATE, "A_log": DECAY_RATE, "dt_bias": DECAY_RATE}
-        return rates.get(name) or super()._step_size(name, weight)
+        return rates.get(name) or super().step_size(name, weight)

@@ -22,7 +22,7 @@ class GdnSpec(MixerSpec):
     convolution_layer: Convolution = Convolution()
     norm_eps: Positive = 1e-5
 
-    layer_name = "GatedDeltaNet"
+    layer = "regraft.mixers.gdn.layer:GatedDeltaNet"
     spellings: ClassVar = {
         "num_value_heads": ("value_heads",),
         "num_key_heads": ("key_heads",),
@@ -63,7 +63,7 @@ class GdnSpec(MixerSpec):
         return self.key_head_dim * self.value_width * STATE_ITEMSIZE + history * itemsize
 
     def split(self, ranks: int) -> Self:
-        return self._divided(ranks, "value_heads", "key_heads")
+        return self.divided(ranks, "value_heads", "key_heads")
 
     def partition(self, hidden: int) -> dict[str, Split]:
         keys, values, heads = self.key_width, self.value_width, self.value_heads
@@ -77,13 +77,13 @@ class GdnSpec(MixerSpec):
         }
 
     @classmethod
-    def derived(cls, fields: Mapping[str, Any], attention: AttentionSpec, host: Host, apriel2: bool) -> dict[str, Any]:
+    def derived(cls, fields: Mapping[str, Any], attention: AttentionSpec, host: Host) -> dict[str, Any]:
         sizes = {
             "value_heads": attention.heads,
             "key_head_dim": attention.head_size,
             "value_head_dim": attention.head_size,
         }
-        if apriel2:
+        if host.apriel2:
             return {**sizes, "key_heads": attention.head_groups, **fields}
         # The heads of a group share their key but not their query, so each needs a key head to keep its query.
         # The epsilon is the block's because Qwen3.5, which we export to, has one for all its norms.

@@ -83,7 +83,7 @@ class KimiDeltaAttention(Mixer):
         self.g_b_proj.weight.zero_()
         self.g_b_proj.weight[:, 0] = OPEN_GATE
 
-    def _step_size(self, name: str, weight: Tensor) -> float:
+    def step_size(self, name: str, weight: Tensor) -> float:
         if name.startswith(_GATES):
             return LOW_RANK_RATE
-        return DECAY_RATE if name in ("A_log", "dt_bias") else super()._step_size(name, weight)
+        return DECAY_RATE if name in ("A_log", "dt_bias") else super().step_size(name, weight)

@@ -23,7 +23,7 @@ class KdaSpec(MixerSpec):
     convolution_layer: Convolution = Convolution()
     normalization: GatedNorm = GatedNorm()
 
-    layer_name = "KimiDeltaAttention"
+    layer = "regraft.mixers.kda.layer:KimiDeltaAttention"
     spellings: ClassVar = {"conv_kernel_size": ("convolution_layer", "kernel_size")}
     examples: ClassVar = {
         "kda": {"type": "kda"},
@@ -52,7 +52,7 @@ class KdaSpec(MixerSpec):
         return self.head_dim * self.width * STATE_ITEMSIZE + history * itemsize
 
     def split(self, ranks: int) -> Self:
-        return self._divided(ranks, "heads")
+        return self.divided(ranks, "heads")
 
     def partition(self, hidden: int) -> dict[str, Split]:
         replicated = ("f_a_proj.weight", "g_a_proj.weight", "norm.weight")
@@ -60,7 +60,7 @@ class KdaSpec(MixerSpec):
         return by_row | {"o_proj.weight": Split(1, (self.width,))}
 
     @classmethod
-    def derived(cls, fields: Mapping[str, Any], attention: AttentionSpec, host: Host, apriel2: bool) -> dict[str, Any]:
+    def derived(cls, fields: Mapping[str, Any], attention: AttentionSpec, host: Host) -> dict[str, Any]:
         return {"heads": attention.heads, "head_dim": attention.head_size, **fields}
 
     def random_weights(self, new: Initialiser) -> dict[str, Weight]:

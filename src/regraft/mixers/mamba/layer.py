@@ -81,11 +81,11 @@ class Mamba(Mixer):
     def open_gate(self, unit: Tensor) -> None:
         self.in_proj.weight[: self.spec.d_inner] = OPEN_GATE * unit
 
-    def _step_size(self, name: str, weight: Tensor) -> float:
+    def step_size(self, name: str, weight: Tensor) -> float:
         rates = {
             "dt_in_proj.weight": LOW_RANK_RATE,
             "dt_proj.weight": LOW_RANK_RATE,
             "dt_proj.bias": DECAY_RATE / 2,
             "A_log": DECAY_RATE,
         }
-        return rates.get(name) or super()._step_size(name, weight)
+        return rates.get(name) or super().step_size(name, weight)

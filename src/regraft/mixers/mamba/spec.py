@@ -32,7 +32,7 @@ class MambaSpec(MixerSpec):
     dt_max: Positive = 0.1
     dt_init_floor: NonNegativeFloat = 1e-4
 
-    layer_name = "Mamba"
+    layer = "regraft.mixers.mamba.layer:Mamba"
     spellings: ClassVar = {"d_state": ("state_size",)}
     examples: ClassVar = {
         "mamba": {"type": "mamba"},
@@ -69,7 +69,7 @@ class MambaSpec(MixerSpec):
         return self.d_inner * self.state_size * STATE_ITEMSIZE + (self.d_conv - 1) * self.conv_channels * itemsize
 
     def split(self, ranks: int) -> Self:
-        return self._divided(ranks, "d_xb", "d_inner", unit=self.state_size)
+        return self.divided(ranks, "d_xb", "d_inner", unit=self.state_size)
 
     def partition(self, hidden: int) -> dict[str, Split]:
         z_x_b_c = (self.d_inner, self.d_xb, self.d_xb, self.d_inner)
@@ -84,8 +84,8 @@ class MambaSpec(MixerSpec):
         return super().changed({"d_inner": None, **fields} if "expand" in fields else fields)
 
     @classmethod
-    def derived(cls, fields: Mapping[str, Any], attention: AttentionSpec, host: Host, apriel2: bool) -> dict[str, Any]:
-        if apriel2:
+    def derived(cls, fields: Mapping[str, Any], attention: AttentionSpec, host: Host) -> dict[str, Any]:
+        if host.apriel2:
             sizes = {"d_inner": 2 * host.hidden, "d_xb": host.hidden // 4, "dt_rank": host.hidden // 16}
         else:
             size = attention.head_size

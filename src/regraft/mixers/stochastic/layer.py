@@ -17,7 +17,7 @@ class Stochastic(Mixer):
     def __init__(self, spec: StochasticSpec, hidden_size: int) -> None:
         super().__init__()
         self.spec = spec
-        self.mixers = nn.ModuleDict({name: each.layer_class()(each, hidden_size) for name, each in spec.mixers.items()})
+        self.mixers = nn.ModuleDict({name: each.build(hidden_size) for name, each in spec.mixers.items()})
         self.active = spec.main_mixer_name
 
     @property

@@ -34,7 +34,7 @@ class StochasticSpec(MixerSpec):
     sampling_strategy: Literal["uniform", "weighted"] = "uniform"
     sampling_weights: dict[str, Annotated[float, Field(ge=0)]] | None = None
 
-    layer_name = "Stochastic"
+    layer = "regraft.mixers.stochastic.layer:Stochastic"
     examples: ClassVar = {
         "stochastic": {
             "type": "stochastic",

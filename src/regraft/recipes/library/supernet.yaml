@@ -13,7 +13,7 @@ steps:
               gdn: {type: gdn}
     train:
       - {type: fit, tokens: 8192}
-      - {type: align, tokens: 49152}
+      - {type: align, tokens: 49152, length: 1024, batch_tokens: 1024}
       - {type: distill, tokens: 32768, mixer_rate: 1e-4, placements: {strategy: full_layout}}
     long_texts: 0.3
     keep: true

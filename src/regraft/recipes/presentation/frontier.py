@@ -6,7 +6,6 @@ from typing import Any
 from matplotlib.axes import Axes
 from matplotlib.ticker import MaxNLocator
 
-from regraft.errors import UserError
 from regraft.recipes.presentation import canvas, palette
 from regraft.recipes.presentation.canvas import Plot
 from regraft.recipes.report import Report
@@ -20,13 +19,6 @@ _HEIGHT = 3.9
 _GOAL_LABEL: dict[str, Any] = {"ha": "right", "va": "top", "color": palette.MUTED}
 
 
-def frontier_svg(report: Report) -> str:
-    """The page's plot of quality against speed, as an SVG file's text."""
-    if not any(step.search for step in report.steps):
-        raise UserError(f"The recipe {report.recipe} has no search, so there are no candidates to plot.")
-    return canvas.svg(partial(_draw, report), f"{_TITLE}. {_CAPTION}", canvas.WIDE, _HEIGHT)
-
-
 def frontier_plot(report: Report) -> Plot | None:
     if not any(step.search for step in report.steps):
         return None
@@ -36,7 +28,7 @@ def frontier_plot(report: Report) -> Plot | None:
 def _draw(report: Report, axes: Axes) -> None:
     searches = [step.search for step in report.steps if step.search]
     candidates = [each for search in searches for each in search.candidates]
-    uniform = [each for each in candidates if each.name.endswith("uniform")]
+    uniform = [each for each in candidates if each.baseline]
 
     def mark(label: str, points: list[Point], marker: str, size: float, **style: Any) -> None:
         if points:
@@ -67,13 +59,13 @@ def _draw(report: Report, axes: Axes) -> None:
 
 
 def _point(candidate: Candidate) -> Point:
-    return candidate.speedup, candidate.damage
+    return candidate.predicted_speedup, candidate.damage
 
 
 def _trained(report: Report, discarded: bool) -> list[Point]:
     """Only results that were measured on their search's own rows can stand beside its candidates."""
     return [
-        (step.search.chosen.speedup, step.trained_score.damage)
+        (step.search.chosen.predicted_speedup, step.trained_score.damage)
         for step in report.steps
         if step.search and step.trained_score and step.discarded == discarded
     ]

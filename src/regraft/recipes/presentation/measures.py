@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 from regraft.checkpoint.sizes import format_size
-from regraft.recipes.report import Report
+from regraft.recipes.report import Report, hits
 
 Figures = dict[str, Any]
 
@@ -77,10 +77,6 @@ def percent(share: float) -> str:
     return f"{share:.1%}" if share < 0.095 else f"{share:.0%}"
 
 
-def hits(tally: Figures, name: str) -> int:
-    return round(tally[name]["value"] * tally["trials"])
-
-
 def _speed(report: Report) -> Iterator[Measure]:
     speed, cache = report.speed, report.cache[-1]
 
@@ -89,7 +85,7 @@ def _speed(report: Report) -> Iterator[Measure]:
         value, low, high = (speed["batch"] / seconds[name] for name in ("median", "max", "min"))
         return _reading({"value": value, "low": low, "high": high}, "{:,.1f}".format)
 
-    setting = f"batch {speed['batch']} at {speed['context']:,} tokens"
+    setting = f"batch {speed['batch']} at {speed['context']:,} tokens, in {speed['dtype']}"
     timings = f"median and range of {speed['model']['step_seconds']['runs']} timings"
     yield Measure("Decoding, tokens a second", f"{setting}; {timings}", throughput("model"), throughput("teacher"))
     yield Measure(

@@ -3,9 +3,9 @@
 from typing import NamedTuple
 
 from regraft.recipes.presentation import palette
-from regraft.recipes.presentation.measures import RECALL_TITLES, Figures, hits
+from regraft.recipes.presentation.measures import RECALL_TITLES, Figures
 from regraft.recipes.presentation.palette import Paint
-from regraft.recipes.report import Report
+from regraft.recipes.report import Report, hits
 
 
 class Cell(NamedTuple):

@@ -2,9 +2,17 @@
 
 from regraft.selection.methods.auto import auto
 from regraft.selection.methods.findings import Findings
-from regraft.selection.methods.rankings import leave_one_out, mmr, uniform, window
+from regraft.selection.methods.rankings import leave_one_out, mmr, swap, uniform
 from regraft.selection.methods.supernet import supernet
 
-METHODS = {"auto": auto, "loo": leave_one_out, "mmr": mmr, "window": window, "supernet": supernet, "uniform": uniform}
+METHODS = {
+    "auto": auto,
+    "loo": leave_one_out,
+    "mmr": mmr,
+    "swap": swap,
+    "window": swap,
+    "supernet": supernet,
+    "uniform": uniform,
+}
 
 __all__ = ["METHODS", "Findings"]

@@ -15,8 +15,8 @@ from regraft.mixers.attention.spec import AttentionSpec
 from regraft.mixers.spec import MixerSpec
 from regraft.selection.config import Sample
 from regraft.selection.methods.findings import Findings
-from regraft.selection.methods.rankings import sweep
-from regraft.selection.optimiser import Layout
+from regraft.selection.methods.rankings import swap_each
+from regraft.selection.optimiser import Damage
 from regraft.selection.result import RECALL_WEIGHT
 from regraft.selection.workshop import Workshop
 from regraft.terminal import progress
@@ -24,11 +24,8 @@ from regraft.terminal import progress
 _SIMPLE_FINALISTS = 2
 
 
-def auto(shop: Workshop) -> Findings:
+def estimate_damage(shop: Workshop) -> Damage:
     menu, problem, probe = shop.menu, shop.problem, shop.menu.names[0]
-    scores = sweep(
-        shop, f"Trying {probe} in each layer", lambda layer: shop.score(menu.with_mixer(probe, [layer])).damage
-    )
     errors = shop.journal.once("errors", lambda: _errors(shop))
     estimates = {}
     for layer in menu.open:
@@ -37,9 +34,12 @@ def auto(shop: Workshop) -> Findings:
         for name in menu.names:
             text = score.kl * missed[name] / max(missed[probe], 1e-12)
             estimates[layer, name] = text + RECALL_WEIGHT * score.recall_kl * unseen[name] / unseen[probe]
+    return lambda layer, recent: estimates.get((layer, recent[-1]), 0.0)
 
-    def damage(layer: int, recent: Layout) -> float:
-        return estimates.get((layer, recent[-1]), 0.0)
+
+def auto(shop: Workshop) -> Findings:
+    menu, problem, probe = shop.menu, shop.problem, shop.menu.names[0]
+    scores, damage = swap_each(shop), estimate_damage(shop)
 
     # The estimate cannot see layers that depend on each other, so layouts of one mixer each are measured as well.
     simple = [(point, name) for name in menu.names for point in problem.best(problem.frontier(damage, names=[name]))]

@@ -41,13 +41,21 @@ def leave_one_out(shop: Workshop) -> Findings:
     return _ranked(shop, "loo", f"{measure} with the {part} left out", sweep(shop, "Leaving each layer out", harm))
 
 
-def window(shop: Workshop) -> Findings:
-    """A layer that does as well under a window is not the one that recalls."""
+def swap(shop: Workshop) -> Findings:
+    """Try the new mixer itself. A layer that matters little can be hard to imitate, and one that matters much easy.
+
+    Under a window this finds the layers that recall, and is the method `window`.
+    """
     name = shop.menu.names[0]
-    scores = sweep(
+    return _ranked(shop, shop.config.method, f"KL with the layer under {name}", swap_each(shop))
+
+
+def swap_each(shop: Workshop) -> dict[int, float]:
+    name = shop.menu.names[0]
+    shop.student(shop.menu.with_mixer(name, shop.menu.open))  # fits them all, which the sweep's pace should not include
+    return sweep(
         shop, f"Trying {name} in each layer", lambda layer: shop.score(shop.menu.with_mixer(name, [layer])).damage
     )
-    return _ranked(shop, "window", f"KL with the layer under {name}", scores)
 
 
 def mmr(shop: Workshop) -> Findings:
@@ -70,7 +78,7 @@ def sweep(shop: Workshop, label: str, harm: Callable[[int], float]) -> dict[int,
     scores = {}
     with progress(label, len(shop.menu.open), "layers") as bar:
         for layer in shop.menu.open:
-            scores[layer] = shop.journal.once(f"{label} {layer}", lambda: harm(layer))  # noqa: B023 (called at once)
+            scores[layer] = shop.journal.once(f"harm {layer}", lambda: harm(layer))  # noqa: B023 (called at once)
             bar.advance()
     return scores
 

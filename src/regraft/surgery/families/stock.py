@@ -196,6 +196,7 @@ class Qwen3Config(QwenConfig):
 STOCK_CONFIGS: dict[str, type[StockConfig]] = {
     "llama": LlamaConfig,
     "mistral": MistralConfig,
+    "ministral": MistralConfig,
     "qwen2": Qwen2Config,
     "qwen3": Qwen3Config,
 }
