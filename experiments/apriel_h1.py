@@ -1,0 +1,135 @@
+"""Apriel-H1's findings, with Mamba, at this scale. The rows of a table have equal budgets.
+
+Distillation alone leaves Mamba useless at these budgets, so all but the last table start from aligned mixers.
+"""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+
+from torch import Tensor
+
+from experiments.display import print_table
+from experiments.lab import Figures, Lab
+from experiments.tokens import as_published, best_rate, reverse_kl, tried_rates
+from regraft.data.sources import DataSource
+from regraft.evaluation.tasks import load_task
+from regraft.model import RegraftForCausalLM
+from regraft.model.loading import write_model
+from regraft.selection.config import Sample, SearchConfig
+from regraft.selection.rootstock import mixer_weights
+from regraft.selection.workshop import Workshop
+from regraft.surgery.blueprint import open_model
+from regraft.training.config import DistillStage, Losses
+
+MAMBA = {"type": "mamba"}
+TOKENS, SEEDS = 6144, (0, 1)
+MMR_STEPS, PROBLEMS = 6, 32
+COLUMNS = ("maths", "chat", "prose", "kl", "keys", "quiz", "loops")
+
+
+class Findings:
+    def __init__(self, lab: Lab) -> None:
+        self.lab, self.aligned = lab, lab.aligned("mamba")
+        self.half, self.most = len(lab.layers) // 2, round(0.68 * len(lab.layers))  # as Apriel-H1's 25 and 34 of 50
+        self.order = lab.by_swap()
+
+    def distilled(
+        self,
+        count: int,
+        seed: int,
+        loss: str = "reverse_kl",
+        data: Sequence[DataSource] = (),
+        tokens: int = TOKENS,
+        start: dict[str, Tensor] | None = None,
+    ) -> RegraftForCausalLM:
+        student = self.lab.student(MAMBA, self.order[:count], self.aligned | (start or {}))
+        sizes = {"tokens": self.lab.budget(tokens), "length": 512, "batch_tokens": 512}
+        stage = DistillStage(**sizes, mixer_rate=2.5e-4, losses=Losses(**{loss: 1}))
+        self.lab.train(student, stage, data=data, seed=1 + seed)  # seed 0 would read the alignment's rows again
+        return student
+
+    def judged(
+        self, name: str, make: Callable[[int], RegraftForCausalLM], seeds: Sequence[int] = SEEDS
+    ) -> list[Figures]:
+        return [
+            self.lab.once(f"h1: {name}, seed {seed}", lambda seed=seed: self.lab.judge.fully(make(seed)))
+            for seed in seeds
+        ]
+
+    def table(
+        self, title: str, makers: dict[str, Callable[[int], RegraftForCausalLM]], seeds: Sequence[int] = SEEDS
+    ) -> None:
+        print_table(title, {name: self.judged(name, make, seeds) for name, make in makers.items()}, *COLUMNS)
+
+    def references(self) -> None:
+        lab = self.lab
+        makers = {
+            "The teacher": lambda _: lab.teacher,
+            "Aligned only": lambda _: lab.student(MAMBA, self.order[: self.half], self.aligned),
+        }
+        self.table("Reference", makers, SEEDS[:1])
+        task = load_task(f"gsm8k={lab.maths.path}", limit=max(lab.budget(PROBLEMS), 1), answer_tokens=192)
+        solved = lab.once("h1: the teacher on GSM8K", lambda: task.run(lab.teacher, lab.tokenizer).correct)
+        print(f"The teacher solves {sum(solved)} of {len(solved)} GSM8K problems.\n")
+
+    def losses_and_data(self) -> None:
+        half, traces, text = partial(self.distilled, self.half), [self.lab.maths], [self.lab.prose]
+        makers = {
+            "Reverse KL on worked problems": partial(half, data=traces),
+            "Forward KL on worked problems": partial(half, data=traces, loss="forward_kl"),
+            "Reverse KL on plain text": partial(half, data=text),
+        }
+        self.table("Loss and data", makers)
+
+    def selection(self) -> None:
+        lab, by_loo = self.lab, self.lab.by_loo()
+        layouts = {
+            "Evenly spaced": lab.evenly(self.most),
+            "Leave-one-out": by_loo[: self.most],
+            "Leave-one-out to half, then MMR": by_loo[: self.half]
+            + lab.ranking("mmr", self._mmr)[: self.most - self.half],
+            "`swap`": self.order[: self.most],
+        }
+        makers = {
+            name: lambda _, layers=layers: lab.student(MAMBA, layers, self.aligned) for name, layers in layouts.items()
+        }
+        self.table(f"Choice of {self.most} layers", makers, SEEDS[:1])
+
+    def staging(self) -> None:
+        def staged(seed: int) -> RegraftForCausalLM:
+            first = mixer_weights(self.distilled(self.half, seed), self.order[: self.half])
+            return self.distilled(self.most, seed + len(SEEDS), start=first)
+
+        makers = {"At once": partial(self.distilled, self.most, tokens=2 * TOKENS), "Half first": staged}
+        self.table(f"Converting {self.most} layers", makers, SEEDS[:1])
+
+    def initialisation(self) -> None:
+        lab, rate = self.lab, best_rate(tried_rates(self.lab, "mamba"))
+
+        def started(init: str, seed: int) -> RegraftForCausalLM:
+            student = lab.student(as_published(lab, "mamba", init), self.order[: self.half], seed=seed)
+            lab.train(student, reverse_kl(lab, TOKENS, rate), seed=seed)
+            return student
+
+        self.table("Start, then reverse KL", {"MIL": partial(started, "apriel2"), "Random": partial(started, "random")})
+
+    def _mmr(self) -> Workshop:
+        """MMR goes on from the hybrid that leave-one-out made."""
+        lab, layers = self.lab, self.lab.by_loo()[: self.half]
+        (folder := lab.work / "half-by-loo").mkdir(exist_ok=True)
+        write_model(folder, lab.blueprint(MAMBA, layers), lab.student(MAMBA, layers, self.aligned).get_parameter)
+        search = SearchConfig(method="mmr", steps=max(lab.budget(MMR_STEPS), 1), sample=Sample(texts=1, probes=1))
+        return lab.workshop("mmr", search, model=open_model(folder))
+
+
+def main(lab: Lab) -> None:
+    findings = Findings(lab)
+    findings.references()
+    findings.losses_and_data()
+    findings.selection()
+    findings.staging()
+    findings.initialisation()
+
+
+if __name__ == "__main__":
+    main(Lab(__doc__))

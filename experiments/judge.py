@@ -1,0 +1,63 @@
+"""How a hybrid is measured, always on the same rows. None of them is trained on or used to rank layers."""
+
+from functools import cached_property
+from pathlib import Path
+from statistics import fmean
+
+from transformers import PreTrainedTokenizerBase
+
+from regraft.data.batches import IGNORED
+from regraft.data.stream import TokenStream
+from regraft.evaluation.sizes import Sizes
+from regraft.evaluation.suite import evaluate_loaded
+from regraft.model import RegraftForCausalLM
+from regraft.recipes.report import hits
+from regraft.selection.result import Effort
+from regraft.selection.scorer import Row, Scorer
+from regraft.terminal import hushed
+
+# The file, its split, the tokens that count, and the rows of 1,024 tokens.
+_TEXTS = {
+    "maths": ("gsm8k/train.jsonl", "held_out", "replies", 3),
+    "chat": ("chat/glaive_sharegpt.json", "all", "replies", 2),
+    "prose": ("wikitext2/test.txt", "all", "all", 2),
+}
+_BEHAVIOUR = Sizes(lengths=(1024,), depths=2, key_rows=2, replies=12, reply_tokens=64)
+
+
+class Judge:
+    def __init__(self, teacher: RegraftForCausalLM, tokenizer: PreTrainedTokenizerBase, data: Path) -> None:
+        self._teacher, self._tokenizer, self._data = teacher, tokenizer, data
+
+    def kl(self, student: RegraftForCausalLM) -> dict[str, float]:
+        """KL(teacher ‖ student) on each kind of text, and their mean. The student's head must be the teacher's."""
+        found = {name: scorer.score(dict(enumerate(student.blocks))).kl for name, scorer in self._scorers.items()}
+        return found | {"kl": fmean(found.values())}
+
+    def behaviour(self, model: RegraftForCausalLM) -> dict[str, int]:
+        """Counts: keys recalled of 12, quiz answers right of 20, and open replies that loop of 12."""
+        with hushed():
+            found = evaluate_loaded(model, None, self._tokenizer, tasks=["recall", "generation"], sizes=_BEHAVIOUR)
+        written = found["generation"]
+        return {
+            "keys": sum(hits(tally, "recall") for tally in found["recall"].values()),
+            "quiz": round(written["correct"]["value"] * written["questions"]),
+            "loops": round(written["looping"]["value"] * len(written["replies"])),
+        }
+
+    def fully(self, student: RegraftForCausalLM) -> dict[str, float]:
+        return self.kl(student) | self.behaviour(student)
+
+    @cached_property
+    def _scorers(self) -> dict[str, Scorer]:
+        scorers, length = {}, min(1024, self._teacher.config.max_position_embeddings)
+        for name, (file, split, loss_on, count) in _TEXTS.items():
+            stream = TokenStream([self._data / file], self._tokenizer, length=length, split=split, loss_on=loss_on)
+            rows = []
+            for text in stream.take(count).split(1):
+                scored = (text.targets != IGNORED)[text.real].nonzero()[:, 0]
+                rows.append(
+                    Row(text.input_ids[text.real][None], text.position_ids[text.real][None], scored, scored[:0])
+                )
+            scorers[name] = Scorer(self._teacher, self._teacher, rows, Effort())
+        return scorers

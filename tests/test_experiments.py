@@ -1,0 +1,30 @@
+"""The experiments still run to their tables and plots. Their figures mean nothing on a tiny random model."""
+
+import pytest
+
+from experiments import apriel_h1, frontier, judge, levers, tokens
+from experiments.lab import Lab
+from tests.tiny import save_tiny_llama
+
+
+@pytest.fixture(scope="module")
+def lab(shared, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("experiments")
+    teacher = save_tiny_llama(folder / "teacher", max_position_embeddings=1024, num_hidden_layers=3)
+    flags = {"--teacher": teacher, "--data": shared / "data", "--work": folder, "--plots": folder, "--scale": 0.01}
+    return Lab("", [str(word) for pair in flags.items() for word in pair])
+
+
+@pytest.mark.parametrize(
+    ("experiment", "tables", "plots"),
+    [(levers, 3, []), (tokens, 3, ["tokens", "minutes"]), (apriel_h1, 5, []), (frontier, 1, ["frontier"])],
+)
+def test_an_experiment_prints_its_tables(lab, experiment, tables, plots, capsys, monkeypatch):
+    monkeypatch.setattr("regraft.evaluation.speed.comparison._DECODE_SECONDS", 0)
+    monkeypatch.setattr(
+        judge, "_BEHAVIOUR", judge.Sizes(lengths=(128,), depths=1, key_rows=0, replies=1, reply_tokens=2)
+    )
+    experiment.main(lab)
+    printed = capsys.readouterr().out
+    assert printed.count("\n| --- |") == tables and "nan" not in printed
+    assert all((lab.plots / f"{name}.svg").read_text().startswith("<svg") for name in plots)
