@@ -27,13 +27,8 @@ from regraft.surgery.blueprint import Blueprint
 CONTEXT, BATCH = 4096, 16
 SHARES = (0.25, 0.5, 0.75, 1)  # of the layers
 RECURRENT = {"gdn": "GDN", "kda": "KDA", "mamba": "Mamba"}
-COLOURS = dict(
-    zip(
-        ("auto", "Window", *RECURRENT.values()),
-        (palette.HYBRID, palette.ATTENTION, *palette.OTHER_MIXERS),
-        strict=False,
-    )
-)
+COLOURS = {"auto": palette.HYBRID, "Window": palette.ATTENTION}
+COLOURS |= zip(RECURRENT.values(), palette.OTHER_MIXERS, strict=False)
 
 
 class Frontier:

@@ -19,7 +19,7 @@ from regraft.selection.config import MixerSurgery
 from regraft.training.config import DistillStage, Losses, default_stages
 
 TUNING, PUBLISHED = 8192, 65_536
-OURS = {2048: 1, PUBLISHED // 10: 3, 20_480: 1}  # tokens: seeds
+OURS = {2048: 1, 6144: 3, 20_480: 1}  # tokens: seeds
 RATES = (1e-4, 3e-4, 1e-3, 3e-3, 1e-2, 3e-2, 1e-1)
 TITLES = {"gdn": "GDN", "mamba": "Mamba"}
 
@@ -33,8 +33,9 @@ def as_published(lab: Lab, kind: str, init: str = "apriel2") -> MixerSurgery:
 
 
 def reverse_kl(lab: Lab, tokens: int, rate: float) -> DistillStage:
+    """In small steps, which are worth more than large ones at these budgets."""
     return DistillStage(
-        tokens=lab.budget(tokens), length=512, batch_tokens=512, mixer_rate=rate, losses=Losses(reverse_kl=1)
+        tokens=lab.budget(tokens), length=256, batch_tokens=256, mixer_rate=rate, losses=Losses(reverse_kl=1)
     )
 
 

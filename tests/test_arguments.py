@@ -39,15 +39,11 @@ def test_a_surgery_cannot_ask_for_another_dtype_in_vain(tiny_llama, tmp_path):
         regraft.convert(tiny_llama, tmp_path / "out", {"dtype": "float16"})
 
 
-def test_an_extra_is_installed_into_this_environment():
-    assert shlex.split(install_command("gpu")) == [
-        sys.executable,
-        "-m",
-        "pip",
-        "install",
-        "fla-core>=0.6",
-        "triton>=3.6",
-    ]
+def test_a_missing_extra_names_the_command_for_this_environment(cli, tiny_llama, tmp_path, monkeypatch):
+    monkeypatch.setitem(sys.modules, "gguf", None)
+    status, _, err = cli("export", tiny_llama, tmp_path / "out.gguf", "--format", "gguf")
+    assert status == 2
+    assert shlex.split(err.partition("Run: ")[2]) == [sys.executable, "-m", "pip", "install", "regraft[gguf]"]
 
 
 def test_the_version_is_printed(cli):

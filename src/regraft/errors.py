@@ -30,12 +30,8 @@ def import_extra(module: str, extra: str, purpose: str) -> ModuleType:
 
 
 def install_command(extra: str) -> str:
-    """For this very environment. It names the extra's own packages, so it works wherever regraft came from."""
-    from importlib.metadata import requires
-
-    requirements = (line.partition(";") for line in requires("regraft") or ())
-    packages = [package.strip() for package, _, marker in requirements if marker.strip() == f"extra == '{extra}'"]
-    return shlex.join([sys.executable, "-m", "pip", "install", *packages])
+    """For this very environment. pip reads the extra from the installed regraft, wherever that came from."""
+    return shlex.join([sys.executable, "-m", "pip", "install", f"regraft[{extra}]"])
 
 
 def check_seed(seed: int) -> None:

@@ -15,7 +15,7 @@ from regraft.data.vocabulary import common_tokenizer
 from regraft.errors import UserError, check_seed
 from regraft.model.loading import load_model
 from regraft.schema import Settings, as_document
-from regraft.selection.config import Goal, SearchConfig
+from regraft.selection.config import Goal, SearchConfig, mixer_kind
 from regraft.selection.journal import Journal
 from regraft.selection.methods import METHODS, Findings
 from regraft.selection.methods.rankings import ranking_task
@@ -63,7 +63,7 @@ def search(
     teacher = model if teacher is None else as_blueprint(teacher)
     inputs = [model.folder, teacher.folder, *(Path(source.path) for source in sources), *settings.files]
     inputs += [Path(config)] if isinstance(config, str | Path) else []
-    if mixer is not None and model.architecture.is_supernet:
+    if mixer_kind(mixer) != "auto" and model.architecture.is_supernet:
         raise UserError(f"{model.location} is a supernet, which has its own mixers. Leave out --mixer.")
     problem = Problem(model, teacher, goal, settings)
     check_output(out, overwrite, inputs)

@@ -83,9 +83,8 @@ class Workshop:
             seed=self.seed,
         )
         with hushed():
-            self.journal.effort.trained_tokens += train_loaded(
-                student, self.teacher, self.tokenizer, config
-            ).trained_tokens
+            summary = train_loaded(student, self.teacher, self.tokenizer, config)
+        self.journal.effort.trained_tokens += summary.trained_tokens
 
     def _remembered(self, key: str, scorer: Scorer, layout: Layout) -> Score:
         score = self.journal.once(key, lambda: scorer.score(self.swapped(self.student(layout), layout)).model_dump())
