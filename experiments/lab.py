@@ -72,9 +72,11 @@ class Lab:
         return round(tokens * self.scale)
 
     def once(self, name: str, compute: Callable[[], Any]) -> Any:
-        figures = self._journal.once(name, compute)
-        say(f"{name}: {figures}")
-        return figures
+        def announced() -> Any:
+            say(f"{name}: {(figures := compute())}")
+            return figures
+
+        return self._journal.once(name, announced)
 
     def blueprint(self, mixer: MixerSurgery, layers: Iterable[int], seed: int = 0) -> Blueprint:
         layers = set(layers)

@@ -25,8 +25,8 @@ STATE_ITEMSIZE = 4  # recurrent state is float32 whatever the weights are
 
 KernelSize = Annotated[Size, Field(le=256)]
 
-# SiLU is nearly linear near zero, so a faint convolution hands the delta rule attention's own q, k and v. The norms
-# after it undo the scale.
+# SiLU is nearly linear near zero, so a faint convolution hands the recurrence attention's own projections. A norm
+# after it, or the fit, undoes the scale.
 FAINT_TAP = 0.125
 
 

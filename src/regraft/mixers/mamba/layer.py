@@ -6,7 +6,7 @@ from torch.nn.functional import silu, softplus
 
 from regraft.kernels import selective_scan
 from regraft.kernels import step as fused
-from regraft.mixers.layer import DECAY_RATE, LOW_RANK_RATE, OPEN_GATE, Mixer, depthwise_convolution
+from regraft.mixers.layer import CONVOLUTION_RATE, DECAY_RATE, LOW_RANK_RATE, OPEN_GATE, Mixer, depthwise_convolution
 from regraft.mixers.mamba.spec import MambaSpec
 from regraft.mixers.span import Span
 from regraft.mixers.state import MixerState, RecurrentState, convolve
@@ -87,5 +87,6 @@ class Mamba(Mixer):
             "dt_proj.weight": LOW_RANK_RATE,
             "dt_proj.bias": DECAY_RATE / 2,
             "A_log": DECAY_RATE,
+            "conv1d.bias": CONVOLUTION_RATE / 4,  # the scan adds it up over the whole text
         }
         return rates.get(name) or super().step_size(name, weight)

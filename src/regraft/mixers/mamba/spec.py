@@ -10,10 +10,14 @@ from pydantic import Field, NonNegativeFloat, model_validator
 from regraft.mixers.attention.donor import Donor
 from regraft.mixers.attention.spec import AttentionSpec
 from regraft.mixers.biases import linear_shapes
-from regraft.mixers.spec import STATE_ITEMSIZE, Host, KernelSize, MixerSpec, Split, require_divisor
+from regraft.mixers.spec import FAINT_TAP, STATE_ITEMSIZE, Host, KernelSize, MixerSpec, Split, require_divisor
 from regraft.plan.initialiser import Initialiser
+from regraft.plan.scaling import filled
 from regraft.plan.weight import Shape, Weight, concat
 from regraft.schema import Invalid, Positive, Size
+
+# Without a softmax, Q·K starts as mostly noise, so the token's own value is given more weight than the scan.
+_SKIP = 3.0
 
 
 class MambaSpec(MixerSpec):
@@ -143,6 +147,7 @@ class MambaSpec(MixerSpec):
         gate = new.zeros("in_proj.weight", rows=self.d_inner)
         return {
             "in_proj.weight": concat(gate, x, b, donor.rows("q", channels)),
-            "conv1d.weight": new.last_tap("conv1d.weight", 1.0),
+            "conv1d.weight": new.last_tap("conv1d.weight", FAINT_TAP),
+            "D": filled((self.d_inner,), new.dtype, _SKIP),
             "out_proj.weight": donor.output(channels),
         }
