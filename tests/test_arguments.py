@@ -6,7 +6,6 @@ import sys
 import pytest
 
 import regraft
-from regraft.errors import install_command
 
 
 @pytest.mark.parametrize("seed", [-1, 2**32])
