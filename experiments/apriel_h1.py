@@ -1,6 +1,6 @@
 """Apriel-H1's findings, with Mamba, at this scale. The rows of a table have equal budgets.
 
-Distillation alone leaves Mamba far from its teacher at these budgets, so all but the last table start from aligned mixers.
+Distillation alone leaves Mamba far from its teacher here, so all but the last table start from aligned mixers.
 """
 
 from collections.abc import Callable, Sequence

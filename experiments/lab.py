@@ -31,6 +31,7 @@ from regraft.training.loaded import train_loaded
 ROOT = Path(__file__).parents[1]
 TEACHER = "HuggingFaceTB/SmolLM2-135M-Instruct"
 FIT_TOKENS, ALIGN_TOKENS = 4096, 24_576
+_FILES = ("gsm8k/train.jsonl", "wikitext2/valid.txt", "wikitext2/test.txt", "chat/glaive_sharegpt.json")
 _GENERATED_TOKENS, _GENERATED_SHARE = 32_768, 0.45
 
 Figures = dict[str, Any]
@@ -45,11 +46,14 @@ class Lab:
         parser.add_argument("--teacher", default=TEACHER)
         parser.add_argument("--data", type=Path, default=shared / "data", help="Holds gsm8k/, wikitext2/ and chat/.")
         parser.add_argument("--work", type=Path, default=ROOT / "build/experiments")
-        parser.add_argument("--plots", type=Path, default=ROOT / "docs/plots")
+        parser.add_argument("--plots", type=Path, help="By default the work folder. The manual's are in docs/plots.")
         parser.add_argument("--scale", type=float, default=1, help="Multiplies every budget of tokens.")
         options = parser.parse_args(arguments)
-        self.data, self.plots, self.scale = options.data, options.plots, options.scale
+        self.data, self.scale = options.data, options.scale
+        if missing := [file for file in _FILES if not (self.data / file).is_file()]:
+            parser.error(f"{self.data} lacks {', '.join(missing)}. docs/results.md says where they come from.")
         self.work = options.work / f"{Path(options.teacher).name}-x{self.scale:g}"
+        self.plots = options.plots or self.work
         self.work.mkdir(parents=True, exist_ok=True)
         self._journal = Journal(self.work / "journal.json")
         self._shops: dict[str, Workshop] = {}

@@ -5,7 +5,7 @@
 stages:
   # Both train all the new mixers of every layer from one pass of the teacher, with no sampling.
   - {type: fit, tokens: 16_384}
-  - {type: align, tokens: 65_536}
+  - {type: align, tokens: 65_536, length: 1024, batch_tokens: 1024}
 
   - type: distill
     tokens: 131_072

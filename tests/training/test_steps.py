@@ -5,6 +5,9 @@ import torch
 
 from regraft.data.batches import IGNORED, Batch, Piece
 from regraft.model.loading import load_model
+from regraft.surgery.blueprint import open_model
+from regraft.surgery.placement import per_layer
+from regraft.training.checks import resolve_config, widest_new_window
 from regraft.training.config import AlignStage, DistillStage, Losses, TrainingConfig
 from regraft.training.optimizer import Optimizer, orthogonalise, rate_factor
 from regraft.training.prediction import mean_losses
@@ -167,3 +170,15 @@ def test_the_default_stages_spend_a_budget_and_no_more(tokens):
 
 def test_a_small_alignment_gets_smaller_steps_rather_than_fewer():
     assert [AlignStage().with_tokens(tokens).steps for tokens in (4096, 16_384, 65_536)] == [32, 64, 128]
+
+
+def test_a_length_that_was_asked_for_is_kept():
+    assert AlignStage(length=2048).with_tokens(16_384).length == 2048
+
+
+def test_the_default_rows_are_longer_than_a_new_window(tiny_llama):
+    teacher = open_model(tiny_llama)
+    student = teacher.apply(per_layer([{"window_size": 700}, {"type": "gdn"}, None, None])).architecture
+    assert widest_new_window(student, student) == 0
+    config = resolve_config(None, tokens=30_000, window=widest_new_window(student, teacher.architecture))
+    assert [each.length for each in config.stages] == [1400] * 3

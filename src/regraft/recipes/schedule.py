@@ -148,8 +148,8 @@ def _scaled(step: Step, share: float, limit: int) -> Step:
 
 def _scaled_stage(stage: Stage, share: float, limit: int) -> Stage:
     # A larger budget is spent half on more steps and half on larger ones, which is what gives many ranks their rows.
-    sizes = {"length": min(stage.length, limit), "batch_tokens": round(stage.batch_tokens * math.sqrt(max(share, 1)))}
-    return stage.model_copy(update=sizes).with_tokens(max(round(stage.tokens * share), 2))
+    grown = stage.model_copy(update={"batch_tokens": round(stage.batch_tokens * math.sqrt(max(share, 1)))})
+    return grown.with_tokens(max(round(stage.tokens * share), 2)).within(limit)
 
 
 def _scaled_report(sizes: Sizes, effort: float, goal: Goal) -> Sizes:

@@ -98,13 +98,12 @@ class Workshop:
     def _fit(self, name: str) -> RegraftForCausalLM:
         """Each mixer is fitted to its own layer of the teacher, so one fit serves every layout."""
         if name not in self._fitted:
-            layers, length = tuple(self.menu.open), min(1024, self.problem.context)
-            sizes = {"length": length, "batch_tokens": length, "layers": layers}
-            stages: list[Stage] = [FitStage.model_validate(sizes).with_tokens(self.config.fit_tokens)]
+            layers = tuple(self.menu.open)
+            stages: list[Stage] = [FitStage(layers=layers).with_tokens(self.config.fit_tokens)]
             if self.config.alignment:
-                stages.append(AlignStage.model_validate(sizes).with_tokens(self.config.alignment))
+                stages.append(AlignStage(layers=layers).with_tokens(self.config.alignment))
             say(f"Fitting {name} to {len(layers)} layers, on {sum(stage.tokens for stage in stages):,} tokens")
             student = self.student(self.menu.with_mixer(name, layers), fitted=False)
-            self.train(student, stages)
+            self.train(student, [stage.within(self.problem.context) for stage in stages])
             self._fitted[name] = student
         return self._fitted[name]

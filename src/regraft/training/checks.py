@@ -2,6 +2,7 @@
 
 from regraft.data.sources import Sources, as_sources, check_sources
 from regraft.errors import UserError, check_seed
+from regraft.mixers.attention.spec import AttentionSpec
 from regraft.schema import Settings, as_document
 from regraft.surgery.architecture import Architecture
 from regraft.terminal import say
@@ -14,7 +15,9 @@ def resolve_config(
     data: Sources = (),
     tokens: int | None = None,
     seed: int | None = None,
+    window: int = 0,
 ) -> TrainingConfig:
+    """A `window` learns only from rows that are longer than it, so the default stages get those."""
     if not isinstance(config, TrainingConfig):
         config = as_document(config or {}, "config").parse(TrainingConfig)
     if tokens is not None and tokens < 1:
@@ -23,16 +26,27 @@ def resolve_config(
     changes = {"data": tuple(as_sources(data)) or config.data, "seed": config.seed if seed is None else seed}
     config = config.model_copy(update=changes)
     check_sources(config.sources)
+    if window and "stages" not in config.model_fields_set:
+        rows = dict.fromkeys(("length", "batch_tokens"), max(1024, 2 * window))
+        config = config.model_copy(update={"stages": tuple(stage.model_copy(update=rows) for stage in config.stages)})
     return config if tokens is None else config.with_tokens(tokens)
+
+
+def widest_new_window(student: Architecture, teacher: Architecture | None) -> int:
+    """Zero if the student has none but its teacher's."""
+
+    def windows(model: Architecture | None) -> set[int]:
+        specs = (spec for mixer in (model.mixers if model else ()) for spec in mixer.choices.values())
+        return {spec.window_size or 0 for spec in specs if isinstance(spec, AttentionSpec)}
+
+    return max(windows(student) - windows(teacher), default=0)
 
 
 def within_limit(config: TrainingConfig, student: Architecture) -> TrainingConfig:
     limit = student.embeddings.max_position_embeddings
-    if all(stage.length <= limit for stage in config.stages):
-        return config
     if any(stage.length > limit and "length" in stage.model_fields_set for stage in config.stages):
         say(f"Rows are cut to the model's limit of {limit:,} tokens.")
-    stages = (stage.model_copy(update={"length": min(stage.length, limit)}) for stage in config.stages)
+    stages = (stage.within(limit) for stage in config.stages)
     return config.model_copy(update={"stages": tuple(stages)})
 
 

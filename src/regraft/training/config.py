@@ -67,9 +67,13 @@ class _Stage(Strict):
 
     def with_tokens(self, tokens: int) -> Self:
         """The stage on another budget. A small one gets smaller steps, and is never overspent by one."""
-        step = max(tokens // self.fewest_steps, min(tokens, SHORTEST_ROW), 2)
+        steps = 1 if "length" in self.model_fields_set else self.fewest_steps
+        step = max(tokens // steps, min(tokens, SHORTEST_ROW), 2)
         sizes = {"tokens": tokens, "length": min(self.length, step), "batch_tokens": min(self.batch_tokens, step)}
         return self.model_copy(update={key: size for key, size in sizes.items() if size != getattr(self, key)})
+
+    def within(self, limit: int) -> Self:
+        return self if self.length <= limit else self.model_copy(update={"length": limit})
 
     @property
     def rows(self) -> int:

@@ -24,7 +24,7 @@ from regraft.schema import Settings
 from regraft.surgery.blueprint import Blueprint, ModelSource, as_blueprint
 from regraft.terminal import is_first_rank
 from regraft.training.assembly import check_split, hand_over, load_pair
-from regraft.training.checks import check_stages, resolve_config, within_limit
+from regraft.training.checks import check_stages, resolve_config, widest_new_window, within_limit
 from regraft.training.config import TrainingConfig
 from regraft.training.metrics import Metrics, tensorboard_writer
 from regraft.training.pair import Pair
@@ -53,9 +53,10 @@ def distill(
     progress lives in OUT.training, and the same call resumes from it. Under torchrun every rank makes the same call.
     """
     inputs = [Path(config)] if isinstance(config, str | Path) else []
-    out, config = Path(out).expanduser().resolve(), resolve_config(config, data, tokens, seed)
-    ranks = join_ranks(config.hardware.tensor_parallel)
     student, teacher = as_blueprint(student), None if teacher is None else as_blueprint(teacher)
+    window = widest_new_window(student.architecture, teacher.architecture if teacher else None)
+    out, config = Path(out).expanduser().resolve(), resolve_config(config, data, tokens, seed, window)
+    ranks = join_ranks(config.hardware.tensor_parallel)
     models = [model for model in (student, teacher) if model is not None]
     inputs += [*(model.folder for model in models), *(Path(source.path) for source in config.sources)]
     on_first_rank(lambda: check_output(out, overwrite, inputs))
