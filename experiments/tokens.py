@@ -9,7 +9,7 @@ from functools import partial
 from statistics import fmean
 
 from matplotlib.axes import Axes
-from matplotlib.ticker import NullFormatter
+from matplotlib.ticker import LogLocator, NullFormatter
 
 from experiments.display import Seeds, print_table, save_plot
 from experiments.lab import Figures, Lab
@@ -77,6 +77,7 @@ def draw(curves: dict[tuple[str, str], list[Seeds]], cost: str, axes: Axes) -> N
         x, y = ([fmean(run[name] for run in runs) for runs in points] for name in (cost, "kl"))
         colour, line = palette.HYBRID if recipe == "ours" else palette.BASELINE, "o-" if kind == "gdn" else "s--"
         axes.loglog(x, y, line, color=colour, markersize=5, label=f"{TITLES[kind]}, {recipe}")
+    axes.xaxis.set_major_locator(LogLocator(subs=(1, 2, 5)))
     low, high = axes.get_ylim()
     axes.set_yticks(
         [tick for tick in (0.1, 0.2, 0.3, 0.5, 1, 2, 3, 5) if low <= tick <= high] or [math.sqrt(low * high)]
