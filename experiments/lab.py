@@ -24,9 +24,9 @@ from regraft.selection.rootstock import Rootstock, mixer_weights
 from regraft.selection.workshop import Workshop
 from regraft.surgery.blueprint import Blueprint, open_model
 from regraft.surgery.placement import per_layer
-from regraft.terminal import hushed, say
-from regraft.training.config import Generated, HeldOut, Stage, TrainingConfig
-from regraft.training.loaded import train_loaded
+from regraft.terminal import say
+from regraft.training.config import Stage
+from regraft.training.loaded import train_quietly
 
 ROOT = Path(__file__).parents[1]
 TEACHER = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -98,17 +98,10 @@ class Lab:
         self, student: RegraftForCausalLM, *stages: Stage, data: Sequence[DataSource] = (), seed: int = 0
     ) -> Figures:
         """In place. Returns what it cost."""
-        config = TrainingConfig(
-            data=tuple(data or self.mix),
-            stages=stages,
-            generated=Generated(share=0),
-            held_out=HeldOut(tokens=0),
-            seed=seed,
-        )
+        data = data or self.mix  # which may have to be generated, and is no part of the time
         started = time.monotonic()
-        with hushed():
-            summary = train_loaded(student, self.teacher, self.tokenizer, config)
-        return {"tokens": summary.trained_tokens, "minutes": (time.monotonic() - started) / 60}
+        tokens = train_quietly(student, self.teacher, self.tokenizer, stages, data, seed)
+        return {"tokens": tokens, "minutes": (time.monotonic() - started) / 60}
 
     def kept(self, name: str, make: Callable[[], Mapping[str, Tensor]]) -> dict[str, Tensor]:
         path = self.work / f"{name}.safetensors"

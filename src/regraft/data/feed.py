@@ -58,7 +58,9 @@ class Feed:
 
     def prompt(self) -> list[int]:
         """The next document's prompt, or an empty one if no document has any."""
-        for cursor, document in islice(self._documents(self._cursor), _PATIENCE * self._has_prompts):
+        if not self._has_prompts:
+            return []
+        for cursor, document in islice(self._documents(self._cursor), _PATIENCE):
             if prompt := self._encoder.prompt(document):
                 self._cursor = cursor._replace(document=cursor.document + 1)
                 self._coming = self._pieces(self._cursor)

@@ -76,7 +76,7 @@ class Placements(Menu):
 
     def __init__(self, model: Blueprint) -> None:
         specs = model.architecture.mixers
-        super().__init__(model, [dict(spec.choices) for spec in specs], tuple(spec.main_name for spec in specs))
+        super().__init__(model, [dict(spec.choices) for spec in specs], tuple(model.architecture.main_placement))
 
     def surgery(self, layout: Layout) -> dict[str, Any]:
         return extract(self.model.architecture, layout)

@@ -20,9 +20,9 @@ from regraft.selection.result import Score
 from regraft.selection.rootstock import Rootstock, mixer_weights
 from regraft.selection.scorer import Scorer, draw_rows
 from regraft.surgery.blueprint import Blueprint
-from regraft.terminal import hushed, say
-from regraft.training.config import AlignStage, FitStage, Generated, HeldOut, Stage, TrainingConfig
-from regraft.training.loaded import train_loaded
+from regraft.terminal import say
+from regraft.training.config import AlignStage, FitStage, Stage
+from regraft.training.loaded import train_quietly
 
 
 class Workshop:
@@ -75,16 +75,8 @@ class Workshop:
         return {layer: student.blocks[layer] for layer, name in enumerate(layout) if name != self.menu.present[layer]}
 
     def train(self, student: RegraftForCausalLM, stages: Iterable[Stage]) -> None:
-        config = TrainingConfig(
-            data=self.sources,
-            stages=tuple(stages),
-            generated=Generated(share=0),
-            held_out=HeldOut(tokens=0),
-            seed=self.seed,
-        )
-        with hushed():
-            summary = train_loaded(student, self.teacher, self.tokenizer, config)
-        self.journal.effort.trained_tokens += summary.trained_tokens
+        tokens = train_quietly(student, self.teacher, self.tokenizer, stages, self.sources, self.seed)
+        self.journal.effort.trained_tokens += tokens
 
     def _remembered(self, key: str, scorer: Scorer, layout: Layout) -> Score:
         score = self.journal.once(key, lambda: scorer.score(self.swapped(self.student(layout), layout)).model_dump())

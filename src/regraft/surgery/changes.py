@@ -138,7 +138,7 @@ def _change_mixer(
 ) -> tuple[MixerSpec, dict[str, Change[MixerSpec]]]:
     if (surgery.get("type") or source.type) != "stochastic":
         change = _change_choice(source.main, surgery, "transfer", host, path)
-        if source.main.type != change.config.type in (each.type for each in source.choices.values()):
+        if change.config.type in {each.type for each in source.choices.values()} - {source.main.type}:
             say_once(
                 f"The new {change.config.type} starts from the supernet's main mixer. "
                 "To keep the one that it has trained, use `extract` instead."

@@ -1,14 +1,17 @@
 """The same stages on models that are already in memory, for searches that train many students briefly."""
 
 import copy
+from collections.abc import Iterable
 
 import torch
 from transformers import PreTrainedTokenizerBase
 
+from regraft.data.sources import DataSource
 from regraft.errors import UserError
 from regraft.model import RegraftForCausalLM
+from regraft.terminal import hushed
 from regraft.training.checks import check_stages
-from regraft.training.config import TrainingConfig
+from regraft.training.config import Generated, HeldOut, Stage, TrainingConfig
 from regraft.training.pair import Pair
 from regraft.training.parts import assign_roles, match_parts
 from regraft.training.ranks import Ranks
@@ -52,6 +55,22 @@ def train_loaded(
         weight.parameter.requires_grad_(False).data = weight.parameter.data.to(dtypes[weight.name])
     student.set_placement(None)
     return summary
+
+
+def train_quietly(
+    student: RegraftForCausalLM,
+    teacher: RegraftForCausalLM,
+    tokenizer: PreTrainedTokenizerBase,
+    stages: Iterable[Stage],
+    data: Iterable[DataSource],
+    seed: int,
+) -> int:
+    """`train_loaded` as a step of another job: on `data` alone, unmeasured and unshown. Returns the tokens read."""
+    config = TrainingConfig(
+        data=tuple(data), stages=tuple(stages), generated=Generated(share=0), held_out=HeldOut(tokens=0), seed=seed
+    )
+    with hushed():
+        return train_loaded(student, teacher, tokenizer, config).trained_tokens
 
 
 def _equal(ours: torch.Tensor, theirs: torch.Tensor) -> bool:
