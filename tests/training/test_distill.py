@@ -21,7 +21,7 @@ from regraft.runtime.journal import Journal
 from regraft.runtime.weights import Runtime, load_model
 from regraft.schema import load_config
 from regraft.surgery.blueprint import open_model
-from regraft.training import end_to_end, layerwise, prediction
+from regraft.training import align, end_to_end, layerwise, prediction
 from regraft.training.config import TrainingConfig
 from regraft.training.ridge import Regression
 from regraft.training.sharding import check_split
@@ -141,6 +141,30 @@ def test_the_result_does_not_depend_on_the_memory(tiny_llama, hybrid, chats, tmp
     distill(hybrid, tmp_path / "scarce", teacher=tiny_llama, config=settings)
     assert rounds == [2, 2] + [1] * 6
     torch.testing.assert_close(weights(tmp_path / "scarce"), weights(tmp_path / "ample"), rtol=0, atol=0)
+
+
+def test_epochs_lower_the_error_for_the_same_tokens(tiny_llama, one_gdn, chats, tmp_path):
+    def aligned(epochs):
+        settings = config(chats, stage("fit"), stage("align", 6, epochs=epochs))
+        return distill(one_gdn, tmp_path / str(epochs), teacher=tiny_llama, config=settings).stages[1]
+
+    once, often = aligned(1), aligned(6)
+    assert (often.tokens, often.steps) == (once.tokens, once.steps)
+    assert often.curve[0] == once.curve[0] and often.held_out.kl < 0.9 * once.held_out.kl
+
+
+def test_a_round_never_ends_inside_an_epoch(tiny_llama, one_gdn, chats, tmp_path, monkeypatch):
+    hidden_size = open_model(tiny_llama).architecture.hidden_size
+    monkeypatch.setattr(align, "_EPOCH_NUMBERS", 3 * 192 * hidden_size)
+    stages = stage("fit"), stage("align", 8, epochs=2)
+    distill(one_gdn, tmp_path / "whole", teacher=tiny_llama, config=config(chats, *stages))
+    settings = config(chats, *stages, hardware={"save_minutes": 0}, held_out={"tokens": 128, "every": 5})
+    distill(one_gdn, tmp_path / "cut", teacher=tiny_llama, config=settings)
+    torch.testing.assert_close(weights(tmp_path / "cut"), weights(tmp_path / "whole"), rtol=0, atol=0)
+    measured = [
+        line["step"] for line in metrics(tmp_path / "cut") if "held_out/kl" in line and line["stage"] == "2-align"
+    ]
+    assert measured == [6, 8]
 
 
 def test_what_cannot_be_held_for_training_is_refused_first(tiny_llama, hybrid, chats, tmp_path, monkeypatch, capsys):

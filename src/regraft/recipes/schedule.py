@@ -162,8 +162,8 @@ def _check_training(step: Step, model: Blueprint, teacher: Blueprint) -> None:
 
 def _search_tokens(search: SearchConfig, open_layers: int, already_fitted: bool) -> int:
     trials = search.steps * search.step_tokens * open_layers if search.method == "mmr" else 0
-    fit = search.fit_tokens * (2 if search.method == "heads" else 1)  # as whole layers, and then head by head
-    return trials + search.scorer_budget + (0 if already_fitted else (fit + search.alignment) * search.fits)
+    each_fit = search.fit_passes * search.fit_tokens + search.alignment
+    return trials + search.scorer_budget + (0 if already_fitted else search.fits * each_fit)
 
 
 def _share_of_budget(steps: list[Scheduled], tokens: int) -> float:

@@ -215,6 +215,11 @@ class SearchConfig(Strict):
         return sum(bool(mixer.get("sink_logit")) for mixer in self.menu)
 
     @property
+    def fit_passes(self) -> int:
+        """A search by head solves a mixer's output for the whole layer, and then again for each KV head."""
+        return 2 if self.method == "heads" else 1
+
+    @property
     def alignment(self) -> int:
         default = _SWAP_ALIGN_TOKENS if self.method == "swap" else 0
         return default if self.align_tokens is None else self.align_tokens

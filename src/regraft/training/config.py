@@ -127,6 +127,8 @@ class AlignStage(GradientStage):
     hold: Share = 0.55
     rate_scale: Positive = 1
     """Multiplies the rates that each mixer gives for its own parameters."""
+    epochs: PositiveInt | None = None
+    """How often each mixer goes over the teacher's outputs, which are computed once. By default once."""
     refit_tokens: NonNegativeInt = 16_384
     """The output projections are solved again from this many of the last tokens, and from at most half of them."""
     fewest_steps: ClassVar[int] = 64  # below that, it is steps that alignment lacks, not tokens

@@ -84,8 +84,9 @@ class TrainingContext:
         say(f"{when}: held-out {quality}")
         return quality
 
-    def measure_if_due(self, stage: GradientStage, pair: Pair | None = None) -> Quality | None:
-        due = (step := self.position.step) % self.config.held_out.every == 0 and step < stage.steps
+    def measure_if_due(self, stage: GradientStage, pair: Pair | None = None, steps: int = 1) -> Quality | None:
+        """If it fell due in the last so many `steps`."""
+        due = (step := self.position.step) % self.config.held_out.every < steps and step < stage.steps
         return self.measure(f"{self.label}, step {step:,}", pair) if due else None
 
     def is_new_best(self, quality: Quality | None) -> bool:

@@ -13,7 +13,7 @@ from regraft.data.batches import Batch
 from regraft.runtime.activations import MixerCall, each_layer
 from regraft.surgery.blueprint import Blueprint
 from regraft.surgery.parts import Part
-from regraft.training.align import align_mixer
+from regraft.training.align import align_mixer, epoch_steps
 from regraft.training.config import AlignStage, FitStage
 from regraft.training.context import TrainingContext
 from regraft.training.fit import fit_mixer, gate_steps
@@ -52,7 +52,7 @@ def train_layerwise(context: TrainingContext, stage: FitStage | AlignStage, part
 
 
 def _rounds(context: TrainingContext, stage: FitStage | AlignStage) -> Iterator[range]:
-    """As many steps as there is memory for. An alignment's also end where a measurement is due."""
+    """As many steps as there is memory for. An alignment's also end where a measurement is due, but not mid-epoch."""
     runtime, config, hidden_size = context.runtime, context.config, context.state.student.architecture.hidden_size
     room = min(_ROUND_SHARE * runtime.memory, _CPU_ROUND_BYTES if runtime.device.type == "cpu" else math.inf)
     start, most = context.position.step, max(int(room) // (hidden_size * runtime.dtype.itemsize * stage.step_tokens), 1)
@@ -62,6 +62,8 @@ def _rounds(context: TrainingContext, stage: FitStage | AlignStage) -> Iterator[
         else:
             every = config.held_out.every if config.held_out.tokens else stage.steps
             count = min(most if config.hardware.save_minutes else 1, every - start % every)
+            group = epoch_steps(stage, hidden_size)
+            count = max(count // group, 1) * group
         yield range(start, start := min(start + count, stage.steps))
 
 
@@ -79,8 +81,8 @@ def _run_round(
             steps[step].append(Example(*call, span, batch.real))
         mixers = (NewMixer(part, context.state, runtime) for part in parts if part.layer == layer)
         if isinstance(stage, FitStage):
-            return {mixer.part.name: fit_mixer(stage, mixer, steps) for mixer in mixers}
-        return {mixer.part.name: align_mixer(stage, mixer, steps) for mixer in mixers}
+            return {mixer.part.name: fit_mixer(stage, mixer, mixer.own_share(steps)) for mixer in mixers}
+        return {mixer.part.name: align_mixer(stage, mixer, mixer.own_share(steps)) for mixer in mixers}
 
     teacher = runtime.model(cast(Blueprint, context.teacher))
     return each_layer(teacher, ids, spans, {cast(int, part.layer) for part in parts}, train_layer)
@@ -94,7 +96,7 @@ def _record_alignment(context: TrainingContext, stage: AlignStage, tokens: list[
         context.count_step(stage, count, {"loss": fmean(losses)}, math.hypot(*norms), seconds)
     for outcome in outcomes:
         context.position.rates |= outcome.learning_rates
-    context.measure_if_due(stage)
+    context.measure_if_due(stage, steps=len(tokens))
     if context.position.step < stage.steps:
         context.commit()
 

@@ -4,6 +4,7 @@ import math
 from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
+from functools import reduce
 from typing import NamedTuple, cast
 
 import torch
@@ -59,17 +60,27 @@ class NewMixer:
         unfreeze(self.module, part)
         self.parameters = trained_parameters(self.module, part, hidden_size, self.alone)
         self.part, self.saved = part, state.extras(part.name, runtime.device)
-        new = [member for index, member in enumerate(self.module.members) if index not in part.frozen]
+        self._frozen = [self.module.members[index] for index in part.frozen]
+        self._new = new = [member for member in self.module.members if member not in self._frozen]
         self.gated, self._ungated = [each for each in new if each.gated], [each for each in new if not each.gated]
-        self._projections = Projections(self.module.members, runtime.device)
+        self._projections = Projections(new, runtime.device)
         for name, tensor in self._projections.regression.tensors().items():
             tensor += self.saved.pop(name, 0)
 
+    @torch.no_grad()
+    def own_share(self, steps: Steps) -> Steps:
+        """With what its frozen groups of KV heads give taken from the targets, so that those run only once."""
+
+        def rest(example: Example) -> Example:
+            return example._replace(target=example.target - self._output(self._frozen, example))
+
+        return {step: list(map(rest, examples)) for step, examples in steps.items()} if self._frozen else steps
+
     def error(self, example: Example) -> Tensor:
-        """[2]: its squared error, and its target's energy, over the real tokens."""
-        with self.runtime.autocast():
-            output = self.module(example.inputs, example.span)
-        output, target = (each.float() * example.real[..., None] for each in (output, example.target))
+        """[2]: the new groups' squared error, and their target's energy, over the real tokens."""
+        output, target = (
+            each.float() * example.real[..., None] for each in (self._output(self._new, example), example.target)
+        )
         return torch.stack([(output - target).square().sum(), target.square().sum()])
 
     def regressing(self, example: Example, step: int, steps: int) -> AbstractContextManager[None]:
@@ -95,6 +106,10 @@ class NewMixer:
             return Outcome(file, error=error)
         error = self._projections.solve(self._ungated)
         return Outcome(file, None if math.isnan(error) else self._save({}), error)
+
+    def _output(self, members: Sequence[Mixer], example: Example) -> Tensor:
+        with self.runtime.autocast():
+            return reduce(torch.add, (member(example.inputs, example.span) for member in members))
 
     def _save(self, extras: Mapping[str, Tensor]) -> str:
         return self.state.save({**{each.name: each.tensor for each in self.parameters}, **extras})

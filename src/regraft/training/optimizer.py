@@ -44,7 +44,7 @@ class Optimizer:
                 self._state[parameter.tensor][kind] = parameter.shard(whole) if whole.ndim else whole
 
     @torch.no_grad()
-    def step(self, step: int, norm: float) -> None:
+    def step(self, step: float, norm: float) -> None:
         """Update from gradients whose norm is `norm`."""
         if self.stage.clip is not None and norm > self.stage.clip:
             torch._foreach_mul_([gradient for _, gradient in gradients(self.parameters)], self.stage.clip / norm)
@@ -70,7 +70,7 @@ class Optimizer:
         parameter.tensor.mul_(1 - rate * self.stage.weight_decay).sub_(parameter.shard(update), alpha=rate)
 
 
-def rate_factor(stage: GradientStage, step: int) -> float:
+def rate_factor(stage: GradientStage, step: float) -> float:
     """The share of the peak learning rate at a step, counted from 0. Neither the first nor the last is at zero."""
     warmup = min(round(stage.warmup * stage.steps), stage.steps - 1)
     if step < warmup:

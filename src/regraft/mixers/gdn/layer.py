@@ -13,6 +13,8 @@ from regraft.mixers.span import Span
 from regraft.mixers.state import MixerState, RecurrentState, convolve, recur
 from regraft.mixers.step import Step
 
+_PROJECTION_SCALE = 0.4  # at the other mixers' rate, the delta rule's projections align a tenth worse
+
 
 class GatedDeltaNet(Mixer):
     spec: GdnSpec
@@ -62,4 +64,4 @@ class GatedDeltaNet(Mixer):
 
     def step_size(self, name: str, weight: Tensor) -> float:
         rates = {"in_proj_ba.weight": GATE_RATE, "A_log": DECAY_RATE, "dt_bias": DECAY_RATE}
-        return rates.get(name) or super().step_size(name, weight)
+        return rates.get(name) or super().step_size(name, weight) * (_PROJECTION_SCALE if weight.ndim == 2 else 1)

@@ -114,7 +114,7 @@ class RunModel:
     def _search(self, search: SearchConfig) -> Work:
         layouts = _LAYOUTS + _KL_TRIALS * (self._schedule.goal.max_kl is not None) + 3 * (search.method != "heads")
         work = self._rows(search.checking_rows) + layouts * self._rows(search.checking_rows, hybrid=True)
-        work += search.fits * (self._stage(FitStage(tokens=search.fit_tokens)))
+        work += search.fits * search.fit_passes * self._stage(FitStage(tokens=search.fit_tokens))
         work += search.fits * search.alignment / AlignStage().tokens * self._stage(AlignStage())
         if self._reuses_scores:
             return work
@@ -131,7 +131,8 @@ class RunModel:
         if not isinstance(stage, LogitStage):
             # A fit also solves two systems of the model's width in each layer.
             solving = Work(attention=60 * self._depth * self._hidden**3) if isinstance(stage, FitStage) else Work()
-            return 2.5 * rows * self._pass(stage.length) + solving
+            repeats = (stage.epochs or 1) - 1 if isinstance(stage, AlignStage) else 0
+            return (2.5 + repeats) * rows * self._pass(stage.length) + solving
         rolling_out = self._decoded(stage.tokens * isinstance(stage, OnPolicyStage))
         return 4 * rows * self._pass(stage.length) + self._logits(5 * stage.tokens) + rolling_out
 
