@@ -21,6 +21,7 @@ from regraft.runtime.journal import Journal
 from regraft.runtime.weights import Runtime, load_model
 from regraft.schema import load_config
 from regraft.surgery.blueprint import open_model
+from regraft.surgery.placement import per_layer
 from regraft.training import align, end_to_end, layerwise, prediction
 from regraft.training.config import TrainingConfig
 from regraft.training.ridge import Regression
@@ -151,6 +152,16 @@ def test_epochs_lower_the_error_for_the_same_tokens(tiny_llama, one_gdn, chats, 
     once, often = aligned(1), aligned(6)
     assert (often.tokens, often.steps) == (once.tokens, once.steps)
     assert often.curve[0] == once.curve[0] and often.held_out.kl < 0.9 * once.held_out.kl
+
+
+@pytest.mark.parametrize("kind", ["gdn", "kda", "mamba", "mamba2"])
+def test_a_gate_moves_as_far_in_a_step_whatever_the_size_of_its_inputs(tiny_llama, kind):
+    teacher = open_model(tiny_llama)
+    mixer = Runtime(teacher).mixer(teacher.apply(per_layer([{"type": kind}] * 4)), 0)
+    small, large = mixer.step_sizes(20), mixer.step_sizes(200)
+    lowered = {name: small[name] / large[name] for name in small if small[name] != large[name]}
+    assert lowered and lowered == pytest.approx(dict.fromkeys(mixer.gate_weights, 10))
+    assert all(mixer.get_parameter(name).shape[1] == teacher.architecture.hidden_size for name in lowered)
 
 
 def test_a_round_never_ends_inside_an_epoch(tiny_llama, one_gdn, chats, tmp_path, monkeypatch):

@@ -15,6 +15,8 @@ LOW_RANK_RATE = 1e-3
 CONVOLUTION_RATE = 4e-3
 CHANNEL_RATE = 1e-2
 DECAY_RATE = 8e-2
+# A gate's rate suits inputs up to this norm. Models differ thirtyfold in it, and a step moves a gate in proportion.
+GATE_INPUT_NORM = 16
 
 OPEN_GATE = 1.278  # SiLU is 1 here
 
@@ -27,6 +29,8 @@ class Mixer(nn.Module):
 
     spec: MixerSpec
     gated = False
+    gate_weights: tuple[str, ...] = ()
+    """The weights that read the mixer's input and have a constant rate."""
 
     @property
     def members(self) -> tuple["Mixer", ...]:
@@ -55,8 +59,10 @@ class Mixer(nn.Module):
     def open_gate(self, unit: Tensor) -> None:
         """Make a gated mixer's output gate pass everything, given `unit` [D] for which hidden · unit ≈ 1."""
 
-    def step_sizes(self) -> dict[str, float]:
-        return {name: self.step_size(name, weight) for name, weight in self.named_parameters()}
+    def step_sizes(self, input_norm: float = GATE_INPUT_NORM) -> dict[str, float]:
+        """For inputs whose norm is usually `input_norm`."""
+        scales = dict.fromkeys(self.gate_weights, GATE_INPUT_NORM / max(input_norm, GATE_INPUT_NORM))
+        return {name: self.step_size(name, weight) * scales.get(name, 1) for name, weight in self.named_parameters()}
 
     def step_size(self, name: str, weight: Tensor) -> float:
         """Adam's rate for a parameter, when the mixer is aligned with its teacher."""

@@ -1,7 +1,7 @@
 """Layer alignment: a new mixer descends the gradient of its error, and then its output projection is solved again."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import nullcontext
 from dataclasses import replace
 from itertools import product
@@ -9,7 +9,7 @@ from itertools import product
 import torch
 
 from regraft.training.config import AlignStage
-from regraft.training.new_mixer import NewMixer, Outcome, Steps
+from regraft.training.new_mixer import Example, NewMixer, Outcome, Steps
 from regraft.training.optimizer import Optimizer
 from regraft.training.sharding import finish_gradients, gradients
 
@@ -28,9 +28,7 @@ def epoch_steps(stage: AlignStage, hidden_size: int) -> int:
 @torch.enable_grad()
 def align_mixer(stage: AlignStage, mixer: NewMixer, steps: Steps) -> Outcome:
     """One round. A step's figures are from its first epoch, when its tokens were new."""
-    rates = mixer.state.position.rates
-    if 0 in steps:
-        rates = {f"{mixer.part.name}.{key}": rate * stage.rate_scale for key, rate in mixer.module.step_sizes().items()}
+    rates = _learning_rates(stage, mixer, steps[0]) if 0 in steps else mixer.state.position.rates
     optimizer = Optimizer(mixer.parameters, rates, stage, mixer.runtime.dtype)
     optimizer.load_state_dict(mixer.saved)
     # By the last steps the learning rates have decayed and the features hardly move, so they serve for the final solve.
@@ -56,6 +54,12 @@ def align_mixer(stage: AlignStage, mixer: NewMixer, steps: Steps) -> Outcome:
     state = {key: tensor for each in mixer.parameters for key, tensor in optimizer.state_dict(each).items()}
     outcome = mixer.finish() if stage.steps - 1 in steps else mixer.suspend(state)
     return replace(outcome, steps=list(figures.values()), learning_rates=rates if 0 in steps else {})
+
+
+def _learning_rates(stage: AlignStage, mixer: NewMixer, examples: Sequence[Example]) -> dict[str, float]:
+    norms = torch.cat([example.inputs[example.real].float().norm(dim=-1) for example in examples])
+    rates = mixer.module.step_sizes(float(norms.median()))
+    return {f"{mixer.part.name}.{name}": rate * stage.rate_scale for name, rate in rates.items()}
 
 
 def _updates(stage: AlignStage, steps: list[int], hidden_size: int) -> Iterator[tuple[int, bool, float]]:

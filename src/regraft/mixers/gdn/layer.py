@@ -19,6 +19,7 @@ _PROJECTION_SCALE = 0.4  # at the other mixers' rate, the delta rule's projectio
 class GatedDeltaNet(Mixer):
     spec: GdnSpec
     gated = True
+    gate_weights = ("in_proj_ba.weight",)
 
     def __init__(self, spec: GdnSpec, hidden_size: int) -> None:
         super().__init__()

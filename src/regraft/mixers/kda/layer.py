@@ -19,6 +19,7 @@ _GATES = ("f_a_proj", "f_b_proj", "g_a_proj", "g_b_proj", "beta_proj")
 class KimiDeltaAttention(Mixer):
     spec: KdaSpec
     gated = True
+    gate_weights = ("f_a_proj.weight", "g_a_proj.weight", "beta_proj.weight")
 
     def __init__(self, spec: KdaSpec, hidden_size: int) -> None:
         super().__init__()

@@ -16,6 +16,7 @@ from regraft.mixers.step import Step
 class Mamba(Mixer):
     spec: MambaSpec
     gated = True
+    gate_weights = ("dt_in_proj.weight",)
 
     def __init__(self, spec: MambaSpec, hidden_size: int) -> None:
         super().__init__()

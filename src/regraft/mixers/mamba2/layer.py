@@ -16,6 +16,7 @@ from regraft.mixers.step import Step
 class Mamba2(Mixer):
     spec: Mamba2Spec
     gated = True
+    gate_weights = ("dt_proj.weight",)
 
     def __init__(self, spec: Mamba2Spec, hidden_size: int) -> None:
         super().__init__()

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from regraft.kernels import step as fused
-from regraft.mixers.layer import Mixer
+from regraft.mixers.layer import GATE_INPUT_NORM, Mixer
 from regraft.mixers.per_head.spec import PerHeadSpec
 from regraft.mixers.span import Span
 from regraft.mixers.state import MixerState
@@ -51,9 +51,9 @@ class PerHead(Mixer):
     def new_state(self) -> PerHeadState:
         return PerHeadState([member.new_state() for member in self.members])
 
-    def step_sizes(self) -> dict[str, float]:
+    def step_sizes(self, input_norm: float = GATE_INPUT_NORM) -> dict[str, float]:
         return {
             self.spec.group_prefix(index) + name: rate
             for index, member in enumerate(self.members)
-            for name, rate in member.step_sizes().items()
+            for name, rate in member.step_sizes(input_norm).items()
         }
