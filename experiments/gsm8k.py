@@ -1,5 +1,6 @@
 """GSM8K for one teacher: its own solutions to train on, and paired scores on held-out and on test problems."""
 
+from collections.abc import Callable
 from dataclasses import asdict, replace
 from functools import cached_property
 from pathlib import Path
@@ -16,6 +17,8 @@ from regraft.surgery.blueprint import ModelSource
 
 TEST_PROBLEMS, HELD_OUT_PROBLEMS, ANSWER_TOKENS = 500, 256, 400
 _SOLVED_AT_ONCE = 64
+
+Maker = Callable[[], ModelSource]
 
 
 class Gsm8k:
@@ -41,13 +44,14 @@ class Gsm8k:
         write_rows(path := lab.work / f"solutions-{len(rows)}.jsonl", rows)
         return path, sum(row["tokens"] for row in rows)
 
-    def score(self, name: str, model: ModelSource, task: ProblemTask) -> Figures:
-        """As `regraft eval` gives it."""
-        return task_figures(task, self._marks(name, model, task), self._marks("teacher", self._lab.source, task))
+    def score(self, name: str, make: Maker, task: ProblemTask, against: str = "teacher") -> Figures:
+        """As `regraft eval` gives it. `against` is the teacher, or the name of a model that has been scored."""
+        ours = self._marks(name, make, task)
+        return task_figures(task, ours, self._marks(against, lambda: self._lab.source, task))
 
-    def _marks(self, name: str, model: ModelSource, task: ProblemTask) -> Marks:
+    def _marks(self, name: str, make: Maker, task: ProblemTask) -> Marks:
         def run() -> Figures:
-            return asdict(task.run(load_model(model), self._lab.tokenizer))
+            return asdict(task.run(load_model(make()), self._lab.tokenizer))
 
         return Marks(**self._lab.stored(f"{name} on {task.name} problems", run))
 

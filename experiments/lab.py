@@ -47,7 +47,7 @@ class Lab:
         parser.add_argument("--work", type=Path, default=ROOT / "build/experiments")
         parser.add_argument("--plots", type=Path, help="By default the work folder. The manual's are in docs/plots.")
         parser.add_argument("--scale", type=float, default=1, help="Multiplies every budget of tokens.")
-        parser.add_argument("--only", action="append", help="Of `reasoning`, only the rows whose names begin so.")
+        parser.add_argument("--only", action="append", help="Of `reasoning`, only this part.")
         options = parser.parse_args(arguments)
         self.data, self.scale, self._only = options.data, options.scale, options.only
         if missing := [file for file in _FILES if not (self.data / file).is_file()]:
@@ -55,7 +55,7 @@ class Lab:
         self.work = options.work / f"{Path(options.teacher).name}-x{self.scale:g}"
         self.plots = options.plots or self.work
         self.work.mkdir(parents=True, exist_ok=True)
-        self._journal = Journal(self.work)
+        self.journal = Journal(self.work)
         self._scratch = tempfile.TemporaryDirectory(dir=self.work)
         self._searches: dict[str, SearchContext] = {}
 
@@ -70,17 +70,17 @@ class Lab:
     def mix(self) -> list[DataSource]:
         """As `retrofit` mixes them: the two files, and the teacher's own writing."""
         path = self.work / "generations.jsonl"
-        generate_data(self.runtime, self.tokenizer, self._journal, path, tokens=self.budget(_GENERATED_TOKENS))
+        generate_data(self.runtime, self.tokenizer, self.journal, path, tokens=self.budget(_GENERATED_TOKENS))
         return mixed_in([self.maths, self.prose], path, _GENERATED_SHARE)
 
     def budget(self, tokens: int) -> int:
         return round(tokens * self.scale)
 
     def wants(self, name: str) -> bool:
-        return not self._only or name.startswith(tuple(self._only))
+        return not self._only or name in self._only
 
     def stored(self, name: str, compute: Callable[[], Any]) -> Any:
-        return self._journal.once(name, compute)
+        return self.journal.once(name, compute)
 
     def once(self, name: str, compute: Callable[[], Any]) -> Any:
         def announced() -> Any:
@@ -103,7 +103,7 @@ class Lab:
         """The trained student, and what it cost. With a `name` it is kept, and resumes."""
         data = data or self.mix  # which may have to be generated, and is no part of the time
         started = time.monotonic()
-        journal = self._journal.within(name) if name else Journal(Path(tempfile.mkdtemp(dir=self._scratch.name)))
+        journal = self.journal.within(name) if name else Journal(Path(tempfile.mkdtemp(dir=self._scratch.name)))
         trained, tokens = train_quietly(self.runtime, student, self.tokenizer, stages, data, seed, journal)
         return trained, {"tokens": tokens, "minutes": (time.monotonic() - started) / 60}
 
@@ -124,11 +124,13 @@ class Lab:
         goal: Goal | None = None,
         model: Blueprint | None = None,
         sources: Sequence[DataSource] = (),
+        data: Sequence[DataSource] = (),
     ) -> SearchContext:
+        """`data` is the part of `sources` that a user would have brought."""
         problem = SearchProblem(model or self.source, self.source, goal or Goal(layers=1), config)
-        journal = self._journal.within(f"search-{name}")
+        journal = self.journal.within(f"search-{name}")
         sources = sources if sources or config.method == "heads" else self.mix  # it has calibration texts of its own
-        return context_for(config)(self.runtime, problem, config, self.tokenizer, sources, 0, journal)
+        return context_for(config)(self.runtime, problem, config, self.tokenizer, sources, 0, journal, data)
 
     def ranking(self, name: str, context: Callable[[], SearchContext]) -> list[int]:
         """The layers of full attention, from the one that `regraft search` would convert first."""

@@ -1,71 +1,64 @@
-"""What lowers the KL of a hybrid with GDN in half of its layers. Each table changes one thing, at equal tokens."""
+"""What lowers the KL of a hybrid with GDN in half of its KV heads. Each table changes one thing, at equal tokens."""
+
+from functools import partial
 
 from experiments.display import print_table
-from experiments.lab import FIT_TOKENS, Figures, Lab
-from regraft.selection.config import SearchConfig
-from regraft.training.config import AlignStage, DistillStage, FitStage, Losses, Stage
+from experiments.lab import Figures, Lab
+from experiments.recurrent import RecurrentRecipe
+from regraft.selection.config import window
+from regraft.selection.methods import METHODS
+from regraft.surgery.blueprint import Blueprint
+from regraft.surgery.placement import per_layer
+from regraft.training.config import AlignStage, OnPolicyStage, Stage
 
-GDN = {"type": "gdn"}
 KL = ("maths", "chat", "prose", "kl")
+_STATE_TOKENS = 200  # a KV head's GDN states take the bytes of about this many tokens' keys and values
+_RELATIVE_RATES = (5e-4, 2e-3, 8e-3)
 
 
-def layers(lab: Lab, count: int) -> None:
-    """Every layout takes its mixers from the same alignment of all layers."""
-    only_fitted = SearchConfig(method="swap", fit_tokens=lab.budget(FIT_TOKENS), align_tokens=0)
-    layouts = {
-        "Evenly spaced": lab.evenly(count),
-        "`loo`": lab.by_loo()[:count],
-        "`swap`, after a fit": lab.ranking("swap-fitted", lambda: lab.search("swap-fitted", only_fitted))[:count],
-        "`swap`, after an alignment": lab.by_swap()[:count],
+def layouts(lab: Lab, recipe: RecurrentRecipe) -> None:
+    """Every GDN is from the search's one alignment of all layers."""
+    search, chosen = recipe.search, recipe.layout
+    menu, scores = search.menu, METHODS["heads"](search).scores
+    layers = sorted(scores, key=scores.__getitem__)[: len(scores) // 2]
+
+    def windows(layer: int) -> Figures | None:
+        heads = {
+            str(head): window(_STATE_TOKENS) for head, unit in enumerate(menu.units_of(layer)) if chosen[unit] == "gdn"
+        }
+        return {"type": "per_head", "kv_heads": heads} if heads else None
+
+    students = {
+        "GDN in evenly spaced layers": search.student(search.problem.evenly("gdn")),
+        "GDN by layer": search.student(menu.with_mixer("gdn", layers)),
+        "GDN by KV head": recipe.searched(),
+        "Windows of the states' size in those heads": lab.source.apply(per_layer([*map(windows, lab.layers)])),
     }
-
-    def measure(chosen: list[int]) -> Figures:
-        return lab.once(f"gdn in {sorted(chosen)}", lambda: lab.judge.kl(lab.student(GDN, chosen, lab.aligned("gdn"))))
-
-    print_table("Layers", {name: [measure(chosen)] for name, chosen in layouts.items()}, *KL)
-
-
-def alignment(lab: Lab, chosen: list[int]) -> None:
-    fit, tokens = FitStage().with_tokens(lab.budget(FIT_TOKENS)), lab.budget(16_384)
-    variants = {
-        "Steps of 1,024 tokens": AlignStage(tokens=tokens, length=1024, batch_tokens=1024),
-        "Steps of 256 tokens": AlignStage(tokens=tokens, length=256, batch_tokens=256),
-        "Steps of 1,024 tokens, Muon": AlignStage(tokens=tokens, length=1024, batch_tokens=1024, optimizer="muon"),
-    }
-
-    def measure(stage: Stage) -> Figures:
-        student = lab.student(GDN, chosen)
-        return lab.trial(student, fit, stage)
-
-    rows = {name: [lab.once(f"align: {name}", lambda stage=stage: measure(stage))] for name, stage in variants.items()}
-    print_table("Fit, then alignment", rows, "minutes", *KL)
-
-
-def distillation(lab: Lab, chosen: list[int]) -> None:
-    def stage(loss: str, rate: float) -> Stage:
-        return DistillStage(tokens=lab.budget(12_288), hold=0.3, losses=Losses(**{loss: 1}), mixer_rate=rate)
-
-    variants = {
-        "Reverse KL at 2.5e-4": stage("reverse_kl", 2.5e-4),
-        "Forward KL at 2.5e-4": stage("forward_kl", 2.5e-4),
-        "Forward KL at 7e-4": stage("forward_kl", 7e-4),
-    }
-
-    def measure(stage: Stage) -> Figures:
-        student = lab.student(GDN, chosen, lab.aligned("gdn"))
-        return lab.trial(student, stage, seed=1)
-
-    rows = {
-        name: [lab.once(f"distill: {name}", lambda stage=stage: measure(stage))] for name, stage in variants.items()
-    }
-    print_table("Distillation, after alignment", rows, "minutes", *KL)
+    rows = {name: [lab.once(name, partial(lab.judge.kl, student))] for name, student in students.items()}
+    print_table("Layout", rows, *KL)
 
 
 def main(lab: Lab) -> None:
-    half = len(lab.layers) // 2
-    alignment(lab, lab.by_swap()[:half])
-    distillation(lab, lab.by_swap()[:half])
-    layers(lab, half)
+    recipe = RecurrentRecipe(lab, [lab.maths, lab.prose], 200_000)
+
+    def compare(title: str, start: Blueprint, stages: dict[str, Stage], tokens: int, seed: int) -> Blueprint:
+        """Returns what the last stage made."""
+        rows = {}
+        for name, stage in stages.items():
+            stage = stage.with_tokens(lab.budget(tokens))
+            trained, cost = lab.train(start, stage, data=recipe.sources, seed=seed, name=name)
+            rows[name] = [lab.once(f"after {name}", lambda cost=cost, trained=trained: cost | lab.judge.kl(trained))]
+        print_table(title, rows, "minutes", *KL)
+        return trained
+
+    layouts(lab, recipe)
+    alignments = {"1 epoch": AlignStage(), "4 epochs": AlignStage(epochs=4)}
+    aligned = compare("Alignment", recipe.searched(), alignments, 32_768, seed=1)
+    distillations = {
+        f"Forward KL at {rate:g}": recipe.distill.model_copy(update={"relative_rate": rate}) for rate in _RELATIVE_RATES
+    }
+    distillations["On-policy"] = OnPolicyStage(tokens=recipe.distill.tokens, hold=0.3, relative_rate=2e-3)
+    compare("Distillation, after 4 epochs", aligned, distillations, 16_384, seed=2)
 
 
 if __name__ == "__main__":

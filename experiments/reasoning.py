@@ -1,93 +1,128 @@
 """Whether a hybrid keeps its teacher's GSM8K score with half of its attention made recurrent.
 
-Each row stands alone, so `--only` can share them among days or machines.
+`--only` shares the work among days or machines. Its names are losses, recurrent, default and apriel-h1.
 """
 
-from functools import partial
+from functools import cached_property, partial
+
+from matplotlib.axes import Axes
 
 import regraft
-from experiments.display import print_table
+from experiments.display import print_table, save_plot
 from experiments.gsm8k import Gsm8k
 from experiments.lab import Figures, Lab
+from experiments.recurrent import HALF, RecurrentRecipe
 from regraft.data.sources import DataSource
-from regraft.recipes.recipe import load_recipe
+from regraft.recipes.presentation import canvas, palette
 from regraft.recipes.report import Report
-from regraft.selection.config import Goal
-from regraft.selection.search import run_search
-from regraft.training.config import AlignStage, DistillStage, Losses
+from regraft.surgery.blueprint import Blueprint
+from regraft.training.config import Losses
 
 TEACHER = "ibm-granite/granite-4.0-350m"
-BUDGETS = (40_000, 200_000)  # of training; the generated tokens come on top
-HALF = 0.52  # of the KV cache, the recurrent states included
-_SOLUTION_SHARE = 0.3  # of a budget, which is about how much of them the training reads
-_SCORES = ("gsm8k", "gsm8k_kept", "ended")
+SMALL, LARGE = 128_000, 384_000  # tokens of training; the teacher's writing comes on top
+SOLUTION_TOKENS = {SMALL: 36_000, LARGE: 72_000}
 
 
-def hybrid(lab: Lab, gsm8k: Gsm8k, name: str, tokens: int | None = None, **flags: object) -> Figures:
-    """A retrofit on the teacher's solutions, WikiText-2 and the teacher's other writing. With no budget, on no data."""
-    out, solved = lab.work / f"{name}-{tokens}", 0
-    if tokens is not None:
-        solutions, solved = gsm8k.solutions(round(_SOLUTION_SHARE * tokens))
-        flags |= {"tokens": tokens, "data": [DataSource(path=str(solutions), weight=2), lab.prose]}
-    if not (out / "report.json").is_file():
-        regraft.retrofit(str(lab.source.location), out, **flags)
-    report = Report.model_validate_json((out / "report.json").read_text())
-    (long,) = report.quality["long_suite"]["by_length"]
-    return {
-        **_scores(gsm8k.score(out.name, out, gsm8k.test)),
-        "long": long["score"],
-        "teacher_long": long["teacher_score"],
-        "cache": report.cache_ratio,
-        "speedup": report.speed["decode_speedup"],
-        "tokens": solved + report.generated_tokens + report.trained_tokens,
-    }
+class Reasoning:
+    def __init__(self, lab: Lab) -> None:
+        self.lab, self.gsm8k = lab, Gsm8k(lab)
+
+    def data(self, budget: int) -> tuple[list[DataSource], int]:
+        """The teacher's solutions beside WikiText-2, and how many tokens it wrote for them."""
+        path, tokens = self.gsm8k.solutions(self.lab.budget(SOLUTION_TOKENS[budget]))
+        return [DataSource(path=str(path), weight=2), self.lab.prose], tokens
+
+    @cached_property
+    def recipe(self) -> RecurrentRecipe:
+        return RecurrentRecipe(self.lab, self.data(SMALL)[0], SMALL)
+
+    def distilled(self, loss: str = "forward_kl", plain: bool = False) -> Blueprint:
+        """With `plain`, both the alignment and the distillation read WikiText-2 alone."""
+        lab, recipe = self.lab, self.recipe
+        stage, data = recipe.distill.model_copy(update={"losses": Losses(**{loss: 1})}), recipe.sources
+        start = recipe.aligned()
+        if plain:
+            start, _ = lab.train(recipe.searched(), recipe.align, data=(data := [lab.prose]), seed=1, name="plain")
+        return lab.train(start, stage, data=data, seed=2, name=f"{loss}{'-plain' * plain}")[0]
+
+    def losses_and_data(self) -> None:
+        """On held-out training problems, each paired with the first."""
+        variants = {
+            "Forward KL, with solutions": self.distilled,
+            "Reverse KL, with solutions": partial(self.distilled, "reverse_kl"),
+            "Forward KL, on plain text": partial(self.distilled, plain=True),
+        }
+        gsm8k, rows = self.gsm8k, {}
+        for name, make in variants.items():
+            figures = gsm8k.score(name, make, gsm8k.held_out, against=next(iter(variants)))
+            rows[name] = [figures | self.lab.once(f"KL after {name}", lambda make=make: self.lab.judge.kl(make()))]
+        print_table("Held-out problems", rows, "accuracy", "difference", "ended", "maths", "chat", "prose")
+
+    def stages(self) -> dict[str, Figures]:
+        """The small budget's hybrid as it grows."""
+        recipe, searched, rows = self.recipe, self.recipe.searched(), {}
+        tokens = self.data(SMALL)[1] + recipe.generated_tokens
+        for name, make, spent in (
+            ("searched", lambda: searched, recipe.search.effort.trained_tokens),
+            ("aligned", recipe.aligned, recipe.align.tokens),
+            ("distilled", self.distilled, recipe.distill.tokens),
+        ):
+            tokens += spent
+            rows[f"recurrent, {name}"] = self.gsm8k.score(name, make, self.gsm8k.test) | {"tokens": tokens}
+        return rows
+
+    def retrofit(self, name: str, budget: int | None = None, **flags: object) -> Figures:
+        """With no budget, on no data. Its speed is sound only if nothing else was running."""
+        lab, out, solved = self.lab, self.lab.work / name, 0
+        if budget is not None:
+            data, solved = self.data(budget)
+            flags |= {"tokens": lab.budget(budget), "data": data}
+        if not (out / "report.json").is_file():
+            regraft.retrofit(str(lab.source.location), out, **flags)
+        report = Report.model_validate_json((out / "report.json").read_text())
+        long = report.quality["long_suite"]["by_length"][-1]
+        return self.gsm8k.score(name, lambda: out, self.gsm8k.test) | {
+            "long": long["score"],
+            "teacher_long": long["teacher_score"],
+            "cache": report.cache_ratio,
+            "speedup": report.speed["decode_speedup"],
+            "tokens": solved + report.generated_tokens + report.trained_tokens,
+        }
 
 
-def hybrids(lab: Lab, gsm8k: Gsm8k) -> None:
-    run, budgets = partial(hybrid, lab, gsm8k), [*map(lab.budget, BUDGETS)]
-    runs = {f"recurrent-{each}": partial(run, "recurrent", each, mixer="gdn", cache=HALF) for each in budgets}
-    runs["apriel-h1"] = partial(run, "apriel-h1", budgets[-1], recipe="apriel-h1", layers=len(lab.layers) // 2)
-    runs["default"] = partial(run, "default", cache=0.25)
-    if rows := {name: [lab.once(name, each)] for name, each in runs.items() if lab.wants(name)}:
-        own = _scores(gsm8k.score("teacher", lab.source, gsm8k.test))
-        teacher = {"gsm8k": own["gsm8k"], "ended": own["ended"], "long": next(iter(rows.values()))[0]["teacher_long"]}
-        print_table("Test problems", {"teacher": [teacher], **rows}, *_SCORES, "long", "cache", "speedup", "tokens")
-
-
-def losses_and_data(lab: Lab, gsm8k: Gsm8k) -> None:
-    """All are distilled from one hybrid, which has been aligned on no worked problem."""
-    tokens = lab.budget(49_152)
-    config = load_recipe("recurrent").steps[0].search.scaled(lab.scale)
-    search = lab.search("recurrent", config, Goal(cache=HALF), sources=[lab.prose])
-    run_search(search)
-    start = search.student(tuple(search.journal.read("chosen")))
-    start, _ = lab.train(start, AlignStage().with_tokens(tokens), data=[lab.prose], name="aligned")
-    solutions = [DataSource(path=str(gsm8k.solutions(tokens // 2)[0]))]
-    variants = {
-        "Forward KL on worked problems": ("forward_kl", solutions),
-        "Reverse KL on worked problems": ("reverse_kl", solutions),
-        "Forward KL on plain text": ("forward_kl", [lab.prose]),
-    }
-
-    def measure(name: str) -> Figures:
-        loss, data = variants[name]
-        stage = DistillStage(hold=0.3, losses=Losses(**{loss: 1})).with_tokens(tokens)
-        trained, _ = lab.train(start, stage, data=data, seed=1, name=name)
-        return _scores(gsm8k.score(name, trained, gsm8k.held_out))
-
-    rows = {name: [lab.once(name, partial(measure, name))] for name in variants}
-    print_table("Held-out training problems", rows, *_SCORES)
-
-
-def _scores(figures: Figures) -> Figures:
-    return {"gsm8k": figures["accuracy"], "gsm8k_kept": figures["kept"], "ended": figures["ended"]}
+def draw(rows: dict[str, Figures], axes: Axes) -> None:
+    teacher = next(iter(rows.values()))["teacher_accuracy"]
+    axes.axhspan(teacher["low"], teacher["high"], color=palette.ATTENTION, alpha=0.15, linewidth=0)
+    axes.axhline(teacher["value"], color=palette.ATTENTION, label="The teacher")
+    colours = {"recurrent": palette.HYBRID, "default": palette.OTHER_MIXERS[0], "apriel-h1": palette.BASELINE}
+    for recipe, colour in colours.items():
+        if points := [row for name, row in rows.items() if name.startswith(recipe)]:
+            tokens = [row["tokens"] for row in points]
+            scores, low, high = ([row["accuracy"][key] for row in points] for key in ("value", "low", "high"))
+            axes.vlines(tokens, low, high, color=colour, linewidth=1)
+            axes.plot(tokens, scores, "o-", color=colour, markersize=5, label=recipe)
+    axes.set(xlabel="Tokens, trained on and generated", ylabel="GSM8K", xlim=(0, None), ylim=(0, None))
+    axes.xaxis.set_major_formatter(canvas.abbreviated())
+    axes.yaxis.set_major_formatter("{x:.0%}")
 
 
 def main(lab: Lab) -> None:
-    gsm8k = Gsm8k(lab)
+    reasoning, rows = Reasoning(lab), {}
     if lab.wants("losses"):
-        losses_and_data(lab, gsm8k)
-    hybrids(lab, gsm8k)
+        reasoning.losses_and_data()
+    if lab.wants("default"):
+        rows["default"] = reasoning.retrofit("default", cache=0.25)
+    if lab.wants("recurrent"):
+        rows |= reasoning.stages()
+        rows["recurrent"] = reasoning.retrofit("recurrent", LARGE, mixer="gdn", cache=HALF)
+    if lab.wants("apriel-h1"):
+        rows["apriel-h1"] = reasoning.retrofit("apriel-h1", SMALL, recipe="apriel-h1", layers=len(lab.layers) // 2)
+    if rows:
+        last = [*rows.values()][-1]
+        teacher = {key: last[f"teacher_{key}"] for key in ("accuracy", "ended", "long")}
+        table = {name: [row] for name, row in {"teacher": teacher, **rows}.items()}
+        print_table("Test problems", table, "accuracy", "kept", "ended", "long", "cache", "speedup", "tokens")
+        save_plot(lab.plots / "gsm8k.svg", "GSM8K score against tokens", partial(draw, rows), canvas.WIDE)
 
 
 if __name__ == "__main__":

@@ -62,6 +62,12 @@ class Batch:
         columns = torch.arange(self.real.shape[1], device=self.real.device)
         return Span.packed(torch.where(self.real, self.position_ids, columns))
 
+    def after_lone_tokens(self, ids: Tensor) -> Self:
+        """Each row begins with its `ids` [rows, n], every one a document of its own, and loses as many at its end."""
+        lone = ids, torch.zeros_like(ids), torch.full_like(ids, IGNORED), torch.ones_like(ids, dtype=torch.bool)
+        pairs = zip(lone, vars(self).values(), strict=True)
+        return type(self)(*(torch.cat(pair, dim=1)[:, : self.real.shape[1]] for pair in pairs))
+
     def split(self, rows: int) -> list[Self]:
         return [self[start : start + rows] for start in range(0, len(self), rows)]
 

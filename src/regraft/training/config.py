@@ -129,11 +129,18 @@ class AlignStage(GradientStage):
     """Multiplies the rates that each mixer gives for its own parameters."""
     epochs: PositiveInt | None = None
     """How often each mixer goes over the teacher's outputs, which are computed once. By default once."""
+    first_tokens: Annotated[float, Field(ge=0, le=0.5)] | None = None
+    """The share of each row that is lone tokens, which teach a mixer how a text begins. By default a 16th."""
     refit_tokens: NonNegativeInt = 16_384
     """The output projections are solved again from this many of the last tokens, and from at most half of them."""
     fewest_steps: ClassVar[int] = 64  # below that, it is steps that alignment lacks, not tokens
     train: ClassVar[tuple[Group, ...]] = ("new_mixers",)
     loss_on: ClassVar[Literal["all"]] = "all"
+
+    @property
+    def lone_tokens(self) -> int:
+        """In each row."""
+        return int(self.length * (1 / 16 if self.first_tokens is None else self.first_tokens))
 
 
 class LogitStage(GradientStage):

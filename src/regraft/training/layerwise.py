@@ -9,6 +9,9 @@ from collections.abc import Iterator, Mapping, Sequence
 from statistics import fmean
 from typing import cast
 
+import numpy as np
+import torch
+
 from regraft.data.batches import Batch
 from regraft.runtime.activations import MixerCall, each_layer
 from regraft.surgery.blueprint import Blueprint
@@ -31,7 +34,7 @@ def train_layerwise(context: TrainingContext, stage: FitStage | AlignStage, part
     state, position, record = context.state, context.position, context.record
     with context.progress(stage) as bar:
         for steps in _rounds(context, stage):
-            batches, outcomes = {step: context.stream.take(stage.rows) for step in steps}, dict[str, Outcome]()
+            batches, outcomes = {step: _batch(context, stage, step) for step in steps}, dict[str, Outcome]()
             for found in _run_round(context, stage, parts, batches):
                 outcomes |= found
                 bar.reach(round((steps.start + len(steps) * len(outcomes) / len(parts)) * stage.step_tokens))
@@ -65,6 +68,19 @@ def _rounds(context: TrainingContext, stage: FitStage | AlignStage) -> Iterator[
             group = epoch_steps(stage, hidden_size)
             count = max(count // group, 1) * group
         yield range(start, start := min(start + count, stage.steps))
+
+
+def _batch(context: TrainingContext, stage: FitStage | AlignStage, step: int) -> Batch:
+    """An attention sink forms from the first token's own outputs, and a row of text has too few first tokens.
+
+    Low ids are the common tokens, so the lone ones are drawn evenly over the id's logarithm.
+    """
+    batch = context.stream.take(stage.rows)
+    if isinstance(stage, FitStage) or not stage.lone_tokens:
+        return batch
+    generator = np.random.default_rng([context.config.seed, context.position.stage, step])
+    draws = generator.random((len(batch), stage.lone_tokens))
+    return batch.after_lone_tokens(torch.from_numpy(len(context.stream.tokenizer) ** draws).long() - 1)
 
 
 def _run_round(

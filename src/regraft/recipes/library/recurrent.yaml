@@ -1,7 +1,7 @@
 # The default for a recurrent --mixer with --cache. The mixer is fitted to every KV head, and replaces those that it
 # imitates best, so the few heads that retrieve keep attention. They are then aligned, and the whole model is distilled.
 # With any other aim, or a stock --target, the recipe `recurrent-layers` runs instead.
-generated: {tokens: 40960, share: 0.45}
+generated: {tokens: 32768, share: 0.45}
 
 steps:
   - search:
@@ -13,7 +13,9 @@ steps:
       align_tokens: 24576
     train:
       - {type: fit, tokens: 8192}
-      - {type: align, tokens: 122880}
-      - {type: distill, tokens: 90112, hold: 0.3, losses: {forward_kl: 1}}
+      - {type: align, tokens: 98304, epochs: 4}
+      - {type: distill, tokens: 49152, hold: 0.3, relative_rate: 5e-4, mixer_rate: 5e-5, losses: {forward_kl: 1}}
 
-report: {lengths: [2048], tokens: 4096, long_texts: 1, depths: 4, key_rows: 1, replies: 8, long_suite: {questions: 39}}
+report:
+  {lengths: [2048], tokens: 2048, long_texts: 1, depths: 2, key_rows: 1, replies: 8,
+   long_suite: {lengths: [8000], questions: 39, synthetic_length: 2048}}

@@ -13,7 +13,7 @@ steps:
       check: {length: 2048, texts: 1, probes: 1, long_probes: 1}
       fit_tokens: 9216
     train:
-      - {type: align, tokens: 24576, length: 3072, refit_tokens: 0}
+      - {type: align, tokens: 24576, length: 3072, refit_tokens: 0, first_tokens: 0}
       - {type: distill, tokens: 12288, length: 3072, relative_rate: 5e-4, mixer_rate: 2e-5, losses: {forward_kl: 1}}
     long_texts: 0.7
     only_if_better: true
