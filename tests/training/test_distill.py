@@ -5,7 +5,9 @@ import re
 import shutil
 from itertools import pairwise
 from pathlib import Path
+from types import SimpleNamespace
 
+import numpy as np
 import pytest
 import torch
 from safetensors.torch import save_file
@@ -21,9 +23,10 @@ from regraft.runtime.journal import Journal
 from regraft.runtime.weights import Runtime, load_model
 from regraft.schema import load_config
 from regraft.surgery.blueprint import open_model
+from regraft.surgery.parts import parts_of
 from regraft.surgery.placement import per_layer
 from regraft.training import align, end_to_end, layerwise, prediction
-from regraft.training.config import TrainingConfig
+from regraft.training.config import DistillStage, TrainingConfig
 from regraft.training.ridge import Regression
 from regraft.training.sharding import check_split
 from regraft.training.trainer import train
@@ -152,6 +155,27 @@ def test_epochs_lower_the_error_for_the_same_tokens(tiny_llama, one_gdn, chats, 
     once, often = aligned(1), aligned(6)
     assert (often.tokens, often.steps) == (once.tokens, once.steps)
     assert often.curve[0] == once.curve[0] and often.held_out.kl < 0.9 * once.held_out.kl
+
+
+def test_lone_tokens_teach_a_mixer_how_a_text_begins(tiny_llama, one_gdn, chats, tmp_path):
+    def error(share):
+        settings = config(chats, stage("fit"), stage("align", 12, epochs=3, first_tokens=share))
+        distill(one_gdn, tmp_path / str(share), teacher=tiny_llama, config=settings)
+        firsts = torch.arange(len(load_tokenizer(open_model(tiny_llama))))[:, None]
+        ours, theirs = (load_model(each)(firsts).logits for each in (tmp_path / str(share), tiny_llama))
+        return (ours - theirs).square().mean()
+
+    assert error(0.25) < 0.95 * error(0)
+
+
+@pytest.mark.parametrize(
+    ("given", "rate"), [({}, 1e-3), ({"relative_rate": 4e-3}, 4e-3), ({"mixer_rate": 2.5e-4}, 2.5e-4 / 0.02)]
+)
+def test_a_learning_rate_that_is_left_out_follows_the_size_of_the_weights(tiny_llama, given, rate):
+    teacher = open_model(tiny_llama)
+    part = next(part for part in parts_of(teacher.architecture) if part.group == "mixers")
+    weight = SimpleNamespace(shape=(1, 2), read=lambda: np.array([[-0.02, 0.02]]))
+    assert end_to_end._learning_rate(DistillStage(**given), part, weight) == pytest.approx(0.02 * rate)
 
 
 @pytest.mark.parametrize("kind", ["gdn", "kda", "mamba", "mamba2"])

@@ -21,6 +21,9 @@ from regraft.training.prediction import mean_losses, roll_out
 from regraft.training.sharding import finish_gradients
 from regraft.training.state import TrainingState
 
+# Models' weights differ tenfold in size. Past this share of their spread, distillation undoes an alignment.
+_MOST_RELATIVE_RATE = 1e-3
+
 
 def training_bytes(student: Blueprint, parts: Sequence[Part]) -> int:
     """On each rank: these parts' weights, their gradients and Adam's two moments, all in float32."""
@@ -73,11 +76,12 @@ def train_end_to_end(context: TrainingContext, stage: LogitStage, parts: Sequenc
 def _learning_rate(stage: LogitStage, part: Part, start: Weight) -> float:
     if part.group != "mixers":
         return stage.rate
-    if stage.relative_rate is None or len(start.shape) != 2:
+    stated = stage.relative_rate is None and "mixer_rate" in stage.model_fields_set
+    if stated or len(start.shape) != 2 or not (spread := float(start.read().std(dtype=np.float32))):
         return stage.mixer_rate
-    return (
-        stage.relative_rate * float(start.read().std(dtype=np.float32)) or stage.mixer_rate
-    )  # a constant has no spread
+    if stage.relative_rate is None:
+        return min(stage.mixer_rate, _MOST_RELATIVE_RATE * spread)
+    return stage.relative_rate * spread
 
 
 def _save(state: TrainingState, pair: Pair, optimizer: Optimizer | None) -> None:

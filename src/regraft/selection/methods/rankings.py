@@ -68,7 +68,8 @@ def mmr(search: SearchContext) -> Findings:
 
     def harm(layer: int) -> float:
         layout, journal = search.menu.with_mixer(name, [layer]), search.journal.within(f"mmr-{layer}")
-        stage = DistillStage(tokens=config.steps * length, length=length, batch_tokens=length, layers=(layer,))
+        sizes = {"tokens": config.steps * length, "length": length, "batch_tokens": length}
+        stage = DistillStage(**sizes, layers=(layer,), mixer_rate=2.5e-4)
         student, tokens = search.train(search.student(layout, fitted=False), [stage], journal)
         search.effort.trained_tokens += tokens
         score = search.scorer.score(search.swapped(student, layout))
