@@ -9,17 +9,15 @@ from functools import partial
 from experiments.display import print_table
 from experiments.lab import Figures, Lab
 from experiments.tokens import as_published, best_rate, reverse_kl, tried_rates
-from regraft.data.sources import DataSource
-from regraft.evaluation.tasks import load_task
 from regraft.selection.config import Sample, SearchConfig
 from regraft.selection.context import SearchContext
 from regraft.surgery.blueprint import Blueprint
 from regraft.surgery.parts import with_mixers_of
-from regraft.training.config import DistillStage, Losses
+from regraft.training.config import DistillStage
 
 MAMBA = {"type": "mamba"}
 TOKENS, SEEDS = 6144, (0, 1)
-MMR_STEPS, PROBLEMS = 6, 32
+MMR_STEPS = 6
 COLUMNS = ("maths", "chat", "prose", "kl", "keys", "quiz", "loops")
 
 
@@ -29,19 +27,10 @@ class Findings:
         self.half, self.most = len(lab.layers) // 2, round(0.68 * len(lab.layers))  # as Apriel-H1's 25 and 34 of 50
         self.order = lab.by_swap()
 
-    def distilled(
-        self,
-        count: int,
-        seed: int,
-        loss: str = "reverse_kl",
-        data: Sequence[DataSource] = (),
-        tokens: int = TOKENS,
-        start: Blueprint | None = None,
-    ) -> Blueprint:
+    def distilled(self, count: int, seed: int, tokens: int = TOKENS, start: Blueprint | None = None) -> Blueprint:
         student = self.lab.student(MAMBA, self.order[:count], start or self.aligned)
-        sizes = {"tokens": self.lab.budget(tokens), "length": 512, "batch_tokens": 512}
-        stage = DistillStage(**sizes, mixer_rate=2.5e-4, losses=Losses(**{loss: 1}))
-        return self.lab.train(student, stage, data=data, seed=1 + seed)[0]  # seed 0 would repeat the alignment's rows
+        stage = DistillStage(tokens=self.lab.budget(tokens), length=512, batch_tokens=512, mixer_rate=2.5e-4)
+        return self.lab.train(student, stage, seed=1 + seed)[0]  # seed 0 would repeat the alignment's rows
 
     def judged(self, name: str, make: Callable[[int], Blueprint], seeds: Sequence[int] = SEEDS) -> list[Figures]:
         return [
@@ -59,18 +48,6 @@ class Findings:
             "Aligned only": lambda _: lab.student(MAMBA, self.order[: self.half], self.aligned),
         }
         self.table("Reference", makers, SEEDS[:1])
-        task = load_task(f"gsm8k={lab.maths.path}", limit=max(lab.budget(PROBLEMS), 1), answer_tokens=192)
-        solved = lab.once("h1: the teacher on GSM8K", lambda: task.run(lab.teacher, lab.tokenizer).correct)
-        print(f"The teacher solves {sum(solved)} of {len(solved)} GSM8K problems.\n")
-
-    def losses_and_data(self) -> None:
-        half, traces, text = partial(self.distilled, self.half), [self.lab.maths], [self.lab.prose]
-        makers = {
-            "Reverse KL on worked problems": partial(half, data=traces),
-            "Forward KL on worked problems": partial(half, data=traces, loss="forward_kl"),
-            "Reverse KL on plain text": partial(half, data=text),
-        }
-        self.table("Loss and data", makers)
 
     def selection(self) -> None:
         lab, by_loo = self.lab, self.lab.by_loo()
@@ -113,7 +90,6 @@ class Findings:
 def main(lab: Lab) -> None:
     findings = Findings(lab)
     findings.references()
-    findings.losses_and_data()
     findings.selection()
     findings.staging()
     findings.initialisation()

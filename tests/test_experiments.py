@@ -21,7 +21,7 @@ def lab(shared, tmp_path_factory):
         (heads, 2, []),
         (levers, 3, []),
         (tokens, 3, ["tokens", "minutes"]),
-        (apriel_h1, 5, []),
+        (apriel_h1, 4, []),
         (frontier, 1, ["frontier"]),
     ],
 )
