@@ -24,6 +24,7 @@ _COLUMNS = {
     "kept": ("Share kept", ".0%"),
     "ended": ("Replies that end", ".0%"),
     "long": ("Long-context score", ".0%"),
+    "long_kept": ("Share kept", ".0%"),
     "cache": ("KV cache", ".0%"),
     "keys": ("Keys of 12", ".0f"),
     "quiz": ("Quiz of 20", ".0f"),

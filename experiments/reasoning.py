@@ -4,6 +4,7 @@
 """
 
 from functools import cached_property, partial
+from itertools import accumulate
 
 from matplotlib.axes import Axes
 
@@ -11,11 +12,12 @@ import regraft
 from experiments.display import print_table, save_plot
 from experiments.gsm8k import Gsm8k
 from experiments.lab import Figures, Lab
+from experiments.long_context import LongContext
 from experiments.recurrent import HALF, RecurrentRecipe
 from regraft.data.sources import DataSource
 from regraft.recipes.presentation import canvas, palette
 from regraft.recipes.report import Report
-from regraft.surgery.blueprint import Blueprint
+from regraft.surgery.blueprint import Blueprint, open_model
 from regraft.training.config import Losses
 
 TEACHER = "ibm-granite/granite-4.0-350m"
@@ -25,7 +27,7 @@ SOLUTION_TOKENS = {SMALL: 36_000, LARGE: 72_000}
 
 class Reasoning:
     def __init__(self, lab: Lab) -> None:
-        self.lab, self.gsm8k = lab, Gsm8k(lab)
+        self.lab, self.gsm8k, self.long_context = lab, Gsm8k(lab), LongContext(lab)
 
     def data(self, budget: int) -> tuple[list[DataSource], int]:
         """The teacher's solutions beside WikiText-2, and how many tokens it wrote for them."""
@@ -60,19 +62,20 @@ class Reasoning:
 
     def stages(self) -> dict[str, Figures]:
         """The small budget's hybrid as it grows."""
-        recipe, searched, rows = self.recipe, self.recipe.searched(), {}
-        tokens = self.data(SMALL)[1] + recipe.generated_tokens
-        for name, make, spent in (
-            ("searched", lambda: searched, recipe.search.effort.trained_tokens),
-            ("aligned", recipe.aligned, recipe.align.tokens),
-            ("distilled", self.distilled, recipe.distill.tokens),
-        ):
-            tokens += spent
-            rows[f"recurrent, {name}"] = self.gsm8k.score(name, make, self.gsm8k.test) | {"tokens": tokens}
-        return rows
+        recipe = self.recipe
+        searched, generated = recipe.searched(), self.data(SMALL)[1] + recipe.generated_tokens
+        tokens = list(accumulate([recipe.search.effort.trained_tokens, recipe.align.tokens, recipe.distill.tokens]))
+        rows = {
+            "recurrent, searched": self.gsm8k.score("searched", lambda: searched, self.gsm8k.test),
+            "recurrent, aligned": self.gsm8k.score("aligned", recipe.aligned, self.gsm8k.test),
+            "recurrent, distilled": self.measured("distilled", self.distilled()),
+        }
+        return {
+            name: row | {"tokens": generated + spent} for (name, row), spent in zip(rows.items(), tokens, strict=True)
+        }
 
     def retrofit(self, name: str, budget: int | None = None, **flags: object) -> Figures:
-        """With no budget, on no data. Its speed is sound only if nothing else was running."""
+        """With no budget, on no data."""
         lab, out, solved = self.lab, self.lab.work / name, 0
         if budget is not None:
             data, solved = self.data(budget)
@@ -80,14 +83,15 @@ class Reasoning:
         if not (out / "report.json").is_file():
             regraft.retrofit(str(lab.source.location), out, **flags)
         report = Report.model_validate_json((out / "report.json").read_text())
-        long = report.quality["long_suite"]["by_length"][-1]
-        return self.gsm8k.score(name, lambda: out, self.gsm8k.test) | {
-            "long": long["score"],
-            "teacher_long": long["teacher_score"],
-            "cache": report.cache_ratio,
-            "speedup": report.speed["decode_speedup"],
-            "tokens": solved + report.generated_tokens + report.trained_tokens,
-        }
+        tokens = solved + report.generated_tokens + report.trained_tokens
+        return self.measured(name, open_model(out)) | {"tokens": tokens}
+
+    def measured(self, name: str, hybrid: Blueprint) -> Figures:
+        return (
+            self.gsm8k.score(name, lambda: hybrid, self.gsm8k.test)
+            | self.lab.once(f"{name} at long context", partial(self.long_context.answers, hybrid))
+            | self.lab.once(f"speed of {name}", partial(self.long_context.speed, hybrid))
+        )
 
 
 def draw(rows: dict[str, Figures], axes: Axes) -> None:
@@ -121,7 +125,9 @@ def main(lab: Lab) -> None:
         last = [*rows.values()][-1]
         teacher = {key: last[f"teacher_{key}"] for key in ("accuracy", "ended", "long")}
         table = {name: [row] for name, row in {"teacher": teacher, **rows}.items()}
-        print_table("Test problems", table, "accuracy", "kept", "ended", "long", "cache", "speedup", "tokens")
+        print_table(
+            "Test problems", table, "accuracy", "kept", "ended", "long", "long_kept", "cache", "speedup", "tokens"
+        )
         save_plot(lab.plots / "gsm8k.svg", "GSM8K score against tokens", partial(draw, rows), canvas.WIDE)
 
 
