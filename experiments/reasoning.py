@@ -1,6 +1,6 @@
 """Whether a hybrid keeps its teacher's GSM8K score with half of its attention made recurrent.
 
-`--only` shares the work among days or machines. Its names are losses, recurrent, default and apriel-h1.
+`--only` shares the work among days or machines. Its names are losses, default, recurrent, longer and apriel-h1.
 """
 
 from functools import cached_property, partial
@@ -118,7 +118,8 @@ def main(lab: Lab) -> None:
         rows["default"] = reasoning.retrofit("default", cache=0.25)
     if lab.wants("recurrent"):
         rows |= reasoning.stages()
-        rows["recurrent"] = reasoning.retrofit("recurrent", LARGE, mixer="gdn", cache=HALF)
+    if lab.wants("longer"):
+        rows["recurrent, longer"] = reasoning.retrofit("recurrent", LARGE, mixer="gdn", cache=HALF)
     if lab.wants("apriel-h1"):
         rows["apriel-h1"] = reasoning.retrofit("apriel-h1", SMALL, recipe="apriel-h1", layers=len(lab.layers) // 2)
     if rows:

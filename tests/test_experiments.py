@@ -40,8 +40,8 @@ def test_the_reasoning_experiment_prints_the_rows_asked_for(lab, capsys, monkeyp
     monkeypatch.setattr("regraft.evaluation.speed.comparison._DECODE_SECONDS", 0)
     for name in ("TEST_PROBLEMS", "HELD_OUT_PROBLEMS", "ANSWER_TOKENS"):
         monkeypatch.setattr(gsm8k, name, 8)
-    monkeypatch.setattr(lab, "_only", ["losses", "recurrent"])
+    monkeypatch.setattr(lab, "_only", ["losses", "recurrent", "longer"])
     reasoning.main(lab)
     rows = [line.split(" | ")[0] for line in capsys.readouterr().out.splitlines() if "%" in line]
-    assert len(rows) == 8 and rows[3] == "| teacher" and rows[-1] == "| recurrent"
+    assert len(rows) == 8 and rows[3] == "| teacher" and rows[-1] == "| recurrent, longer"
     assert (lab.plots / "gsm8k.svg").read_text().startswith("<svg")
