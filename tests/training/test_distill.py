@@ -43,7 +43,7 @@ def changed(before, after):
 
 
 def test_each_stage_brings_the_student_closer(tiny_llama, hybrid, chats, tmp_path):
-    stages = stage("fit", 8), stage("align", 12), stage("distill", 8, mixer_rate=3e-3)
+    stages = stage("fit", 8), stage("align", 12, first_tokens=0), stage("distill", 8, mixer_rate=3e-3)
     settings = config(chats, *stages, held_out={"tokens": 256, "every": 5}, tensorboard=str(tmp_path / "board"))
     summary = distill(hybrid, tmp_path / "out", teacher=tiny_llama, config=settings)
     kl = [summary.before.kl, *(each.held_out.kl for each in summary.stages)]

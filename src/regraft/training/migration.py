@@ -34,7 +34,7 @@ def _migrate(journal: Journal) -> None:
         path.unlink()
     for checkpoint in sorted(journal.folder.rglob("checkpoint-*")):
         position = json.loads((checkpoint / "position.json").read_bytes())
-        Journal(checkpoint.parent).write(POSITION, position | {"files": _unpack(checkpoint)})
+        Journal(checkpoint.parent).write(POSITION, position | {"files": _unpack(checkpoint), "lone_tokens": False})
         remove_folder(checkpoint)
 
 

@@ -69,6 +69,8 @@ class Position(BaseModel):
 
     stage: int = 0
     step: int = 0
+    lone_tokens: bool = True
+    """False for a run that the first release stopped, which goes on aligning as it began."""
     rates: dict[str, float] = {}
     """Alignment's learning rates, which depend on the weights at the start of the stage."""
     files: dict[str, str] = {}
