@@ -39,7 +39,13 @@ Figures = dict[str, Any]
 class Lab:
     """A run that is stopped goes on from its journal. Delete the work folder to measure afresh."""
 
-    def __init__(self, description: str, arguments: Sequence[str] | None = None, teacher: str = TEACHER) -> None:
+    def __init__(
+        self,
+        description: str,
+        arguments: Sequence[str] | None = None,
+        teacher: str = TEACHER,
+        parts: Sequence[str] = (),
+    ) -> None:
         parser = argparse.ArgumentParser(description=description, formatter_class=argparse.RawDescriptionHelpFormatter)
         shared = Path(os.environ.get("REGRAFT_SHARED", ROOT.parent / "shared"))
         parser.add_argument("--teacher", default=teacher)
@@ -47,7 +53,11 @@ class Lab:
         parser.add_argument("--work", type=Path, default=ROOT / "build/experiments")
         parser.add_argument("--plots", type=Path, help="By default the work folder. The manual's are in docs/plots.")
         parser.add_argument("--scale", type=float, default=1, help="Multiplies every budget of tokens.")
-        parser.add_argument("--only", action="append", help="Of `reasoning`, only this part.")
+        if parts:
+            parser.add_argument(
+                "--only", action="append", choices=parts, help="Shares the work among days or machines."
+            )
+        parser.set_defaults(only=None)
         options = parser.parse_args(arguments)
         self.data, self.scale, self._only = options.data, options.scale, options.only
         if missing := [file for file in _FILES if not (self.data / file).is_file()]:

@@ -1,7 +1,4 @@
-"""Whether a hybrid keeps its teacher's GSM8K score with half of its attention made recurrent.
-
-`--only` shares the work among days or machines. Its names are losses, default, recurrent, longer and apriel-h1.
-"""
+"""Whether a hybrid keeps its teacher's GSM8K score with half of its attention made recurrent."""
 
 from functools import cached_property, partial
 from itertools import accumulate
@@ -13,30 +10,30 @@ from experiments.display import print_table, save_plot
 from experiments.gsm8k import Gsm8k
 from experiments.lab import Figures, Lab
 from experiments.long_context import LongContext
-from experiments.recurrent import HALF, RecurrentRecipe
-from regraft.data.sources import DataSource
+from experiments.recurrent import RecurrentRecipe
+from regraft.data.sources import DataSource, mixed_in
 from regraft.recipes.presentation import canvas, palette
 from regraft.recipes.report import Report
 from regraft.surgery.blueprint import Blueprint, open_model
 from regraft.training.config import Losses
 
 TEACHER = "ibm-granite/granite-4.0-350m"
-SMALL, LARGE = 128_000, 384_000  # tokens of training; the teacher's writing comes on top
-SOLUTION_TOKENS = {SMALL: 36_000, LARGE: 72_000}
+PARTS = ("losses", "default", "recurrent", "further", "apriel-h1")
+TOKENS, SOLUTION_TOKENS = 128_000, 36_000  # to train on, and for the teacher to write
 
 
 class Reasoning:
     def __init__(self, lab: Lab) -> None:
         self.lab, self.gsm8k, self.long_context = lab, Gsm8k(lab), LongContext(lab)
 
-    def data(self, budget: int) -> tuple[list[DataSource], int]:
-        """The teacher's solutions beside WikiText-2, and how many tokens it wrote for them."""
-        path, tokens = self.gsm8k.solutions(self.lab.budget(SOLUTION_TOKENS[budget]))
-        return [DataSource(path=str(path), weight=2), self.lab.prose], tokens
+    def data(self, times: int = 1) -> tuple[list[DataSource], int]:
+        """The teacher's solutions beside WikiText-2, and how many tokens it wrote. `times` multiplies the solutions."""
+        path, tokens = self.gsm8k.solutions(self.lab.budget(times * SOLUTION_TOKENS))
+        return [DataSource(path=str(path), weight=2 * times), self.lab.prose], tokens
 
     @cached_property
     def recipe(self) -> RecurrentRecipe:
-        return RecurrentRecipe(self.lab, self.data(SMALL)[0], SMALL)
+        return RecurrentRecipe(self.lab, self.data()[0], TOKENS)
 
     def distilled(self, loss: str = "forward_kl", plain: bool = False) -> Blueprint:
         """With `plain`, both the alignment and the distillation read WikiText-2 alone."""
@@ -46,6 +43,13 @@ class Reasoning:
         if plain:
             start, _ = lab.train(recipe.searched(), recipe.align, data=(data := [lab.prose]), seed=1, name="plain")
         return lab.train(start, stage, data=data, seed=2, name=f"{loss}{'-plain' * plain}")[0]
+
+    def distilled_further(self) -> Blueprint:
+        """On as many tokens again, with twice the solutions and less of the writing that it has read already."""
+        lab, recipe = self.lab, self.recipe
+        stage = recipe.distill.with_tokens(lab.budget(TOKENS))
+        data = mixed_in(self.data(2)[0], recipe.generations, 1 / 6)
+        return lab.train(self.distilled(), stage, data=data, seed=3, name="further")[0]
 
     def losses_and_data(self) -> None:
         """On held-out training problems, each paired with the first."""
@@ -60,26 +64,29 @@ class Reasoning:
             rows[name] = [figures | self.lab.once(f"KL after {name}", lambda make=make: self.lab.judge.kl(make()))]
         print_table("Held-out problems", rows, "accuracy", "difference", "ended", "maths", "chat", "prose")
 
-    def stages(self) -> dict[str, Figures]:
-        """The small budget's hybrid as it grows."""
-        recipe = self.recipe
-        searched, generated = recipe.searched(), self.data(SMALL)[1] + recipe.generated_tokens
+    def stages(self, further: bool) -> dict[str, Figures]:
+        """The recurrent hybrid as it grows."""
+        recipe, solved = self.recipe, self.data()[1]
+        searched, generated = recipe.searched(), solved + recipe.generated_tokens
         tokens = list(accumulate([recipe.search.effort.trained_tokens, recipe.align.tokens, recipe.distill.tokens]))
         rows = {
             "recurrent, searched": self.gsm8k.score("searched", lambda: searched, self.gsm8k.test),
             "recurrent, aligned": self.gsm8k.score("aligned", recipe.aligned, self.gsm8k.test),
             "recurrent, distilled": self.measured("distilled", self.distilled()),
         }
+        if further:
+            rows["recurrent, distilled further"] = self.measured("further", self.distilled_further())
+            tokens.append(tokens[-1] + self.data(2)[1] - solved + self.lab.budget(TOKENS))
         return {
             name: row | {"tokens": generated + spent} for (name, row), spent in zip(rows.items(), tokens, strict=True)
         }
 
-    def retrofit(self, name: str, budget: int | None = None, **flags: object) -> Figures:
-        """With no budget, on no data."""
+    def retrofit(self, name: str, like_recurrent: bool = False, **flags: object) -> Figures:
+        """On the recurrent hybrid's data and tokens, or else on no data."""
         lab, out, solved = self.lab, self.lab.work / name, 0
-        if budget is not None:
-            data, solved = self.data(budget)
-            flags |= {"tokens": lab.budget(budget), "data": data}
+        if like_recurrent:
+            data, solved = self.data()
+            flags |= {"tokens": lab.budget(TOKENS), "data": data}
         if not (out / "report.json").is_file():
             regraft.retrofit(str(lab.source.location), out, **flags)
         report = Report.model_validate_json((out / "report.json").read_text())
@@ -116,12 +123,12 @@ def main(lab: Lab) -> None:
         reasoning.losses_and_data()
     if lab.wants("default"):
         rows["default"] = reasoning.retrofit("default", cache=0.25)
-    if lab.wants("recurrent"):
-        rows |= reasoning.stages()
-    if lab.wants("longer"):
-        rows["recurrent, longer"] = reasoning.retrofit("recurrent", LARGE, mixer="gdn", cache=HALF)
+    if lab.wants("recurrent") or lab.wants("further"):
+        rows |= reasoning.stages(lab.wants("further"))
     if lab.wants("apriel-h1"):
-        rows["apriel-h1"] = reasoning.retrofit("apriel-h1", SMALL, recipe="apriel-h1", layers=len(lab.layers) // 2)
+        rows["apriel-h1"] = reasoning.retrofit(
+            "apriel-h1", like_recurrent=True, recipe="apriel-h1", layers=len(lab.layers) // 2
+        )
     if rows:
         last = [*rows.values()][-1]
         teacher = {key: last[f"teacher_{key}"] for key in ("accuracy", "ended", "long")}
@@ -133,4 +140,4 @@ def main(lab: Lab) -> None:
 
 
 if __name__ == "__main__":
-    main(Lab(__doc__, teacher=TEACHER))
+    main(Lab(__doc__, teacher=TEACHER, parts=PARTS))

@@ -25,10 +25,12 @@ class RecurrentRecipe:
         (scheduled,) = schedule.steps
         self._config = scheduled.step.search
         _, self.align, self.distill = scheduled.step.train  # the search's own fit stands in for the first
-        path, generated = lab.work / "recurrent-generations.jsonl", schedule.recipe.generated
+        self.generations, generated = lab.work / "recurrent-generations.jsonl", schedule.recipe.generated
         journal = lab.journal.within("recurrent-generations")
-        self.generated_tokens = generate_data(lab.runtime, lab.tokenizer, journal, path, tokens=generated.tokens)
-        self.sources = mixed_in(data, path, generated.share)
+        self.generated_tokens = generate_data(
+            lab.runtime, lab.tokenizer, journal, self.generations, tokens=generated.tokens
+        )
+        self.sources = mixed_in(data, self.generations, generated.share)
 
     @cached_property
     def search(self) -> SearchContext:

@@ -36,12 +36,18 @@ def test_an_experiment_prints_its_tables(lab, experiment, tables, plots, capsys,
     assert all((lab.plots / f"{name}.svg").read_text().startswith("<svg") for name in plots)
 
 
+def test_a_part_that_does_not_exist_is_refused(capsys):
+    with pytest.raises(SystemExit):
+        Lab("", ["--only", "lossses"], parts=reasoning.PARTS)
+    assert "invalid choice: 'lossses'" in capsys.readouterr().err
+
+
 def test_the_reasoning_experiment_prints_the_rows_asked_for(lab, capsys, monkeypatch):
     monkeypatch.setattr("regraft.evaluation.speed.comparison._DECODE_SECONDS", 0)
     for name in ("TEST_PROBLEMS", "HELD_OUT_PROBLEMS", "ANSWER_TOKENS"):
         monkeypatch.setattr(gsm8k, name, 8)
-    monkeypatch.setattr(lab, "_only", ["losses", "recurrent", "longer"])
+    monkeypatch.setattr(lab, "_only", ["losses", "further"])
     reasoning.main(lab)
     rows = [line.split(" | ")[0] for line in capsys.readouterr().out.splitlines() if "%" in line]
-    assert len(rows) == 8 and rows[3] == "| teacher" and rows[-1] == "| recurrent, longer"
+    assert len(rows) == 8 and rows[3] == "| teacher" and rows[-1] == "| recurrent, distilled further"
     assert (lab.plots / "gsm8k.svg").read_text().startswith("<svg")
