@@ -9,7 +9,9 @@ from transformers import GenerationConfig
 from regraft.data import generation
 from regraft.data.long_texts import long_texts
 from regraft.data.probes import long_probe, make_probe
+from regraft.data.prompts import unanswered_prompts
 from regraft.data.seeds.templates import chat_prompt, fill, prose_opening, sections
+from regraft.data.sources import DataSource
 from regraft.data.stream import TokenStream
 from regraft.errors import UserError
 from regraft.runtime.journal import Journal
@@ -26,9 +28,9 @@ def teacher(tmp_path_factory):
     return folder
 
 
-def generate_data(teacher, tokenizer, path, tokens):
+def generate_data(teacher, tokenizer, path, tokens, data=()):
     runtime, journal = Runtime(open_model(teacher), torch.float32), Journal.beside(path, "work")
-    return generation.generate_data(runtime, tokenizer, journal, path, tokens=tokens)
+    return generation.generate_data(runtime, tokenizer, journal, path, tokens=tokens, data=data)
 
 
 def rows_of(path):
@@ -61,6 +63,41 @@ def test_the_teacher_writes_chats_follow_ups_and_prose_to_the_budget(teacher, to
     assert {len(row.get("messages", ())) for row in rows} == {0, 2, 4}
     assert {row["finish_reason"] for row in rows} == {"stop", "length"}
     assert len(TokenStream([path], tokenizer, length=256, split="held_out").take(1)) == 1
+
+
+def questions(count, word="Sum"):
+    return [{"question": f"{word} {number} and {number}?"} for number in range(count)]
+
+
+def test_the_teacher_answers_each_of_the_users_prompts_once_and_keeps_to_the_budget(
+    teacher, tokenizer, tmp_path, monkeypatch
+):
+    monkeypatch.setattr(generation, "rows_at_once", lambda model, context: 2)
+    prompts = [row | {"system": "Be brief."} for row in questions(5)] + [{"question": "Sum " + "a " * 2000}]
+    data = write_jsonl(tmp_path / "prompts.jsonl", prompts)
+    assert generate_data(teacher, tokenizer, tmp_path / "own.jsonl", 3500, [data]) == 3500
+    rows = rows_of(tmp_path / "own.jsonl")
+    chats = [row["messages"] for row in rows if "messages" in row and row["messages"][0]["content"] == "Be brief."]
+    wanted = {each.messages[1]["content"] for each in unanswered_prompts([data], 9, 0) if len(each.messages) == 2}
+    assert sorted(chat[1]["content"] for chat in chats) == sorted(wanted) and len(wanted) >= 4
+    assert {chat[2]["role"] for chat in chats} == {"assistant"} and any("text" in row for row in rows)
+    assert not DataSource(path=str(tmp_path / "own.jsonl")).open().tally.skipped
+
+
+def test_prompts_come_from_each_source_in_turn_and_never_from_its_held_out_split(tokenizer, tmp_path):
+    data = [write_jsonl(tmp_path / f"{word}.jsonl", questions(200, word)) for word in ("Sum", "Add")]
+    asked = [each.messages[0]["content"] for each in unanswered_prompts(data, 1000, 0)]
+    assert [question[:3] for question in asked[:4]] == ["Sum", "Add"] * 2
+    held_out = TokenStream(data, tokenizer, length=256, split="held_out", repeat=False).take(100)
+    kept_back = set(re.findall(r"(?:Sum|Add) \d+ and \d+\?", "".join(map(tokenizer.decode, held_out.input_ids))))
+    assert kept_back and not kept_back & set(asked) and len(kept_back) + len(asked) == 400
+
+
+def test_answered_rows_are_prompts_only_once_their_answers_are_mapped_away(tmp_path):
+    rows = [row | {"answer": "Twice that."} for row in questions(30)] + questions(3, "Add")
+    path = write_jsonl(tmp_path / "solved.jsonl", rows)
+    assert unanswered_prompts([path], 10, 0) == []
+    assert len(unanswered_prompts([f"{path}#prompt=question"], 10, 0)) == 10
 
 
 def test_generations_are_reused_and_other_files_are_left_alone(teacher, tokenizer, tmp_path):

@@ -71,6 +71,12 @@ class Corpus:
     def has_replies(self) -> bool:
         return any(turn["role"] == "assistant" for each in (*self._kept, *self._checked) for turn in each.messages)
 
+    @property
+    def holds_prompts(self) -> bool:
+        """Whether most of its rows wait for a reply. A few of any collection of chats end on the user's turn."""
+        documents = *self._kept, *self._checked
+        return not self.texts and 2 * sum(each.is_prompt for each in documents) > len(documents)
+
     def keys_to_move(self) -> set[int]:
         """Keys that must change sides for a small source to have both splits or, failing that, a training split."""
         keys = {document.key for document in (*self._kept, *self._checked)}

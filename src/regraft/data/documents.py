@@ -52,6 +52,11 @@ class Document:
     template_options: dict[str, Any] = field(default_factory=dict)
     key: int = field(init=False)  # a 64-bit digest, which decides the split: copies of a document stay together
 
+    @property
+    def is_prompt(self) -> bool:
+        """Whether it is a chat that waits for a reply."""
+        return bool(self.messages) and self.messages[-1]["role"] == "user"
+
     def __post_init__(self) -> None:
         content = self.text or json.dumps([self.messages, self.tools], ensure_ascii=False, sort_keys=True, default=str)
         try:

@@ -11,11 +11,13 @@ from transformers import PreTrainedTokenizerBase
 
 from regraft.checkpoint.output import write_whole
 from regraft.data.chat import TRACE_TOKENS, ChatFormat, opening_tokens
-from regraft.data.documents import BadRow
+from regraft.data.documents import BadRow, Document
 from regraft.data.fields import normal_fields
+from regraft.data.prompts import unanswered_prompts
 from regraft.data.readers.json_rows import JsonLines
 from regraft.data.readers.rows import all_rows
 from regraft.data.seeds.templates import chat_prompt, follow_up, prose_opening
+from regraft.data.sources import Sources
 from regraft.errors import UserError, out_of_memory
 from regraft.model import RegraftForCausalLM
 from regraft.model.decoding import rows_at_once, stop_tokens, stream
@@ -27,37 +29,49 @@ from regraft.terminal import Progress, progress, say
 Row = dict[str, Any]
 
 _TEMPERATURE = 0.8
+_OPTIONS = "chat_template_kwargs"
 _REPLY_TOKENS, _PROSE_TOKENS, _FEWEST_TOKENS = 256, 512, 64
 # A decode step reads all the weights whatever the batch, so a small budget buys shorter texts rather than fewer.
 _FEWEST_ROWS = 24
 _USUAL_TRACE_TOKENS = 1024
+_USERS_SHARE = 0.6  # of a round at most, for replies to the user's prompts; the seeds keep the data broad
+_LONGEST_PROMPT = 1024  # a training row would cut a longer one off from its reply
 
 
 def generate_data(
-    runtime: Runtime, tokenizer: PreTrainedTokenizerBase, journal: Journal, path: Path, *, tokens: int, seed: int = 0
+    runtime: Runtime,
+    tokenizer: PreTrainedTokenizerBase,
+    journal: Journal,
+    path: Path,
+    *,
+    tokens: int,
+    seed: int = 0,
+    data: Sources = (),
 ) -> int:
     """Have `runtime.base` write `tokens` tokens to the JSONL file `path`, and return how many the file holds.
 
-    A file that is already there is kept as it is.
+    It answers the prompts in `data` that have no reply. A file that is already there is kept as it is.
     """
     if (held := on_first_rank(lambda: _tokens_in(path) if path.exists() else None)) is not None:
         say(f"Reusing the {held:,} generated tokens in {path}")
         return held
-    rows = generate_rows(runtime, tokenizer, journal, tokens, seed)
+    rows = generate_rows(runtime, tokenizer, journal, tokens, seed, data)
     on_first_rank(lambda: write_rows(path, rows))
     return sum(row["tokens"] for row in rows)
 
 
 @out_of_memory("To have the teacher write fewer texts at once, set REGRAFT_MEMORY to less than the device has.")
 def generate_rows(
-    runtime: Runtime, tokenizer: PreTrainedTokenizerBase, journal: Journal, tokens: int, seed: int
+    runtime: Runtime, tokenizer: PreTrainedTokenizerBase, journal: Journal, tokens: int, seed: int, data: Sources = ()
 ) -> list[Row]:
     """The ranks share the rounds, and a stopped run loses one on each."""
     if tokens < 1:
         raise UserError(f"The teacher must generate at least one token, not {tokens}.")
     rounds, done = list[list[Row]](), 0
+    if prompts := unanswered_prompts(data, math.ceil(tokens / _FEWEST_TOKENS), seed):
+        say("The data has prompts with no reply, so the teacher answers some of those too")
     with progress("Generating the teacher's own data", tokens, "tokens") as shown:
-        author = _Author(runtime.for_decoding().model(runtime.base), tokenizer, seed, shown)
+        author = _Author(runtime.for_decoding().model(runtime.base), tokenizer, seed, shown, prompts)
         while done < tokens:  # a round can fall short of its budget
             budgets = enumerate(range(tokens - done, 0, -author.round_tokens), len(rounds))
             jobs = {f"round-{number}": (number, wanted) for number, wanted in budgets}
@@ -79,13 +93,18 @@ def _tokens_in(path: Path) -> int:
 
 
 class _Author:
-    """A round is three batches: first replies, replies to follow-ups, and prose. Each has prompts of like length."""
+    """A round is four batches: replies to the user's prompts, to seeds and to follow-ups, and then prose."""
 
     def __init__(
-        self, teacher: RegraftForCausalLM, tokenizer: PreTrainedTokenizerBase, seed: int, shown: Progress
+        self,
+        teacher: RegraftForCausalLM,
+        tokenizer: PreTrainedTokenizerBase,
+        seed: int,
+        shown: Progress,
+        prompts: Sequence[Document],
     ) -> None:
         self._teacher, self._tokenizer, self._seed, self._shown = teacher, tokenizer, seed, shown
-        self._chat = ChatFormat(tokenizer)
+        self._chat, self._prompts = ChatFormat(tokenizer), prompts
         self._context = teacher.config.max_position_embeddings
         self._stop = stop_tokens(teacher, tokenizer)
         self._most_rows = rows_at_once(teacher, _PROSE_TOKENS + _FEWEST_TOKENS)
@@ -95,13 +114,36 @@ class _Author:
     def write_round(self, number: int, wanted: int) -> list[Row]:
         """Rows with at most `wanted` new tokens, which depend only on the arguments and the seed."""
         budget = min(wanted, self.round_tokens)
+        answered = self._answer_users(number, round(_USERS_SHARE * budget))
+        return answered + self._from_seeds(number, budget - sum(chat["tokens"] for chat in answered))
+
+    def _answer_users(self, number: int, quota: int) -> list[Row]:
+        # A worked solution is longer than a chat's reply, and worth little if it is cut off.
+        rows, limit = self._chat_shape(quota)
+        rows, limit = min(rows, math.ceil(quota / _REPLY_TOKENS)), max(limit, min(_PROSE_TOKENS, self._context // 2))
+        own = self._prompts[number * self._most_rows :][: self._most_rows]
+        fitting = [(each, length) for each in own if (length := self._prompt_length(each)) <= _LONGEST_PROMPT]
+        longest = max((length for _, length in fitting), default=0)
+        asked = [each for each, _ in fitting[: min(rows, rows_at_once(self._teacher, int(longest) + limit))]]
+        chats: list[Row] = [
+            {"messages": each.messages[:-1], "tools": each.tools, _OPTIONS: each.template_options, "tokens": 0}
+            for each in asked
+        ]
+        questions = [each.messages[-1]["content"] for each in asked]
+        self._reply(chats, questions, limit, quota, hash((self._seed, number, 1)) % 2**62)
+        return [chat for chat in chats if chat["tokens"]]
+
+    def _prompt_length(self, prompt: Document) -> float:
+        try:
+            return len(self._chat.prompt(prompt.messages, prompt.tools, prompt.template_options))
+        except BadRow:  # training counts it as skipped
+            return math.inf
+
+    def _from_seeds(self, number: int, budget: int) -> list[Row]:
         first, seeds = number * self._most_rows, count(hash((self._seed, number)) % 2**62)
 
         quota = round(0.75 * self._chat_share * budget)
-        rows, limit = self._shape(quota, _REPLY_TOKENS)
-        if self._chat.thinks:  # fewer and longer, or no reply would reach its answer
-            rows = min(max(quota // _USUAL_TRACE_TOKENS, 1), self._most_rows)
-            limit = min(TRACE_TOKENS + _REPLY_TOKENS, self._context // 2)
+        rows, limit = self._chat_shape(quota)
         chats: list[Row] = [{"messages": [], "tokens": 0} for _ in range(rows)]
         self._reply(chats, [chat_prompt(first + row, self._seed) for row in range(rows)], limit, quota, next(seeds))
         chats = [chat for chat in chats if chat["tokens"]]
@@ -113,6 +155,13 @@ class _Author:
 
         return chats + self._prose(first, budget - sum(chat["tokens"] for chat in chats), next(seeds))
 
+    def _chat_shape(self, quota: int) -> tuple[int, int]:
+        """A model that reasons writes fewer and longer replies, or none would reach its answer."""
+        if not self._chat.thinks:
+            return self._shape(quota, _REPLY_TOKENS)
+        rows = min(max(quota // _USUAL_TRACE_TOKENS, 1), self._most_rows)
+        return rows, min(TRACE_TOKENS + _REPLY_TOKENS, self._context // 2)
+
     def _shape(self, quota: int, longest: int) -> tuple[int, int]:
         """Rows and new tokens a row for one batch, with rows to spare for those that stop early."""
         limit = min(max(2 * quota // _FEWEST_ROWS, _FEWEST_TOKENS), longest, self._context // 2)
@@ -120,11 +169,12 @@ class _Author:
 
     def _reply(self, chats: list[Row], questions: list[str], limit: int, quota: int, seed: int) -> None:
         """Add a question and its reply to each chat that has room for them."""
-        asked = [
-            (chat, messages := [*chat["messages"], {"role": "user", "content": question}], self._chat.prompt(messages))
-            for chat, question in zip(chats, questions, strict=True)
-        ]
-        asked = [(chat, messages, prompt) for chat, messages, prompt in asked if len(prompt) + limit <= self._context]
+        asked = []
+        for chat, question in zip(chats, questions, strict=True):
+            messages = [*chat["messages"], {"role": "user", "content": question}]
+            prompt = self._chat.prompt(messages, chat.get("tools", ()), chat.get(_OPTIONS))
+            if len(prompt) + limit <= self._context:
+                asked.append((chat, messages, prompt))
         replies = self._sample([prompt for _, _, prompt in asked], limit, quota, seed)
         for (chat, messages, prompt), reply in zip(asked, replies, strict=True):
             if reply:

@@ -125,7 +125,13 @@ class Retrofit:
         def generate() -> dict[str, float]:
             started = time.monotonic()
             tokens = generate_data(
-                self.runtime, self.tokenizer, self.journal, path, tokens=wanted.tokens or 0, seed=seed
+                self.runtime,
+                self.tokenizer,
+                self.journal,
+                path,
+                tokens=wanted.tokens or 0,
+                seed=seed,
+                data=self.request.data,
             )
             return {"generated_tokens": tokens, "seconds": time.monotonic() - started}
 

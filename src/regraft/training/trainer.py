@@ -150,7 +150,7 @@ def _generations(
     if not tokens or teacher is None:
         return None
     if not position.begun:
-        made = generate_data(runtime, tokenizer, journal, path, tokens=tokens, seed=config.seed)
+        made = generate_data(runtime, tokenizer, journal, path, tokens=tokens, seed=config.seed, data=config.data)
         position.summary.generated_tokens, position.summary.generation_seconds = made, time.monotonic() - started
     digest = on_first_rank(lambda: fingerprint([path]))[str(path)].version_1
     if position.generations not in (None, digest):
