@@ -123,8 +123,8 @@ def test_each_of_two_ranks_holds_half_of_both_models_layers(hybrid, tiny_llama):
 
 
 def test_the_command_runs_under_torchrun(tiny_llama, one_gdn, chats, tmp_path):
-    settings = config(chats, stage("distill", 2, mixer_rate=2.5e-4))  # a dump states it, which lifts its cap
-    (tmp_path / "config.yaml").write_text(yaml.safe_dump(settings.model_dump(mode="json")))
+    settings = config(chats, stage("distill", 2))
+    (tmp_path / "config.yaml").write_text(yaml.safe_dump(settings.model_dump(mode="json", exclude_unset=True)))
     torchrun = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
     command = ["distill", one_gdn, tmp_path / "out", "--teacher", tiny_llama, "--config", tmp_path / "config.yaml"]
     done = subprocess.run(
