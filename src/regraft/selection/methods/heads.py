@@ -5,7 +5,6 @@ time, so it cannot know that several which back up each other's retrieval are no
 should count against its text is therefore settled by measuring whole layouts.
 """
 
-import functools
 import math
 
 from regraft.selection.context import SearchContext
@@ -49,12 +48,10 @@ def _descend(search: SearchContext, layouts: dict[int, Layout]) -> list[int]:
     """From step 0, go on in whichever direction clearly lowers the measured damage. Returns the steps, best first."""
     measured = dict[int, float]()
 
-    @functools.cache  # neighbouring steps often give one layout
-    def measure(layout: Layout) -> float:
-        return search.scores("Measuring a layout on held-out text", [layout], held_out=True)[0].damage
-
     def damage(step: int) -> float:
-        return measured.setdefault(step, measure(layouts[step]))
+        if step not in measured:
+            measured[step] = search.scores("Measuring a layout on held-out text", [layouts[step]], True)[0].damage
+        return measured[step]
 
     def beats(step: int, other: int) -> bool:
         return damage(step) < min(_CLEARLY * damage(other), damage(other) - _ROUNDING)
