@@ -142,6 +142,11 @@ class Corpus:
         return document
 
 
+def moved_keys(corpora: Iterable[Corpus]) -> set[int]:
+    """For `Corpus.blocks`. Sources that are read together share them, so that a document's copies stay in one split."""
+    return {key for corpus in corpora for key in corpus.keys_to_move()}
+
+
 def open_corpus(name: str, columns: tuple[tuple[str, str], ...]) -> Corpus:
     """Every stage of a job opens the same sources, so one is read again only if its files have changed."""
     stats = ((path, path.stat()) for path in ([] if is_dataset(name) else all_files(name).values()))

@@ -2,16 +2,16 @@
 
 import json
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from itertools import count
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from transformers import PreTrainedTokenizerBase
 
 from regraft.checkpoint.output import write_whole
 from regraft.data.chat import TRACE_TOKENS, ChatFormat, opening_tokens
-from regraft.data.documents import BadRow, Document
+from regraft.data.documents import BadRow, Document, Message
 from regraft.data.fields import normal_fields
 from regraft.data.prompts import unanswered_prompts
 from regraft.data.readers.json_rows import JsonLines
@@ -29,7 +29,6 @@ from regraft.terminal import Progress, progress, say
 Row = dict[str, Any]
 
 _TEMPERATURE = 0.8
-_OPTIONS = "chat_template_kwargs"
 _REPLY_TOKENS, _PROSE_TOKENS, _FEWEST_TOKENS = 256, 512, 64
 # A decode step reads all the weights whatever the batch, so a small budget buys shorter texts rather than fewer.
 _FEWEST_ROWS = 24
@@ -92,6 +91,14 @@ def _tokens_in(path: Path) -> int:
         raise UserError(f"{path} exists, but does not hold a teacher's generations. Choose another path.") from error
 
 
+class _Turn(NamedTuple):
+    """A chat's row, which gains `messages` and their reply if one is written."""
+
+    chat: Row
+    messages: list[Message]
+    prompt: list[int]
+
+
 class _Author:
     """A round is four batches: replies to the user's prompts, to seeds and to follow-ups, and then prose."""
 
@@ -121,23 +128,21 @@ class _Author:
         # A worked solution is longer than a chat's reply, and worth little if it is cut off.
         rows, limit = self._chat_shape(quota)
         rows, limit = min(rows, math.ceil(quota / _REPLY_TOKENS)), max(limit, min(_PROSE_TOKENS, self._context // 2))
-        own = self._prompts[number * self._most_rows :][: self._most_rows]
-        fitting = [(each, length) for each in own if (length := self._prompt_length(each)) <= _LONGEST_PROMPT]
-        longest = max((length for _, length in fitting), default=0)
-        asked = [each for each, _ in fitting[: min(rows, rows_at_once(self._teacher, int(longest) + limit))]]
-        chats: list[Row] = [
-            {"messages": each.messages[:-1], "tools": each.tools, _OPTIONS: each.template_options, "tokens": 0}
-            for each in asked
-        ]
-        questions = [each.messages[-1]["content"] for each in asked]
-        self._reply(chats, questions, limit, quota, hash((self._seed, number, 1)) % 2**62)
-        return [chat for chat in chats if chat["tokens"]]
+        turns = list(self._users_turns(self._prompts[number * self._most_rows :][: self._most_rows]))
+        longest = max((len(turn.prompt) for turn in turns), default=0)
+        turns = turns[: min(rows, rows_at_once(self._teacher, longest + limit))]
+        self._reply(turns, limit, quota, hash((self._seed, number, 1)) % 2**62)
+        return [turn.chat for turn in turns if turn.chat["tokens"]]
 
-    def _prompt_length(self, prompt: Document) -> float:
-        try:
-            return len(self._chat.prompt(prompt.messages, prompt.tools, prompt.template_options))
-        except BadRow:  # training counts it as skipped
-            return math.inf
+    def _users_turns(self, documents: Sequence[Document]) -> Iterator[_Turn]:
+        for each in documents:
+            try:
+                prompt = self._chat.prompt(each.messages, each.tools, each.template_options)
+            except BadRow:  # training counts it as skipped
+                continue
+            if len(prompt) <= _LONGEST_PROMPT:
+                chat = {"messages": [], "tools": each.tools, "chat_template_kwargs": each.template_options, "tokens": 0}
+                yield _Turn(chat, each.messages, prompt)
 
     def _from_seeds(self, number: int, budget: int) -> list[Row]:
         first, seeds = number * self._most_rows, count(hash((self._seed, number)) % 2**62)
@@ -145,13 +150,15 @@ class _Author:
         quota = round(0.75 * self._chat_share * budget)
         rows, limit = self._chat_shape(quota)
         chats: list[Row] = [{"messages": [], "tokens": 0} for _ in range(rows)]
-        self._reply(chats, [chat_prompt(first + row, self._seed) for row in range(rows)], limit, quota, next(seeds))
+        turns = [self._ask(chat, chat_prompt(first + row, self._seed)) for row, chat in enumerate(chats)]
+        self._reply(turns, limit, quota, next(seeds))
         chats = [chat for chat in chats if chat["tokens"]]
 
         quota = round(0.25 * self._chat_share * budget)
         ended = sorted((chat for chat in chats if chat["finish_reason"] == "stop"), key=lambda chat: chat["tokens"])
         ended = ended[: rows // 2]
-        self._reply(ended, [follow_up(first + row, self._seed) for row in range(len(ended))], limit, quota, next(seeds))
+        turns = [self._ask(chat, follow_up(first + row, self._seed)) for row, chat in enumerate(ended)]
+        self._reply(turns, limit, quota, next(seeds))
 
         return chats + self._prose(first, budget - sum(chat["tokens"] for chat in chats), next(seeds))
 
@@ -167,15 +174,14 @@ class _Author:
         limit = min(max(2 * quota // _FEWEST_ROWS, _FEWEST_TOKENS), longest, self._context // 2)
         return min(math.ceil(1.5 * quota / limit), self._most_rows), limit
 
-    def _reply(self, chats: list[Row], questions: list[str], limit: int, quota: int, seed: int) -> None:
-        """Add a question and its reply to each chat that has room for them."""
-        asked = []
-        for chat, question in zip(chats, questions, strict=True):
-            messages = [*chat["messages"], {"role": "user", "content": question}]
-            prompt = self._chat.prompt(messages, chat.get("tools", ()), chat.get(_OPTIONS))
-            if len(prompt) + limit <= self._context:
-                asked.append((chat, messages, prompt))
-        replies = self._sample([prompt for _, _, prompt in asked], limit, quota, seed)
+    def _ask(self, chat: Row, question: str) -> _Turn:
+        messages = [*chat["messages"], {"role": "user", "content": question}]
+        return _Turn(chat, messages, self._chat.prompt(messages))
+
+    def _reply(self, turns: Sequence[_Turn], limit: int, quota: int, seed: int) -> None:
+        """Answer each turn that has room for a reply."""
+        asked = [turn for turn in turns if len(turn.prompt) + limit <= self._context]
+        replies = self._sample([turn.prompt for turn in asked], limit, quota, seed)
         for (chat, messages, prompt), reply in zip(asked, replies, strict=True):
             if reply:
                 content, ended = self._chat.reply_text(prompt, reply, self._stop)

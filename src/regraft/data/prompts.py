@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from itertools import chain, islice, zip_longest
 
-from regraft.data.corpus import Corpus
+from regraft.data.corpus import Corpus, moved_keys
 from regraft.data.documents import Document
 from regraft.data.feed import spread_order
 from regraft.data.sources import Sources, as_sources
@@ -12,7 +12,7 @@ from regraft.data.sources import Sources, as_sources
 def unanswered_prompts(sources: Sources, count: int, seed: int) -> list[Document]:
     """Up to `count`, from all over the training split of each source of prompts in turn. None comes twice."""
     corpora = [source.open() for source in as_sources(sources)]
-    moved = {key for corpus in corpora for key in corpus.keys_to_move()}
+    moved = moved_keys(corpora)
 
     def documents(corpus: Corpus) -> Iterator[Document]:
         blocks = corpus.blocks("train", moved, stride=1)

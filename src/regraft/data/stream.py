@@ -5,7 +5,7 @@ from typing import Any
 from transformers import PreTrainedTokenizerBase
 
 from regraft.data.batches import Batch
-from regraft.data.corpus import Corpus, Split
+from regraft.data.corpus import Corpus, Split, moved_keys
 from regraft.data.encoding import Encoder, LossOn
 from regraft.data.feed import Feed
 from regraft.data.sources import Sources, as_sources
@@ -47,7 +47,7 @@ class TokenStream:
             )
 
         encoder = Encoder(tokenizer, length, loss_on, whole_chats)
-        moved = {key for corpus in corpora for key in corpus.keys_to_move()}
+        moved = moved_keys(corpora)
         self._feeds = [
             Feed(each.blocks(split, moved, _stride(each, encoder)), encoder, each.tally, f"{seed} {index}", repeat)
             for index, each in enumerate(corpora)
