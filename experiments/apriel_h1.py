@@ -8,16 +8,17 @@ from functools import partial
 
 from experiments.display import print_table
 from experiments.lab import Figures, Lab
-from experiments.tokens import as_published, best_rate, reverse_kl, tried_rates
+from regraft.mixers.attention.spec import AttentionSpec
 from regraft.selection.config import Sample, SearchConfig
 from regraft.selection.context import SearchContext
 from regraft.surgery.blueprint import Blueprint
 from regraft.surgery.parts import with_mixers_of
-from regraft.training.config import DistillStage
+from regraft.training.config import DistillStage, Losses
 
 MAMBA = {"type": "mamba"}
 TOKENS, SEEDS = 6144, (0, 1)
 MMR_STEPS = 6
+MIL_RATE = 3e-3  # on the 135M, 1e-3 and 1e-2 both leave a higher KL
 COLUMNS = ("maths", "chat", "prose", "kl", "keys", "quiz", "loops")
 
 
@@ -72,11 +73,17 @@ class Findings:
         self.table(f"Converting {self.most} layers", makers, SEEDS[:1])
 
     def initialisation(self) -> None:
-        lab, rate = self.lab, best_rate(tried_rates(self.lab, "mamba"))
+        """Apriel-H1's Mamba is as wide as the attention that it replaces. Apriel 2's own default cannot take MIL."""
+        lab, attention = self.lab, self.lab.source.architecture.mixers[0]
+        assert isinstance(attention, AttentionSpec)
+        sizes = {"d_inner": attention.heads * attention.head_size, "d_xb": attention.head_groups * attention.head_size}
+        stage = DistillStage(
+            tokens=lab.budget(TOKENS), length=256, batch_tokens=256, mixer_rate=MIL_RATE, losses=Losses(reverse_kl=1)
+        )
 
         def started(init: str, seed: int) -> Blueprint:
-            student = lab.student(as_published(lab, "mamba", init), self.order[: self.half], seed=seed)
-            return lab.train(student, reverse_kl(lab, TOKENS, rate), seed=seed)[0]
+            student = lab.student(MAMBA | sizes | {"init": init}, self.order[: self.half], seed=seed)
+            return lab.train(student, stage, seed=seed)[0]
 
         self.table("Start, then reverse KL", {"MIL": partial(started, "apriel2"), "Random": partial(started, "random")})
 

@@ -117,11 +117,6 @@ class Lab:
         trained, tokens = train_quietly(self.runtime, student, self.tokenizer, stages, data, seed, journal)
         return trained, {"tokens": tokens, "minutes": (time.monotonic() - started) / 60}
 
-    def trial(self, student: Blueprint, *stages: Stage, data: Sequence[DataSource] = (), seed: int = 0) -> Figures:
-        """What training cost, and the KL after it."""
-        trained, cost = self.train(student, *stages, data=data, seed=seed)
-        return cost | self.judge.kl(trained)
-
     def aligned(self, kind: str) -> Blueprint:
         """A mixer of this kind in every layer. Each learns from the teacher alone, so they serve every layout."""
         context = self._swapping(kind)

@@ -2,7 +2,7 @@
 
 import pytest
 
-from experiments import apriel_h1, frontier, gsm8k, heads, judge, levers, reasoning, tokens
+from experiments import apriel_h1, frontier, gsm8k, heads, judge, levers, reasoning
 from experiments.lab import Lab
 from tests.tiny import save_tiny_llama
 
@@ -20,7 +20,6 @@ def lab(shared, tmp_path_factory):
     [
         (heads, 2, []),
         (levers, 3, []),
-        (tokens, 3, ["tokens", "minutes"]),
         (apriel_h1, 4, []),
         (frontier, 1, ["frontier"]),
     ],
