@@ -2,7 +2,7 @@ import pytest
 import yaml
 
 from regraft.errors import UserError
-from regraft.recipes.recipe import load_recipe
+from regraft.recipes.recipe import LIBRARY, load_recipe
 from regraft.recipes.request import make_request
 from regraft.recipes.schedule import make_schedule
 from regraft.selection.config import Goal, SearchConfig
@@ -30,6 +30,13 @@ def test_a_large_budget_is_spent_in_larger_steps(fifty, recipe):
     stages = [stage for each in steps for stage in each.step.train]
     spent = sum(stage.tokens for stage in stages) + sum(each.search_tokens for each in steps)
     assert spent == pytest.approx(10**9, rel=1e-6) and min(stage.rows for stage in stages) >= 32
+
+
+@pytest.mark.parametrize("recipe", sorted(path.stem for path in LIBRARY.glob("*.yaml")))
+def test_no_shipped_recipe_fixes_the_learning_rate_of_a_matrix(recipe):
+    """Granite's weights are a tenth the size of SmolLM2's."""
+    stages = [stage for step in load_recipe(recipe).steps for stage in step.train]
+    assert stages and all(stage.relative_rate for stage in stages if "mixer_rate" in stage.model_fields_set)
 
 
 def test_out_may_lie_in_a_folder_named_like_the_recipe(tiny_llama, tmp_path, monkeypatch):

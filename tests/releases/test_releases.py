@@ -14,7 +14,10 @@ from transformers import AutoModelForCausalLM
 import regraft
 import regraft.model
 from regraft.recipes.recipe import load_recipe
+from regraft.recipes.schedule import make_schedule
+from regraft.selection.config import Goal
 from regraft.selection.scorer import Scorer
+from regraft.surgery.blueprint import open_model
 from regraft.training.optimizer import Optimizer
 from tests.training.cases import HYBRID, ONE_GDN, assert_same_training, config, stage, weights
 
@@ -63,6 +66,12 @@ def test_checkpoints_recipes_and_stopped_runs_open(release, tiny_llama, chats, t
     with subtests.test("the recipes that it shipped"):
         recipes = sorted(Path("src/regraft/recipes/library").glob("*.yaml"))
         assert recipes and all(load_recipe(str(path)).steps for path in recipes)
+
+    for path in recipes:
+        with subtests.test(f"{path.stem} goes on with the training that it began with"):
+            ours = make_schedule(open_model(tiny_llama), Goal(layers=3), None, path.stem, None, version_1=True)
+            theirs = make_schedule(open_model(tiny_llama), Goal(layers=3), None, path, None)
+            assert [each.step.train for each in ours.steps] == [each.step.train for each in theirs.steps]
 
     updates, scores = counted(monkeypatch, Optimizer, "step"), counted(monkeypatch, Scorer, "score")
     for out, steps_left in {"in-align": 7, "in-distill": 2}.items():

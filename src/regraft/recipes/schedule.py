@@ -8,7 +8,7 @@ from regraft.errors import UserError
 from regraft.evaluation.sizes import Sizes
 from regraft.exporters.runtimes import check_teacher, require, runtime
 from regraft.mixers.registry import BUILT_IN
-from regraft.recipes.recipe import Recipe, Step, load_recipe
+from regraft.recipes.recipe import LIBRARY, Recipe, Step, load_recipe, recipe_path
 from regraft.selection.config import Goal, SearchConfig, mixer_kind
 from regraft.selection.problem import SearchProblem
 from regraft.surgery.blueprint import Blueprint
@@ -65,6 +65,8 @@ def make_schedule(
         check_teacher(teacher.architecture, teacher.folder, goal.target)
     name, file = _recipe_for(teacher, goal, mixer, recipe, version_1)
     loaded = load_recipe(file)
+    if version_1 and recipe_path(file).parent == LIBRARY:
+        loaded = loaded.model_copy(update={"steps": tuple(map(_with_absolute_rates, loaded.steps))})
     if not goal.aims and loaded.layer_share is not None:
         goal = goal.model_copy(update={"layers": _count(loaded.layer_share, teacher)})
     steps, problem = _walk(loaded, teacher, goal, mixer)
@@ -100,6 +102,15 @@ def _recipe_for(
         return name, name
     whole_layers = version_1 or goal.layers is not None or goal.has_stock_target or mixer != "auto"
     return name, "stock" if stock else "layers" if whole_layers else name
+
+
+def _with_absolute_rates(step: Step) -> Step:
+    """As the first release shipped it: `mixer_rate` was the matrices' learning rate too."""
+    stages = (
+        stage.model_copy(update={"relative_rate": None}) if isinstance(stage, LogitStage) else stage
+        for stage in step.train
+    )
+    return step.model_copy(update={"train": tuple(stages)})
 
 
 def _walk(recipe: Recipe, teacher: Blueprint, goal: Goal, mixer: str) -> tuple[list[Scheduled], SearchProblem | None]:

@@ -7,14 +7,14 @@ steps:
   # Half of the layers, chosen by leaving each one out, start from MIL and are distilled by reverse KL.
   - search: {method: loo, whole_layers: true, mixers: [{type: mamba}]}
     up_to: 0.5
-    train: [{type: distill, tokens: 131072, mixer_rate: 5e-4}]
+    train: [{type: distill, tokens: 131072, relative_rate: 2.5e-3, mixer_rate: 5e-4}]
     keep: true
 
   # Past half, layers interact too much for that, so each one left is tried as Mamba for 100 steps (MMR).
   - &mmr
     search: {method: mmr, steps: 100, mixers: [{type: mamba}], sample: {texts: 1, probes: 1}}
     up_to: 0.54
-    train: [{type: distill, tokens: 65536, mixer_rate: 5e-4}]
+    train: [{type: distill, tokens: 65536, relative_rate: 2.5e-3, mixer_rate: 5e-4}]
     keep: true
   - {<<: *mmr, up_to: 0.6}
   - {<<: *mmr, up_to: 0.68}

@@ -17,7 +17,7 @@ steps:
       fit_tokens: 4096
     train:
       - {type: fit, tokens: 2048, length: 2048}
-      - {type: distill, tokens: 12288, length: 2048, mixer_rate: 1e-4}
+      - {type: distill, tokens: 12288, length: 2048, relative_rate: 5e-4, mixer_rate: 1e-4}
     long_texts: 0.7
     only_if_better: true
 

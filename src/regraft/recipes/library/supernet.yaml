@@ -14,7 +14,7 @@ steps:
     train:
       - {type: fit, tokens: 8192}
       - {type: align, tokens: 49152, length: 1024, batch_tokens: 1024}
-      - {type: distill, tokens: 32768, mixer_rate: 1e-4, placements: {strategy: full_layout}}
+      - {type: distill, tokens: 32768, relative_rate: 5e-4, mixer_rate: 1e-4, placements: {strategy: full_layout}}
     long_texts: 0.3
     keep: true
 
