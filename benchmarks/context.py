@@ -1,17 +1,16 @@
 """With no full attention, decode time and cache are flat and prefill is linear, over a tenfold range of context.
 
-    python benchmarks/context.py HYBRID [--json]
+    python benchmarks/context.py [MODEL] [--json]
 
-The hybrid's full-attention layers become GDN, KDA and Mamba in turn, untrained, since speed does not depend on the
-weights' values. Its windows become 256 tokens, which the shortest context fills. The exit status is 1 if the cache
-grows at all, or a time by more than 15%.
+The layers of MODEL, a teacher, become each of the mixers with a bounded cache in turn. They are untrained, since speed
+does not depend on the weights' values. The exit status is 1 if the cache grows at all, or a time by more than 15%.
 """
 
 import argparse
 import json
 import sys
 from functools import partial
-from itertools import cycle
+from itertools import cycle, islice
 
 import torch
 
@@ -19,10 +18,13 @@ from regraft.evaluation.speed.engines import STEPS, Regraft
 from regraft.evaluation.speed.timing import race, summary
 from regraft.model.device import decoding_dtype, default_device
 from regraft.runtime.weights import load_model
+from regraft.selection.config import keeping, window
 from regraft.surgery.blueprint import open_model
 from regraft.surgery.placement import per_layer
 
-BATCH, WINDOW, CONTEXTS = 8, 256, [800, 2400, 8000]
+BATCH, CONTEXTS = 8, [800, 2400, 8000]
+# The shortest context fills both windows.
+MIXERS = [window(256), keeping(256, 1024), *({"type": kind} for kind in ("gdn", "kda", "mamba", "mamba2"))]
 ALLOWED_GROWTH = {"step_seconds": 1.15, "cache_bytes": 1.0, "prefill_seconds_per_token": 1.15}
 
 
@@ -56,21 +58,13 @@ def describe(row: dict) -> str:
 @torch.no_grad()
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("hybrid")
+    parser.add_argument("model", nargs="?", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--json", action="store_true")
     options = parser.parse_args()
 
-    hybrid, recurrent = open_model(options.hybrid), cycle(["gdn", "kda", "mamba"])
-    changes = [
-        {"type": next(recurrent)}
-        if not mixer.bounded
-        else {"window_size": WINDOW}
-        if mixer.type == "attention"
-        else None
-        for mixer in hybrid.architecture.mixers
-    ]
-    bounded = hybrid.apply(per_layer(changes))
-    model = load_model(bounded, dtype=decoding_dtype(hybrid.dtype, default_device()))
+    teacher = open_model(options.model)
+    bounded = teacher.apply(per_layer([*islice(cycle(MIXERS), teacher.architecture.decoder.num_blocks)]))
+    model = load_model(bounded, dtype=decoding_dtype(teacher.dtype, default_device()))
     rows = measure(model, CONTEXTS)
     growth = {figure: rows[-1][figure]["median"] / rows[0][figure]["median"] for figure in ALLOWED_GROWTH}
     if options.json:
