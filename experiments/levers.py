@@ -57,7 +57,8 @@ def main(lab: Lab) -> None:
     distillations = {
         f"Forward KL at {rate:g}": recipe.distill.model_copy(update={"relative_rate": rate}) for rate in _RELATIVE_RATES
     }
-    distillations["On-policy"] = OnPolicyStage(tokens=recipe.distill.tokens, hold=0.3, relative_rate=2e-3)
+    rate = recipe.distill.relative_rate
+    distillations[f"On-policy at {rate:g}"] = OnPolicyStage(tokens=recipe.distill.tokens, hold=0.3, relative_rate=rate)
     compare("Distillation, after 4 epochs", aligned, distillations, 16_384, seed=2)
 
 
