@@ -14,10 +14,10 @@ from itertools import cycle, islice
 
 import torch
 
-from regraft.evaluation.speed.engines import STEPS, Regraft
-from regraft.evaluation.speed.timing import race, summary
+from regraft.execution.weights import load_model
 from regraft.model.device import decoding_dtype, default_device
-from regraft.runtime.weights import load_model
+from regraft.perf.engines import STEPS, Regraft
+from regraft.perf.timing import race, summary
 from regraft.selection.config import keeping, window
 from regraft.surgery.blueprint import open_model
 from regraft.surgery.placement import per_layer

@@ -24,7 +24,7 @@ from transformers.models.qwen3_5.modeling_qwen3_5 import (
 )
 
 from regraft import kernels
-from regraft.evaluation.speed.timing import race, summary
+from regraft.perf.timing import race, summary
 
 BATCH, TOKENS, HEADS, SIZE = 2, 1024, 9, 64
 WIDTH = HEADS * SIZE

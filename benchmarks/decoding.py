@@ -12,13 +12,13 @@ from functools import partial
 
 import torch
 
-from regraft.evaluation.speed.comparison import time_decoding
-from regraft.evaluation.speed.engines import Engine, Regraft, Transformers
-from regraft.evaluation.speed.timing import race, summary
+from regraft.execution.replies import encode_prompt
+from regraft.execution.weights import load_model
 from regraft.model.device import decoding_dtype, default_device
 from regraft.model.tokenizer import load_tokenizer
-from regraft.runtime.replies import encode_prompt
-from regraft.runtime.weights import load_model
+from regraft.perf.bench import time_decoding
+from regraft.perf.engines import Engine, Regraft, Transformers
+from regraft.perf.timing import race, summary
 from regraft.surgery.blueprint import open_model
 
 BATCH, CONTEXT = 8, 8000

@@ -14,7 +14,7 @@ import numpy as np
 import torch
 
 import regraft
-from regraft.evaluation.speed.display import format_bench
+from regraft.perf.display import format_bench
 from regraft.plan.dtypes import encode
 from regraft.plan.weight import Weight
 from regraft.selection.config import keeping

@@ -16,11 +16,11 @@ from regraft.evaluation.long.haystacks import HAYSTACKS
 from regraft.evaluation.long.results import Job, summary
 from regraft.evaluation.long.suite import highest_density, run_jobs
 from regraft.evaluation.memo import NO_MEMO
-from regraft.evaluation.speed.comparison import compare_decoding, time_prefill
-from regraft.evaluation.speed.engines import Regraft
 from regraft.evaluation.summary import summarise
+from regraft.execution.weights import Loader
 from regraft.model.tokenizer import load_tokenizer
-from regraft.runtime.weights import Runtime
+from regraft.perf.bench import compare_decoding, time_prefill
+from regraft.perf.engines import Regraft
 from regraft.surgery.blueprint import open_model
 
 if __name__ == "__main__":
@@ -33,8 +33,8 @@ if __name__ == "__main__":
     parser.add_argument("--json", action="store_true")
     options = parser.parse_args()
 
-    runtime = Runtime(options.teacher, decoding=options.measure != "answers")
-    models = {"model": runtime.model(options.hybrid), "teacher": runtime.model(options.teacher)}
+    loader = Loader(options.teacher, decoding=options.measure != "answers")
+    models = {"model": loader.model(options.hybrid), "teacher": loader.model(options.teacher)}
     if options.measure == "answers":
         jobs = [Job(each, options.context, highest_density(options.context), 0) for each in options.haystack or KINDS]
         with torch.no_grad():

@@ -23,10 +23,10 @@ import numpy as np
 import torch
 from openai import OpenAI, Stream
 
-from regraft.evaluation.speed.comparison import time_decoding
-from regraft.evaluation.speed.engines import Regraft
+from regraft.execution.weights import load_model
 from regraft.exporters.export import export
-from regraft.runtime.weights import load_model
+from regraft.perf.bench import time_decoding
+from regraft.perf.engines import Regraft
 from tests_serving import models, servers
 
 BATCHES, STEPS, REPEATS = (1, 8), 32, 3

@@ -15,7 +15,7 @@ import tempfile
 import time
 from pathlib import Path
 
-from regraft.recipes.distill import distill
+from regraft.pipeline.distill import distill
 from regraft.surgery.blueprint import open_model
 from regraft.training.config import AlignStage, DistillStage, FitStage, Generated, HeldOut, Placements, TrainingConfig
 

@@ -32,7 +32,7 @@ def prepare(options: argparse.Namespace, folder: Path) -> str:
     from regraft.exporters.export import export
     from regraft.model.device import compute_dtype, default_device
     from regraft.model.tokenizer import load_tokenizer
-    from regraft.recipes.distill import distill
+    from regraft.pipeline.distill import distill
     from regraft.surgery.blueprint import open_model
     from regraft.surgery.placement import per_layer
     from regraft.training.config import FitStage
@@ -64,7 +64,7 @@ def settings(folder: Path, stage: object, dtype: str, data: str = "data"):
 
 def regraft_steps(options: argparse.Namespace, folder: Path, dtype: str, times: int) -> list[tuple[float, float]]:
     """The seconds and the loss of each step."""
-    from regraft.recipes.distill import distill
+    from regraft.pipeline.distill import distill
     from regraft.training.config import DistillStage
 
     sizes = {"tokens": times * options.steps * options.length, "length": options.length, "batch_tokens": options.length}

@@ -5,7 +5,7 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any
 
-from regraft.recipes.presentation import canvas
+from regraft.report import canvas
 
 _COLUMNS = {
     "tokens": ("Tokens", ",.0f"),

@@ -12,10 +12,11 @@ from matplotlib.axes import Axes
 from experiments.display import print_table, save_plot
 from experiments.lab import FIT_TOKENS, Figures, Lab
 from regraft.data.probes import long_probe
-from regraft.evaluation.speed import compare_decoding
-from regraft.recipes.presentation import canvas, palette
-from regraft.runtime.weights import Runtime
-from regraft.selection.config import Goal, Sample, SearchConfig
+from regraft.execution.weights import Loader
+from regraft.perf.bench import compare_decoding
+from regraft.perf.goal import Goal
+from regraft.report import canvas, palette
+from regraft.selection.config import Sample, SearchConfig
 from regraft.selection.methods.auto import estimate_damage
 from regraft.selection.methods.rankings import swap_each
 from regraft.selection.result import Effort
@@ -35,11 +36,11 @@ class Frontier:
         self.counts = [round(share * len(lab.layers)) for share in SHARES]
         probe = long_probe(lab.tokenizer, self.context, [lab.data / "wikitext2/test.txt"], "all", seed=0)
         self._scorer = Scorer(lab.teacher, lab.teacher, [probe_row(probe)], Effort())
-        self._timed = Runtime(lab.source, decoding=True)
+        self._timed = Loader(lab.source, decoding=True)
 
     def point(self, student: Blueprint) -> Figures:
         speed = compare_decoding(*map(self._timed.model, (student, self.lab.source)), batch=BATCH, context=self.context)
-        score = self._scorer.score(dict(enumerate(self.lab.runtime.model(student).blocks)))
+        score = self._scorer.score(dict(enumerate(self.lab.loader.model(student).blocks)))
         full = sum(not spec.bounded for spec in student.architecture.mixers)
         return {"full": full, "speedup": speed["decode_speedup"], **score.model_dump()}
 

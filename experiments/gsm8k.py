@@ -12,7 +12,7 @@ from regraft.evaluation.tasks import load_task
 from regraft.evaluation.tasks.marks import Marks
 from regraft.evaluation.tasks.problems import ProblemTask, asked
 from regraft.evaluation.tasks.results import task_figures
-from regraft.runtime.weights import load_model
+from regraft.execution.weights import load_model
 from regraft.surgery.blueprint import ModelSource
 
 TEST_PROBLEMS, HELD_OUT_PROBLEMS, ANSWER_TOKENS = 500, 256, 400

@@ -11,7 +11,8 @@ import numpy as np
 
 from experiments.display import print_table
 from experiments.lab import Lab
-from regraft.selection.config import KEEPING, Goal, Sample, SearchConfig, window
+from regraft.perf.goal import Goal
+from regraft.selection.config import KEEPING, Sample, SearchConfig, window
 from regraft.selection.heads.damage import DamageTable
 from regraft.selection.methods.heads import MARGIN_WEIGHT
 from regraft.selection.optimiser import Layout, allocate

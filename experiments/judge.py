@@ -10,8 +10,8 @@ from regraft.data.batches import IGNORED
 from regraft.data.stream import TokenStream
 from regraft.evaluation.sizes import Sizes
 from regraft.evaluation.suite import evaluate_with
-from regraft.recipes.report import hits
-from regraft.runtime.weights import Runtime
+from regraft.execution.weights import Loader
+from regraft.report.record import hits
 from regraft.selection.result import Effort
 from regraft.selection.scorer import Row, Scorer
 from regraft.surgery.blueprint import Blueprint
@@ -28,20 +28,20 @@ _BEHAVIOUR = Sizes(lengths=(1024,), depths=2, key_rows=2, replies=12, reply_toke
 
 
 class Judge:
-    def __init__(self, runtime: Runtime, tokenizer: PreTrainedTokenizerBase, data: Path) -> None:
-        self._runtime, self._tokenizer, self._data = runtime, tokenizer, data
-        self._teacher = runtime.model(runtime.base)
+    def __init__(self, loader: Loader, tokenizer: PreTrainedTokenizerBase, data: Path) -> None:
+        self._loader, self._tokenizer, self._data = loader, tokenizer, data
+        self._teacher = loader.model(loader.base)
 
     def kl(self, student: Blueprint) -> dict[str, float]:
         """KL(teacher ‖ student) on each kind of text, and their mean. The student's head must be the teacher's."""
-        blocks = dict(enumerate(self._runtime.model(student).blocks))
+        blocks = dict(enumerate(self._loader.model(student).blocks))
         found = {name: scorer.score(blocks).kl for name, scorer in self._scorers.items()}
         return found | {"kl": fmean(found.values())}
 
     def behaviour(self, model: Blueprint) -> dict[str, int]:
         """Counts: keys recalled of 12, quiz answers right of 20, and open replies that loop of 12."""
         with hushed():
-            found = evaluate_with(self._runtime, model, None, self._tokenizer, (), "held_out", _BEHAVIOUR, 0, _TASKS)
+            found = evaluate_with(self._loader, model, None, self._tokenizer, (), "held_out", _BEHAVIOUR, 0, _TASKS)
         written = found["generation"]
         return {
             "keys": sum(hits(tally, "recall") for tally in found["recall"].values()),

@@ -12,10 +12,11 @@ from typing import Any
 from experiments.judge import Judge
 from regraft.data.generation import generate_data
 from regraft.data.sources import DataSource, mixed_in
+from regraft.execution.journal import Journal
+from regraft.execution.weights import Loader
 from regraft.model.tokenizer import load_tokenizer
-from regraft.runtime.journal import Journal
-from regraft.runtime.weights import Runtime
-from regraft.selection.config import Goal, MixerSurgery, SearchConfig
+from regraft.perf.goal import Goal
+from regraft.selection.config import MixerSurgery, SearchConfig
 from regraft.selection.context import SearchContext
 from regraft.selection.methods import METHODS
 from regraft.selection.problem import SearchProblem
@@ -70,17 +71,17 @@ class Lab:
         self._searches: dict[str, SearchContext] = {}
 
         self.source = open_model(options.teacher)
-        self.runtime, self.tokenizer = Runtime(self.source), load_tokenizer(self.source)
-        self.teacher, self.layers = self.runtime.model(self.source), range(self.source.architecture.decoder.num_blocks)
+        self.loader, self.tokenizer = Loader(self.source), load_tokenizer(self.source)
+        self.teacher, self.layers = self.loader.model(self.source), range(self.source.architecture.decoder.num_blocks)
         self.maths = DataSource(path=str(self.data / "gsm8k/train.jsonl"))
         self.prose = DataSource(path=str(self.data / "wikitext2/valid.txt"))
-        self.judge = Judge(self.runtime, self.tokenizer, self.data)
+        self.judge = Judge(self.loader, self.tokenizer, self.data)
 
     @cached_property
     def mix(self) -> list[DataSource]:
         """As `retrofit` mixes them: the two files, and the teacher's own writing."""
         path = self.work / "generations.jsonl"
-        generate_data(self.runtime, self.tokenizer, self.journal, path, tokens=self.budget(_GENERATED_TOKENS))
+        generate_data(self.loader, self.tokenizer, self.journal, path, tokens=self.budget(_GENERATED_TOKENS))
         return mixed_in([self.maths, self.prose], path, _GENERATED_SHARE)
 
     def budget(self, tokens: int) -> int:
@@ -114,7 +115,7 @@ class Lab:
         data = data or self.mix  # which may have to be generated, and is no part of the time
         started = time.monotonic()
         journal = self.journal.within(name) if name else Journal(Path(tempfile.mkdtemp(dir=self._scratch.name)))
-        trained, tokens = train_quietly(self.runtime, student, self.tokenizer, stages, data, seed, journal)
+        trained, tokens = train_quietly(self.loader, student, self.tokenizer, stages, data, seed, journal)
         return trained, {"tokens": tokens, "minutes": (time.monotonic() - started) / 60}
 
     def aligned(self, kind: str) -> Blueprint:
@@ -135,7 +136,7 @@ class Lab:
         problem = SearchProblem(model or self.source, self.source, goal or Goal(layers=1), config)
         journal = self.journal.within(f"search-{name}")
         sources = sources if sources or config.method == "heads" else self.mix  # it has calibration texts of its own
-        return context_for(config)(self.runtime, problem, config, self.tokenizer, sources, 0, journal, data)
+        return context_for(config)(self.loader, problem, config, self.tokenizer, sources, 0, journal, data)
 
     def ranking(self, name: str, context: Callable[[], SearchContext]) -> list[int]:
         """The layers of full attention, from the one that `regraft search` would convert first."""

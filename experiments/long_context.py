@@ -7,8 +7,8 @@ from regraft.data.real_texts import KINDS
 from regraft.evaluation.long.results import Job, summary
 from regraft.evaluation.long.suite import highest_density, run_jobs
 from regraft.evaluation.memo import Memo
-from regraft.selection.config import Goal
-from regraft.selection.timing import time_against_teacher
+from regraft.perf.goal import Goal
+from regraft.pipeline.timing import time_against_teacher
 from regraft.surgery.blueprint import Blueprint
 
 CONTEXT = 8000
@@ -24,7 +24,7 @@ class LongContext:
         """The long-context suite on one text of each real kind, with as many questions as they hold."""
         lab, context = self._lab, self._goal.context
         jobs = [Job(kind, context, highest_density(context), 0) for kind in KINDS]
-        found = summary(run_jobs(jobs, [lab.runtime.model(hybrid), lab.teacher], lab.tokenizer, 0, self._teachers_side))
+        found = summary(run_jobs(jobs, [lab.loader.model(hybrid), lab.teacher], lab.tokenizer, 0, self._teachers_side))
         return {"long": found["score"], "teacher_long": found["teacher_score"], "long_kept": found["kept"]}
 
     def speed(self, hybrid: Blueprint) -> Figures:

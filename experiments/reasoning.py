@@ -12,8 +12,8 @@ from experiments.lab import Figures, Lab
 from experiments.long_context import LongContext
 from experiments.recurrent import RecurrentRecipe
 from regraft.data.sources import DataSource, mixed_in
-from regraft.recipes.presentation import canvas, palette
-from regraft.recipes.report import Report
+from regraft.report import canvas, palette
+from regraft.report.record import Report
 from regraft.surgery.blueprint import Blueprint, open_model
 from regraft.training.config import Losses
 

@@ -6,8 +6,8 @@ from functools import cached_property
 from experiments.lab import Lab
 from regraft.data.generation import generate_data
 from regraft.data.sources import DataSource, mixed_in
+from regraft.perf.goal import Goal
 from regraft.recipes.schedule import make_schedule
-from regraft.selection.config import Goal
 from regraft.selection.context import SearchContext
 from regraft.selection.optimiser import Layout
 from regraft.selection.search import run_search
@@ -28,7 +28,7 @@ class RecurrentRecipe:
         self.generations, generated = lab.work / "recurrent-generations.jsonl", schedule.recipe.generated
         journal = lab.journal.within("recurrent-generations")
         self.generated_tokens = generate_data(
-            lab.runtime, lab.tokenizer, journal, self.generations, tokens=generated.tokens
+            lab.loader, lab.tokenizer, journal, self.generations, tokens=generated.tokens
         )
         self.sources = mixed_in(data, self.generations, generated.share)
 

@@ -73,8 +73,8 @@ def test_examples_run(page, cli, shared, chats, tmp_path, monkeypatch):
     A block of JSON is saved as questions.jsonl.
     """
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr("regraft.evaluation.speed.comparison._DECODE_SECONDS", 0)
-    monkeypatch.setattr("regraft.evaluation.speed.comparison._PREFILL_SECONDS", 0)
+    monkeypatch.setattr("regraft.perf.bench._DECODE_SECONDS", 0)
+    monkeypatch.setattr("regraft.perf.bench._PREFILL_SECONDS", 0)
     depth = 30 if page.name == "surgery.md" else 4
     teacher = str(save_tiny_llama(tmp_path / "teacher", num_hidden_layers=depth, max_position_embeddings=2048))
     shutil.copy(chats, "chats.jsonl")

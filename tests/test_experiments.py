@@ -25,7 +25,7 @@ def lab(shared, tmp_path_factory):
     ],
 )
 def test_an_experiment_prints_its_tables(lab, experiment, tables, plots, capsys, monkeypatch):
-    monkeypatch.setattr("regraft.evaluation.speed.comparison._DECODE_SECONDS", 0)
+    monkeypatch.setattr("regraft.perf.bench._DECODE_SECONDS", 0)
     monkeypatch.setattr(
         judge, "_BEHAVIOUR", judge.Sizes(lengths=(128,), depths=1, key_rows=0, replies=1, reply_tokens=2)
     )
@@ -42,7 +42,7 @@ def test_a_part_that_does_not_exist_is_refused(capsys):
 
 
 def test_the_reasoning_experiment_prints_the_rows_asked_for(lab, capsys, monkeypatch):
-    monkeypatch.setattr("regraft.evaluation.speed.comparison._DECODE_SECONDS", 0)
+    monkeypatch.setattr("regraft.perf.bench._DECODE_SECONDS", 0)
     for name in ("TEST_PROBLEMS", "HELD_OUT_PROBLEMS", "ANSWER_TOKENS"):
         monkeypatch.setattr(gsm8k, name, 8)
     monkeypatch.setattr(lab, "_only", ["losses", "further"])

@@ -4,10 +4,10 @@ import numpy as np
 import pytest
 import torch
 
+from regraft.execution.weights import load_model
 from regraft.exporters.export import export
 from regraft.model.decoding import complete
 from regraft.model.tokenizer import load_tokenizer
-from regraft.runtime.weights import load_model
 from tests_serving import servers
 from tests_serving.scores import Reply, errors
 

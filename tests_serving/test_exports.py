@@ -11,9 +11,9 @@ import torch
 from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers, trainers
 from transformers import LlamaTokenizer, PreTrainedTokenizerFast
 
+from regraft.execution.weights import load_model
 from regraft.exporters.export import export
 from regraft.exporters.gguf_vocabulary import SPLITTERS
-from regraft.runtime.weights import load_model
 from tests.exporters.hybrids import GDN, LLAMA3, LOGITS, MAMBA2, WINDOW, our_logits, save_hybrid
 from tests_serving import servers
 from tests_serving.scores import SIZES, assert_ours, llama_replies, random_prompt, vllm_reply

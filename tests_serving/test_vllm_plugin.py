@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 import torch
 
-from regraft.runtime.weights import load_model
+from regraft.execution.weights import load_model
 from tests.exporters.hybrids import GDN, MAMBA2, save_hybrid
 from tests_serving import servers
 from tests_serving.scores import LIMITS, SIZES, assert_ours, random_prompt, vllm_reply

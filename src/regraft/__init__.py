@@ -11,14 +11,14 @@ from regraft.lazy import lazy_attributes
 
 if TYPE_CHECKING:
     from regraft.data.preview import preview
-    from regraft.evaluation.speed import bench
     from regraft.evaluation.suite import evaluate as eval
+    from regraft.execution.replies import generate
     from regraft.exporters.export import export
     from regraft.exporters.inspect import inspect
-    from regraft.recipes.distill import distill
-    from regraft.recipes.retrofit import retrofit
-    from regraft.runtime.replies import generate
-    from regraft.selection.search import search
+    from regraft.perf.bench import bench
+    from regraft.pipeline.distill import distill
+    from regraft.pipeline.retrofit import retrofit
+    from regraft.pipeline.search import search
     from regraft.surgery.convert import convert
 
 __version__ = "0.1.0"
@@ -37,16 +37,16 @@ __all__ = [
 ]
 
 _HOMES = {
-    "bench": "evaluation.speed:bench",
+    "bench": "perf.bench:bench",
     "convert": "surgery.convert:convert",
-    "distill": "recipes.distill:distill",
+    "distill": "pipeline.distill:distill",
     "eval": "evaluation.suite:evaluate",
     "export": "exporters.export:export",
-    "generate": "runtime.replies:generate",
+    "generate": "execution.replies:generate",
     "inspect": "exporters.inspect:inspect",
     "preview": "data.preview:preview",
-    "retrofit": "recipes.retrofit:retrofit",
-    "search": "selection.search:search",
+    "retrofit": "pipeline.retrofit:retrofit",
+    "search": "pipeline.search:search",
 }
 __getattr__ = lazy_attributes(__name__, _HOMES)
 

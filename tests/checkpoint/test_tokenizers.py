@@ -12,8 +12,8 @@ import regraft
 from regraft.checkpoint.side_files import copy_side_files
 from regraft.data.chat import ChatFormat
 from regraft.errors import UserError
+from regraft.execution.replies import encode_prompt
 from regraft.model.tokenizer import load_tokenizer
-from regraft.runtime.replies import encode_prompt
 from regraft.surgery.families import FAMILIES
 from regraft.surgery.formats import OWN_SCHEMAS
 from tests.surgery.test_families import edit_config

@@ -14,8 +14,8 @@ from regraft.data.seeds.templates import chat_prompt, fill, prose_opening, secti
 from regraft.data.sources import DataSource
 from regraft.data.stream import TokenStream
 from regraft.errors import UserError
-from regraft.runtime.journal import Journal
-from regraft.runtime.weights import Runtime
+from regraft.execution.journal import Journal
+from regraft.execution.weights import Loader
 from regraft.surgery.blueprint import open_model
 from tests.data.samples import sums, supervised, write_jsonl
 from tests.tiny import save_tiny_llama, tiny_tokenizer
@@ -29,8 +29,8 @@ def teacher(tmp_path_factory):
 
 
 def generate_data(teacher, tokenizer, path, tokens, data=()):
-    runtime, journal = Runtime(open_model(teacher), torch.float32), Journal.beside(path, "work")
-    return generation.generate_data(runtime, tokenizer, journal, path, tokens=tokens, data=data)
+    loader, journal = Loader(open_model(teacher), torch.float32), Journal.beside(path, "work")
+    return generation.generate_data(loader, tokenizer, journal, path, tokens=tokens, data=data)
 
 
 def rows_of(path):

@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from regraft.runtime.weights import load_model
+from regraft.execution.weights import load_model
 from tests.tiny import save_tiny_llama, tiny_tokenizer
 
 

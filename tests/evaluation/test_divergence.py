@@ -12,8 +12,8 @@ from regraft.evaluation import scoring
 from regraft.evaluation.divergence import compare
 from regraft.evaluation.estimates import difference, mean_per_token, proportion
 from regraft.evaluation.scoring import score_spans
-from regraft.runtime.head import CHUNK_LOGITS
-from regraft.runtime.weights import load_model
+from regraft.execution.head import CHUNK_LOGITS
+from regraft.execution.weights import load_model
 from tests.tiny import save_tiny_llama
 
 

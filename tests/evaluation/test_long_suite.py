@@ -20,9 +20,9 @@ from regraft.evaluation.long.questions import Question
 from regraft.evaluation.long.results import Item, Job, Outcome, summary
 from regraft.evaluation.sizes import LongSuite
 from regraft.evaluation.summary import summarise
+from regraft.execution.weights import load_model
 from regraft.mixers.state import MixerState
 from regraft.model.decoding import complete
-from regraft.runtime.weights import load_model
 from regraft.surgery.blueprint import open_model
 from regraft.surgery.placement import per_layer
 from tests.tiny import save_tiny_llama

@@ -137,6 +137,6 @@ def test_likelihood_can_count_replies_only(other_llama, tiny_llama, tmp_path):
     ],
 )
 def test_mistakes_are_refused_before_a_model_is_loaded(cli, tiny_llama, tmp_path, monkeypatch, row, flags, message):
-    monkeypatch.setattr("regraft.runtime.weights.Runtime.model", None)
+    monkeypatch.setattr("regraft.execution.weights.Loader.model", None)
     status, out, err = cli("eval", tiny_llama, "--task", f"a={write_jsonl(tmp_path / 'a.jsonl', [row])}", *flags)
     assert (status, out) == (2, "") and message in err

@@ -3,10 +3,12 @@ import json
 import pytest
 import torch
 
-from regraft.evaluation.speed import compare_decoding, comparison, timing
-from regraft.evaluation.speed.display import format_bench
-from regraft.evaluation.speed.engines import STEPS, Regraft
-from regraft.runtime.weights import load_model
+from regraft.execution.weights import load_model
+from regraft.perf import bench as comparison
+from regraft.perf import timing
+from regraft.perf.bench import compare_decoding
+from regraft.perf.display import format_bench
+from regraft.perf.engines import STEPS, Regraft
 from regraft.surgery.blueprint import open_model
 from regraft.surgery.placement import per_layer
 

@@ -11,7 +11,7 @@ from regraft.evaluation.answering import Reply, answer
 from regraft.evaluation.sizes import Sizes, lengths_up_to
 from regraft.evaluation.suite import evaluate_with
 from regraft.evaluation.summary import summarise
-from regraft.runtime.weights import Runtime
+from regraft.execution.weights import Loader
 from regraft.surgery.blueprint import open_model
 from tests.data.samples import chat, sums, write_jsonl
 from tests.tiny import save_tiny_llama
@@ -21,8 +21,8 @@ SMALL = Sizes(lengths=(128, 9999), tokens=200, long_texts=1, depths=2, replies=2
 
 def evaluated(model, teacher, tokenizer, data=(), sizes=SMALL, **options):
     model, teacher = open_model(model), teacher and open_model(teacher)
-    runtime = Runtime(teacher or model, torch.float32)
-    return evaluate_with(runtime, model, teacher, tokenizer, as_sources(data), "held_out", sizes, **options)
+    loader = Loader(teacher or model, torch.float32)
+    return evaluate_with(loader, model, teacher, tokenizer, as_sources(data), "held_out", sizes, **options)
 
 
 def is_teacher(model):
@@ -129,7 +129,7 @@ def test_lengths_fall_by_quarters():
     ],
 )
 def test_mistakes_are_refused_before_a_model_is_loaded(cli, tiny_llama, monkeypatch, arguments, message):
-    monkeypatch.setattr("regraft.runtime.weights.Runtime.model", None)
+    monkeypatch.setattr("regraft.execution.weights.Loader.model", None)
     monkeypatch.setitem(sys.modules, "lm_eval", None)
     status, out, err = cli("eval", tiny_llama, *arguments)
     assert (status, out) == (2, "") and message in err

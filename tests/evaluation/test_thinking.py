@@ -6,8 +6,8 @@ import regraft
 from regraft.data import generation
 from regraft.evaluation import replies
 from regraft.evaluation.answering import Reply
-from regraft.runtime.journal import Journal
-from regraft.runtime.weights import Runtime
+from regraft.execution.journal import Journal
+from regraft.execution.weights import Loader
 from regraft.surgery.blueprint import open_model
 from tests.data.test_chats import with_template
 from tests.tiny import CHAT_TEMPLATE, save_tiny_llama
@@ -30,7 +30,7 @@ def test_generated_replies_have_room_for_their_traces(thinker, tmp_path, monkeyp
         return ((row, token) for token in reply[:limit] for row in range(len(prompts)))
 
     monkeypatch.setattr(generation, "stream", stream)
-    rows = generation.generate_rows(Runtime(open_model(thinker)), tokenizer, Journal(tmp_path / "work"), 4096, 0)
+    rows = generation.generate_rows(Loader(open_model(thinker)), tokenizer, Journal(tmp_path / "work"), 4096, 0)
     assert rows[0]["messages"][1]["content"].endswith("</think>Yes.")
 
 

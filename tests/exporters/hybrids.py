@@ -8,7 +8,7 @@ from safetensors.torch import save_file
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from regraft.checkpoint.reader import file_tensors
-from regraft.runtime.weights import dtype_of, load_model, read_tensor
+from regraft.execution.weights import dtype_of, load_model, read_tensor
 from regraft.surgery.blueprint import open_model
 from regraft.surgery.placement import per_layer
 from tests.tiny import tiny_tokenizer

@@ -4,10 +4,10 @@ import pytest
 import torch
 
 from regraft.errors import UserError
+from regraft.execution.weights import load_model
 from regraft.exporters.export import export
 from regraft.exporters.folding import folded_factors
 from regraft.exporters.runtimes import TARGETS, require, survey
-from regraft.runtime.weights import load_model
 from regraft.surgery.blocks import Block
 from regraft.surgery.blueprint import open_model
 from regraft.surgery.placement import per_layer

@@ -10,11 +10,11 @@ from hypothesis import strategies as st
 from transformers import AutoModelForCausalLM
 
 from examples.mixers.moving_average import AverageSpec
+from regraft.execution.weights import load_model
 from regraft.mixers.registry import BUILT_IN
 from regraft.mixers.span import Span
 from regraft.model import HybridCache
 from regraft.model.decoding import complete
-from regraft.runtime.weights import load_model
 from regraft.surgery.blueprint import open_model
 from regraft.surgery.placement import per_layer
 

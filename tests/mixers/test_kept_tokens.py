@@ -7,11 +7,11 @@ import pytest
 import torch
 
 from regraft.errors import UserError
+from regraft.execution.weights import load_model
 from regraft.kernels.attention import attention_until, outputs_along
 from regraft.kernels.cpu.eviction import evict
 from regraft.mixers.span import Span
 from regraft.model import HybridCache
-from regraft.runtime.weights import load_model
 from regraft.surgery.blueprint import open_model
 from regraft.surgery.placement import per_layer
 

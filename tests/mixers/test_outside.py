@@ -41,7 +41,7 @@ def test_it_is_converted_trained_saved_reloaded_and_generated_with(tiny_llama, s
 
 
 def test_a_search_can_offer_it(tiny_llama, chats, tmp_path, monkeypatch):
-    monkeypatch.setattr("regraft.evaluation.speed.comparison._DECODE_SECONDS", 0)
+    monkeypatch.setattr("regraft.perf.bench._DECODE_SECONDS", 0)
     rows = {"length": 128, "texts": 1, "probes": 0}
     config = {"sample": rows, "check": rows, "fit_tokens": 256, "align_tokens": 256}
     found = regraft.search(

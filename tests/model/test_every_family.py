@@ -8,11 +8,11 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from regraft.errors import UserError
+from regraft.execution.weights import load_model
 from regraft.kernels.cpu.threads import Launch
 from regraft.mixers.span import Span
 from regraft.model import backbone
 from regraft.model.decoding import complete
-from regraft.runtime.weights import load_model
 from regraft.surgery.blueprint import open_model
 from regraft.surgery.convert import convert
 from regraft.surgery.placement import per_layer

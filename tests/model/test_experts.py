@@ -3,9 +3,9 @@
 import pytest
 import torch
 
+from regraft.execution.weights import load_model
 from regraft.model.blocks import build_mlp
-from regraft.runtime.weights import load_model
-from regraft.selection.cost import Cost
+from regraft.perf.cost import Cost
 from regraft.surgery.blocks import Moe
 from regraft.surgery.blueprint import open_model
 from tests.families import save_tiny_family, tiny_family

@@ -2,8 +2,8 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
+from regraft.execution.weights import load_model
 from regraft.model.decoding import complete
-from regraft.runtime.weights import load_model
 from regraft.terminal import printable
 
 

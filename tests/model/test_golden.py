@@ -7,7 +7,7 @@ from transformers import AutoModelForCausalLM
 
 import regraft.model  # noqa: F401
 from regraft.errors import UserError
-from regraft.runtime.weights import load_model
+from regraft.execution.weights import load_model
 from regraft.surgery.convert import convert
 
 CASES = [

@@ -7,9 +7,9 @@ import pytest
 import torch
 
 import regraft
+from regraft.execution.weights import load_model
 from regraft.mixers.registry import BUILT_IN
 from regraft.model import HybridCache
-from regraft.runtime.weights import load_model
 from tests.exporters.hybrids import save_hybrid
 
 DEVICE = os.environ.get("REGRAFT_TEST_DEVICE")

@@ -5,10 +5,10 @@ import torch
 
 import regraft
 from examples.mixers.moving_average import AverageSpec
-from regraft.evaluation.speed.engines import Regraft
+from regraft.execution.weights import load_model
 from regraft.kernels.cpu.threads import Launch
 from regraft.model.decoding import complete
-from regraft.runtime.weights import load_model
+from regraft.perf.engines import Regraft
 from regraft.surgery.blueprint import open_model
 from regraft.surgery.placement import per_layer
 from tests.families import FAMILIES, save_tiny_family

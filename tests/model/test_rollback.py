@@ -7,9 +7,9 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from regraft.errors import UserError
+from regraft.execution.weights import load_model
 from regraft.model import HybridCache
 from regraft.model.blocks import Mlp
-from regraft.runtime.weights import load_model
 from regraft.surgery.blueprint import open_model
 from regraft.surgery.placement import per_layer
 from tests.families import save_tiny_family

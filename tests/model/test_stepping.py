@@ -11,14 +11,14 @@ from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map
 
-from regraft.evaluation.speed.timing import PeakMemory
+from regraft.execution.weights import load_model
 from regraft.kernels import dispatch, reference
 from regraft.kernels.cpu.threads import Launch
 from regraft.mixers.gdn.layer import GatedDeltaNet
 from regraft.mixers.registry import BUILT_IN
 from regraft.model import HybridCache, backbone, stepping
 from regraft.model.decoding import complete
-from regraft.runtime.weights import load_model
+from regraft.perf.timing import PeakMemory
 from regraft.surgery.blueprint import open_model
 from regraft.surgery.placement import per_layer
 from regraft.terminal import say_once

@@ -8,9 +8,9 @@ import torch
 from transformers import AutoModelForCausalLM, DynamicCache
 
 from regraft.errors import UserError
+from regraft.execution.weights import load_model
 from regraft.model import HybridCache
 from regraft.model.tokenizer import load_tokenizer
-from regraft.runtime.weights import load_model
 from regraft.surgery.blueprint import open_model
 
 IDS = torch.arange(10, 22)[None]

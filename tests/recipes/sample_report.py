@@ -9,8 +9,8 @@ from regraft.evaluation.estimates import proportion
 from regraft.evaluation.long.key_tokens import TextFigures
 from regraft.evaluation.long.questions import TASKS, Question
 from regraft.evaluation.long.results import Item, Job, Outcome, summary
-from regraft.recipes.report import CacheSize, Report, StepReport
-from regraft.selection.config import Goal
+from regraft.perf.goal import Goal
+from regraft.report.record import CacheSize, Report, StepReport
 from regraft.selection.result import Candidate, Effort, FrontierPoint, Score, SearchResult
 from regraft.training.summary import Quality, StageSummary, Summary
 

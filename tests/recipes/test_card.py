@@ -9,7 +9,7 @@ import pytest
 import torch
 from huggingface_hub import ModelCard
 
-from regraft.recipes.presentation import write_presentation
+from regraft.report import write_presentation
 from tests.checkpoint.test_hub import hub  # noqa: F401
 from tests.exporters.hybrids import GDN, SINKS, WINDOW, save_hybrid
 from tests.recipes.sample_report import sample_report

@@ -14,7 +14,7 @@ SMALL = ["--tokens", 1500]
 @pytest.fixture(scope="module", autouse=True)
 def untimed():
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("regraft.evaluation.speed.comparison._DECODE_SECONDS", 0)
+        patch.setattr("regraft.perf.bench._DECODE_SECONDS", 0)
         patch.setenv("REGRAFT_DTYPE", "float32")
         yield
 

@@ -15,14 +15,14 @@ from hypothesis import example, given
 from hypothesis import strategies as st
 from markdown_it import MarkdownIt
 
-from regraft.recipes.presentation import markdown
-from regraft.recipes.presentation.documents import render_card, render_page
-from regraft.recipes.presentation.frontier import frontier_plot
-from regraft.recipes.presentation.ledger import ledger
-from regraft.recipes.presentation.licence import Licence
-from regraft.recipes.presentation.plots import kl_by_position
-from regraft.recipes.report import Report, StepReport
-from regraft.selection.config import Goal
+from regraft.perf.goal import Goal
+from regraft.report import markdown
+from regraft.report.documents import render_card, render_page
+from regraft.report.frontier import frontier_plot
+from regraft.report.ledger import ledger
+from regraft.report.licence import Licence
+from regraft.report.plots import kl_by_position
+from regraft.report.record import Report, StepReport
 from regraft.surgery.blueprint import open_model
 from regraft.surgery.placement import per_layer
 from tests.recipes.sample_report import (

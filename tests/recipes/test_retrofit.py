@@ -12,9 +12,9 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, Qwen3Config
 import regraft
 import regraft.model
 from regraft.data.sources import as_sources
-from regraft.recipes import run
-from regraft.runtime import weights
-from regraft.runtime.weights import load_model
+from regraft.execution import weights
+from regraft.execution.weights import load_model
+from regraft.pipeline import run
 from regraft.selection.config import Sample
 from regraft.selection.result import Effort
 from regraft.selection.scorer import Scorer, draw_rows
@@ -30,7 +30,7 @@ SMALL = ["--tokens", 3000]
 
 @pytest.fixture(autouse=True)
 def untimed(monkeypatch):
-    monkeypatch.setattr("regraft.evaluation.speed.comparison._DECODE_SECONDS", 0)
+    monkeypatch.setattr("regraft.perf.bench._DECODE_SECONDS", 0)
     monkeypatch.setenv("REGRAFT_DTYPE", "float32")
 
 
@@ -308,7 +308,7 @@ def test_a_failure_in_measuring_leaves_the_checkpoint(cli, tiny_llama, chats, tm
     command = tiny_llama, out, "--recipe", recipe, "--layers", 2, "--data", chats
     with monkeypatch.context() as patch:
         patch.setattr(
-            "regraft.selection.timing.compare_decoding", lambda *_, **__: torch.empty(2**60, dtype=torch.uint8)
+            "regraft.pipeline.timing.compare_decoding", lambda *_, **__: torch.empty(2**60, dtype=torch.uint8)
         )
         status, _, err = cli("retrofit", *command)
     assert status == 2 and "Lower --batch or --context" in err and not (out / "report.json").exists()

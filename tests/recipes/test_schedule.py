@@ -2,10 +2,11 @@ import pytest
 import yaml
 
 from regraft.errors import UserError
+from regraft.perf.goal import Goal
+from regraft.pipeline.request import make_request
 from regraft.recipes.recipe import LIBRARY, load_recipe
-from regraft.recipes.request import make_request
 from regraft.recipes.schedule import make_schedule
-from regraft.selection.config import Goal, SearchConfig
+from regraft.selection.config import SearchConfig
 from regraft.surgery.blueprint import open_model
 
 

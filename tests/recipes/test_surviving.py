@@ -12,7 +12,7 @@ from safetensors.torch import load_file, save_file
 
 import regraft
 from regraft.checkpoint import output
-from regraft.runtime import journal
+from regraft.execution import journal
 from regraft.training import trainer
 
 STAGES = [{"type": "align", "tokens": 256, "length": 128, "batch_tokens": 128}] * 2
@@ -187,6 +187,6 @@ def test_a_damaged_position_is_named(home, monkeypatch, content):
 
 @pytest.mark.parametrize("mixer", ["auto", "gdn"])
 def test_the_smallest_budget_finishes_or_is_refused_before_any_work(cli, home, monkeypatch, mixer):
-    monkeypatch.setattr("regraft.evaluation.speed.comparison._DECODE_SECONDS", 0)
+    monkeypatch.setattr("regraft.perf.bench._DECODE_SECONDS", 0)
     status, _, err = cli("retrofit", home / "teacher", home / "out", "--tokens", 64, "--mixer", mixer)
     assert status == 0 or len(err.splitlines()) == 1, err

@@ -11,9 +11,9 @@ from regraft.evaluation.long.haystacks import HAYSTACKS
 from regraft.evaluation.long.needles import NeedleMaker
 from regraft.evaluation.long.questions import TASKS
 from regraft.evaluation.long.results import Item, Job, Outcome, summary
-from regraft.recipes.presentation.replies import exchanges, long_replies
-from regraft.recipes.presentation.verdict import verdict
-from regraft.selection.config import Goal
+from regraft.perf.goal import Goal
+from regraft.report.replies import exchanges, long_replies
+from regraft.report.verdict import verdict
 from tests.recipes.sample_report import sample_long_suite, sample_report, suite_of
 from tests.tiny import tiny_tokenizer
 

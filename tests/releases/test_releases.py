@@ -13,9 +13,9 @@ from transformers import AutoModelForCausalLM
 
 import regraft
 import regraft.model
+from regraft.perf.goal import Goal
 from regraft.recipes.recipe import load_recipe
 from regraft.recipes.schedule import make_schedule
-from regraft.selection.config import Goal
 from regraft.selection.scorer import Scorer
 from regraft.surgery.blueprint import open_model
 from regraft.training.optimizer import Optimizer

@@ -2,9 +2,9 @@ import pytest
 import torch
 
 from regraft.errors import UserError
-from regraft.selection import machine
-from regraft.selection.config import Goal
-from regraft.selection.devices import Device, serving_device, stated_device, weight_cost
+from regraft.perf import machine
+from regraft.perf.devices import Device, serving_device, stated_device, weight_cost
+from regraft.perf.goal import Goal
 from regraft.surgery.blueprint import open_model
 
 

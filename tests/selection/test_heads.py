@@ -10,11 +10,12 @@ from transformers import AutoTokenizer
 import regraft
 from regraft.data.sources import as_sources
 from regraft.errors import UserError
+from regraft.execution.journal import Journal
+from regraft.execution.weights import Loader, load_model
 from regraft.mixers.span import Span
-from regraft.runtime.journal import Journal
-from regraft.runtime.weights import Runtime, load_model
+from regraft.perf.goal import Goal
 from regraft.selection import context
-from regraft.selection.config import Goal, SearchConfig
+from regraft.selection.config import SearchConfig
 from regraft.selection.heads import fisher
 from regraft.selection.heads.context import HeadSearchContext
 from regraft.selection.optimiser import allocate
@@ -32,7 +33,7 @@ ROWS = {"texts": 0, "probes": 0, "long_probes": 2}
 
 @pytest.fixture(autouse=True)
 def untimed(monkeypatch):
-    monkeypatch.setattr("regraft.evaluation.speed.comparison._DECODE_SECONDS", 0)
+    monkeypatch.setattr("regraft.perf.bench._DECODE_SECONDS", 0)
     monkeypatch.setenv("REGRAFT_DTYPE", "float32")
 
 
@@ -83,7 +84,7 @@ def test_the_estimate_is_near_the_measured_kl_of_each_head(recaller, mixer):
 def test_a_fitted_scorer_keeps_the_tokens_that_a_head_looks_for(recaller, tmp_path):
     teacher, tokenizer = open_model(recaller), AutoTokenizer.from_pretrained(recaller)
     student, texts = teacher.apply(in_one_head(1, 0, KEEPING)), scorer_texts(tokenizer, 512, 4096, (), seed=0)
-    fitted = with_fitted_scorers(Runtime(teacher), student, teacher, texts, Journal(tmp_path))
+    fitted = with_fitted_scorers(Loader(teacher), student, teacher, texts, Journal(tmp_path))
     assert unfitted_scorers(student) and not unfitted_scorers(fitted)
     ids = torch.tensor([tokenizer("The number is 7171." + " And so on, and on." * 20).input_ids])
     row = Row(ids, torch.arange(ids.shape[1])[None], torch.arange(300, 350), torch.arange(0))
@@ -155,11 +156,11 @@ def test_a_recurrent_mixers_heads_are_cut_from_one_fit_and_add_up_to_it(recaller
         SearchProblem(teacher, teacher, Goal(cache=0.9), config),
         AutoTokenizer.from_pretrained(recaller),
     )
-    found = HeadSearchContext(Runtime(teacher), problem, config, tokenizer, as_sources([chats]), 0, Journal(tmp_path))
+    found = HeadSearchContext(Loader(teacher), problem, config, tokenizer, as_sources([chats]), 0, Journal(tmp_path))
     present, hidden = problem.menu.present, torch.randn(1, 20, teacher.architecture.hidden_size)
     models = [found.student((*present[:head], kind, *present[head + 1 :])) for head in (0, 1)]
     first, second, whole, own = (
-        found.runtime.mixer(each, 0)(hidden, Span.plain(1, 20))
+        found.loader.mixer(each, 0)(hidden, Span.plain(1, 20))
         for each in (*models, found.fitted_by_head(kind), teacher)
     )
     torch.testing.assert_close(first + second, whole + own)

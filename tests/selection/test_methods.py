@@ -7,9 +7,10 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import regraft
 from regraft.data.sources import as_sources
-from regraft.runtime.journal import Journal
-from regraft.runtime.weights import Runtime
-from regraft.selection.config import Goal, SearchConfig
+from regraft.execution.journal import Journal
+from regraft.execution.weights import Loader
+from regraft.perf.goal import Goal
+from regraft.selection.config import SearchConfig
 from regraft.selection.context import SearchContext
 from regraft.selection.methods.auto import estimate_damage
 from regraft.selection.methods.rankings import swap_each
@@ -32,7 +33,7 @@ SETTINGS = {
 
 @pytest.fixture(autouse=True)
 def untimed(monkeypatch):
-    monkeypatch.setattr("regraft.evaluation.speed.comparison._DECODE_SECONDS", 0)
+    monkeypatch.setattr("regraft.perf.bench._DECODE_SECONDS", 0)
 
 
 def full_layers(architecture):
@@ -128,7 +129,7 @@ def test_bad_requests_write_nothing(cli, tiny_llama, tmp_path, flags, message):
 
 
 def test_a_failed_timing_leaves_the_surgery(cli, recaller, chats, tmp_path, monkeypatch):
-    monkeypatch.setattr("regraft.selection.timing.compare_decoding", Mock(side_effect=MemoryError))
+    monkeypatch.setattr("regraft.pipeline.timing.compare_decoding", Mock(side_effect=MemoryError))
     with pytest.raises(regraft.UserError, match="could not be timed"):
         regraft.search(
             recaller, tmp_path / "found", method="window", layers=3, data=[chats], config=QUICK | SETTINGS["window"]
@@ -141,7 +142,7 @@ def test_auto_s_estimate_is_exact_for_the_first_mixer_and_falls_as_a_window_wide
     mixers = [WINDOW | {"window_size": size} for size in (32, 8, 256)]
     teacher, config = open_model(recaller), SearchConfig(method="auto", mixers=mixers, **QUICK)
     problem, tokenizer = SearchProblem(teacher, teacher, Goal(), config), AutoTokenizer.from_pretrained(recaller)
-    search = SearchContext(Runtime(teacher), problem, config, tokenizer, as_sources([chats]), 0, Journal(tmp_path))
+    search = SearchContext(Loader(teacher), problem, config, tokenizer, as_sources([chats]), 0, Journal(tmp_path))
     damage = estimate_damage(search, scores := swap_each(search))
     for layer, score in scores.items():
         first, narrow, wide = (damage(layer, (name,)) for name in problem.menu.names)

@@ -1,8 +1,9 @@
 import pytest
 import torch
 
-from regraft.runtime.weights import load_model
-from regraft.selection.config import Goal, SearchConfig
+from regraft.execution.weights import load_model
+from regraft.perf.goal import Goal
+from regraft.selection.config import SearchConfig
 from regraft.selection.problem import SearchProblem
 from regraft.surgery.blueprint import open_model
 from regraft.surgery.placement import per_layer

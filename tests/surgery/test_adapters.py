@@ -12,9 +12,9 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM
 
 from regraft.errors import UserError
+from regraft.execution.weights import load_model
 from regraft.exporters.export import export
 from regraft.model.tokenizer import load_tokenizer
-from regraft.runtime.weights import load_model
 from regraft.surgery.blueprint import open_model
 from regraft.surgery.convert import convert
 from tests import families

@@ -9,7 +9,7 @@ import transformers
 from safetensors.torch import load_file, save_file
 
 from regraft.errors import UserError
-from regraft.runtime.weights import load_model
+from regraft.execution.weights import load_model
 from regraft.surgery.blueprint import open_model
 from regraft.surgery.convert import convert
 from regraft.surgery.families import FAMILIES

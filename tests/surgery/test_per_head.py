@@ -8,9 +8,9 @@ import torch
 
 import regraft
 from examples.mixers.moving_average import AverageSpec
+from regraft.execution.weights import load_model
 from regraft.mixers import register_mixer
 from regraft.mixers.span import Span
-from regraft.runtime.weights import load_model
 from regraft.surgery.architecture import Architecture
 from regraft.surgery.blueprint import open_model
 from regraft.surgery.placement import per_layer

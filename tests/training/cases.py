@@ -7,7 +7,7 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from regraft.runtime.weights import Runtime
+from regraft.execution.weights import Loader
 from regraft.schema import parse_config
 from regraft.surgery.blueprint import open_model
 from regraft.surgery.parts import deduplicated, same_parts
@@ -56,7 +56,7 @@ def paired(student, teacher, dtype=torch.float32, tensor_parallel=1, **settings)
     student = deduplicated(open_model(student), teacher)
     same = same_parts(student, teacher)
     (parts,) = trained_parts([DistillStage(**settings)], student.architecture, teacher.architecture, same)
-    return Pair(Runtime(teacher, dtype, tensor_parallel), student, teacher, parts)
+    return Pair(Loader(teacher, dtype, tensor_parallel), student, teacher, parts)
 
 
 def trained(pair):

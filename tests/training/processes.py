@@ -9,7 +9,7 @@ from pkgutil import resolve_name
 
 _context = multiprocessing.get_context("forkserver")
 _context.set_forkserver_preload(
-    ["regraft.recipes.distill", "torch._dynamo", "transformers.tokenization_utils_tokenizers", "tests.training.cases"]
+    ["regraft.pipeline.distill", "torch._dynamo", "transformers.tokenization_utils_tokenizers", "tests.training.cases"]
 )
 
 
@@ -51,7 +51,7 @@ def _as_rank(rank, ranks, scratch, work, arguments):
 
 
 def run_all(runs):
-    from regraft.recipes.distill import distill
+    from regraft.pipeline.distill import distill
 
     for run in runs:
         distill(**run)

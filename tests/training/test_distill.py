@@ -17,10 +17,10 @@ from transformers import AutoModelForCausalLM
 from regraft.data.stream import TokenStream
 from regraft.errors import UserError
 from regraft.evaluation.divergence import compare
+from regraft.execution.journal import Journal
+from regraft.execution.weights import Loader, load_model
 from regraft.model.tokenizer import load_tokenizer
-from regraft.recipes.distill import distill
-from regraft.runtime.journal import Journal
-from regraft.runtime.weights import Runtime, load_model
+from regraft.pipeline.distill import distill
 from regraft.schema import load_config
 from regraft.surgery.blueprint import open_model
 from regraft.surgery.parts import parts_of
@@ -126,12 +126,12 @@ def test_fine_tuning_needs_no_teacher_and_keeps_the_head_tied(one_gdn, chats, tm
 
 def test_training_leaves_the_weights_that_it_shares_with_the_teacher_alone(tiny_llama, chats, tmp_path):
     teacher = open_model(tiny_llama)
-    runtime, settings = Runtime(teacher), config(chats, stage("distill", 2, train=["all"], rate=1e-2))
-    loaded = runtime.model(teacher)
+    loader, settings = Loader(teacher), config(chats, stage("distill", 2, train=["all"], rate=1e-2))
+    loaded = loader.model(teacher)
     before = {name: tensor.clone() for name, tensor in loaded.state_dict().items()}
-    student, _ = train(runtime, teacher.apply(ONE_GDN), teacher, load_tokenizer(teacher), settings, Journal(tmp_path))
+    student, _ = train(loader, teacher.apply(ONE_GDN), teacher, load_tokenizer(teacher), settings, Journal(tmp_path))
     torch.testing.assert_close(dict(loaded.state_dict()), before, rtol=0, atol=0)
-    assert not torch.equal(runtime.model(student).lm_head.weight, loaded.lm_head.weight)
+    assert not torch.equal(loader.model(student).lm_head.weight, loaded.lm_head.weight)
 
 
 def test_the_result_does_not_depend_on_the_memory(tiny_llama, hybrid, chats, tmp_path, monkeypatch):
@@ -141,7 +141,7 @@ def test_the_result_does_not_depend_on_the_memory(tiny_llama, hybrid, chats, tmp
     rounds, run_round = [], layerwise._run_round
     monkeypatch.setattr(layerwise, "_run_round", lambda *args: rounds.append(len(args[-1])) or run_round(*args))
     monkeypatch.setenv("REGRAFT_MEMORY", "200kB")
-    assert Runtime(open_model(tiny_llama), torch.float32).streamed
+    assert Loader(open_model(tiny_llama), torch.float32).streamed
     distill(hybrid, tmp_path / "scarce", teacher=tiny_llama, config=settings)
     assert rounds == [2, 2] + [1] * 6
     torch.testing.assert_close(weights(tmp_path / "scarce"), weights(tmp_path / "ample"), rtol=0, atol=0)
@@ -181,7 +181,7 @@ def test_a_learning_rate_that_is_left_out_follows_the_size_of_the_weights(tiny_l
 @pytest.mark.parametrize("kind", ["gdn", "kda", "mamba", "mamba2"])
 def test_a_gate_moves_as_far_in_a_step_whatever_the_size_of_its_inputs(tiny_llama, kind):
     teacher = open_model(tiny_llama)
-    mixer = Runtime(teacher).mixer(teacher.apply(per_layer([{"type": kind}] * 4)), 0)
+    mixer = Loader(teacher).mixer(teacher.apply(per_layer([{"type": kind}] * 4)), 0)
     small, large = mixer.step_sizes(20), mixer.step_sizes(200)
     lowered = {name: small[name] / large[name] for name in small if small[name] != large[name]}
     assert lowered and lowered == pytest.approx(dict.fromkeys(mixer.gate_weights, 10))

@@ -5,7 +5,7 @@ from hypothesis import strategies as st
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.flop_counter import FlopCounterMode
 
-from regraft.runtime.head import CHUNK_LOGITS, Logits
+from regraft.execution.head import CHUNK_LOGITS, Logits
 from regraft.training.losses import logit_losses
 
 NAMES = ["reverse_kl", "forward_kl", "jensen_shannon", "cross_entropy"]

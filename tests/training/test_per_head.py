@@ -3,9 +3,9 @@
 import pytest
 import torch
 
+from regraft.execution.weights import load_model
 from regraft.mixers.span import Span
-from regraft.recipes.distill import distill
-from regraft.runtime.weights import load_model
+from regraft.pipeline.distill import distill
 from regraft.surgery.blueprint import open_model
 from regraft.surgery.placement import per_layer
 from regraft.training.checks import widest_new_window

@@ -9,9 +9,9 @@ import torch
 import yaml
 
 from regraft.data.batches import Batch, Piece
+from regraft.execution.ranks import on_first_rank
 from regraft.mixers.registry import BUILT_IN
-from regraft.recipes.distill import distill
-from regraft.runtime.ranks import on_first_rank
+from regraft.pipeline.distill import distill
 from regraft.surgery.placement import per_layer
 from regraft.training.config import Hardware
 from regraft.training.prediction import mean_losses

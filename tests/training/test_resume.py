@@ -10,8 +10,8 @@ import pytest
 import torch
 
 from regraft.errors import UserError
-from regraft.recipes.distill import distill
-from regraft.runtime.journal import Journal
+from regraft.execution.journal import Journal
+from regraft.pipeline.distill import distill
 from regraft.training import prediction
 from regraft.training.config import Hardware
 from regraft.training.optimizer import Optimizer

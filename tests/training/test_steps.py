@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from regraft.data.batches import IGNORED, Batch, Piece
-from regraft.runtime.weights import load_model
+from regraft.execution.weights import load_model
 from regraft.surgery.blueprint import open_model
 from regraft.surgery.placement import per_layer
 from regraft.training.checks import resolve_config, widest_new_window

@@ -49,7 +49,7 @@ def retrofit(
 
     A stopped run resumes when it is run again. For several GPUs: torchrun --nproc-per-node N -m regraft retrofit ...
     """
-    from regraft.recipes.retrofit import retrofit
+    from regraft.pipeline.retrofit import retrofit
 
     report = retrofit(
         source,
@@ -143,7 +143,7 @@ def distill(
 
     resolve_config(config, data or (), tokens, seed)  # a mistake here is told before torch is imported
 
-    from regraft.recipes.distill import distill
+    from regraft.pipeline.distill import distill
 
     summary = distill(
         student,
@@ -213,7 +213,7 @@ def search(
     as_json: options.AsJson = False,
 ) -> None:
     """Find which layers to convert, and write the surgery that does it."""
-    from regraft.selection.search import search
+    from regraft.pipeline.search import search
 
     out = out or Path(f"search-{method.lower()}")
     result = search(

@@ -11,7 +11,7 @@ from rich.table import Column, Table
 from rich.text import Text
 
 from regraft.cli.output import show
-from regraft.runtime.replies import Piece
+from regraft.execution.replies import Piece
 from regraft.terminal import printable, say
 
 STANDARD_INPUT = "standard input"

@@ -111,7 +111,8 @@ def bench(
     as_json: options.AsJson = False,
 ) -> None:
     """Measure prefill and decode speed, and memory."""
-    from regraft.evaluation.speed import comparison, display
+    from regraft.perf import bench as comparison
+    from regraft.perf import display
 
     if plot is not None:
         display.check_plot_path(plot)

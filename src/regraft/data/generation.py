@@ -19,11 +19,11 @@ from regraft.data.readers.rows import all_rows
 from regraft.data.seeds.templates import chat_prompt, follow_up, prose_opening
 from regraft.data.sources import Sources
 from regraft.errors import UserError, out_of_memory
+from regraft.execution.journal import Journal
+from regraft.execution.ranks import on_first_rank
+from regraft.execution.weights import Loader
 from regraft.model import RegraftForCausalLM
 from regraft.model.decoding import rows_at_once, stop_tokens, stream
-from regraft.runtime.journal import Journal
-from regraft.runtime.ranks import on_first_rank
-from regraft.runtime.weights import Runtime
 from regraft.terminal import Progress, progress, say
 
 Row = dict[str, Any]
@@ -38,7 +38,7 @@ _LONGEST_PROMPT = 1024  # a training row would cut a longer one off from its rep
 
 
 def generate_data(
-    runtime: Runtime,
+    loader: Loader,
     tokenizer: PreTrainedTokenizerBase,
     journal: Journal,
     path: Path,
@@ -47,21 +47,21 @@ def generate_data(
     seed: int = 0,
     data: Sources = (),
 ) -> int:
-    """Have `runtime.base` write `tokens` tokens to the JSONL file `path`, and return how many the file holds.
+    """Have `loader.base` write `tokens` tokens to the JSONL file `path`, and return how many the file holds.
 
     It answers the prompts in `data` that have no reply. A file that is already there is kept as it is.
     """
     if (held := on_first_rank(lambda: _tokens_in(path) if path.exists() else None)) is not None:
         say(f"Reusing the {held:,} generated tokens in {path}")
         return held
-    rows = generate_rows(runtime, tokenizer, journal, tokens, seed, data)
+    rows = generate_rows(loader, tokenizer, journal, tokens, seed, data)
     on_first_rank(lambda: write_rows(path, rows))
     return sum(row["tokens"] for row in rows)
 
 
 @out_of_memory("To have the teacher write fewer texts at once, set REGRAFT_MEMORY to less than the device has.")
 def generate_rows(
-    runtime: Runtime, tokenizer: PreTrainedTokenizerBase, journal: Journal, tokens: int, seed: int, data: Sources = ()
+    loader: Loader, tokenizer: PreTrainedTokenizerBase, journal: Journal, tokens: int, seed: int, data: Sources = ()
 ) -> list[Row]:
     """The ranks share the rounds, and a stopped run loses one on each."""
     if tokens < 1:
@@ -70,7 +70,7 @@ def generate_rows(
     if prompts := unanswered_prompts(data, math.ceil(tokens / _FEWEST_TOKENS), seed):
         say("The data has prompts with no reply, so the teacher answers some of those too")
     with progress("Generating the teacher's own data", tokens, "tokens") as shown:
-        author = _Author(runtime.for_decoding().model(runtime.base), tokenizer, seed, shown, prompts)
+        author = _Author(loader.for_decoding().model(loader.base), tokenizer, seed, shown, prompts)
         while done < tokens:  # a round can fall short of its budget
             budgets = enumerate(range(tokens - done, 0, -author.round_tokens), len(rounds))
             jobs = {f"round-{number}": (number, wanted) for number, wanted in budgets}

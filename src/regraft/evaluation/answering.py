@@ -8,9 +8,9 @@ from transformers import PreTrainedTokenizerBase
 from regraft.data.chat import ChatFormat
 from regraft.data.documents import Message
 from regraft.errors import UserError
+from regraft.execution.ranks import share
 from regraft.model import RegraftForCausalLM
 from regraft.model.decoding import complete, rows_at_once, stop_tokens
-from regraft.runtime.ranks import share
 from regraft.terminal import progress
 
 _FREE_PADDING = 256  # tokens

@@ -12,9 +12,9 @@ from regraft.data.batches import IGNORED, Batch
 from regraft.errors import UserError
 from regraft.evaluation.estimates import Estimate, mean_per_token
 from regraft.evaluation.scoring import log_probabilities
+from regraft.execution.head import kl_divergence
+from regraft.execution.ranks import share
 from regraft.model import RegraftForCausalLM
-from regraft.runtime.head import kl_divergence
-from regraft.runtime.ranks import share
 
 _FIRST_BAND = 128  # positions are reported in bands: up to this one, then doubling
 

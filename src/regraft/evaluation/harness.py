@@ -10,8 +10,8 @@ from transformers import PreTrainedTokenizerBase
 from regraft.errors import UserError, import_extra, suggest
 from regraft.evaluation.estimates import around
 from regraft.evaluation.memo import NO_MEMO, Memo
+from regraft.execution.ranks import share
 from regraft.model import RegraftForCausalLM
-from regraft.runtime.ranks import share
 
 PREFIX, KEPT = "lm-eval:", "kept_"
 _BATCH = 8

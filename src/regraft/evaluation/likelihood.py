@@ -19,9 +19,9 @@ from regraft.errors import UserError
 from regraft.evaluation.divergence import compare
 from regraft.evaluation.memo import NO_MEMO, Memo
 from regraft.evaluation.sizes import Sizes
+from regraft.execution.journal import Journal
+from regraft.execution.weights import Loader
 from regraft.model import RegraftForCausalLM
-from regraft.runtime.journal import Journal
-from regraft.runtime.weights import Runtime
 from regraft.terminal import progress
 
 _ROW = 1024  # longer contexts are the long texts' job
@@ -29,7 +29,7 @@ _OWN_TEXT_SEED = 1 << 30  # apart from the seeds with which training data is gen
 
 
 def measure_likelihood(
-    runtime: Runtime,
+    loader: Loader,
     model: RegraftForCausalLM,
     teacher: RegraftForCausalLM | None,
     tokenizer: PreTrainedTokenizerBase,
@@ -73,7 +73,7 @@ def measure_likelihood(
     elif sizes.tokens and teacher is not None:
         with tempfile.TemporaryDirectory() as folder:
             path, tokens = Path(folder, "teacher.jsonl"), math.ceil((1 if replies_only else 0.6) * sizes.tokens)
-            arguments = runtime, tokenizer, Journal(path.parent), tokens, _OWN_TEXT_SEED + seed
+            arguments = loader, tokenizer, Journal(path.parent), tokens, _OWN_TEXT_SEED + seed
             write_rows(path, memo.once("own text", generate_rows, *arguments))
             text = "the teacher's own chats" + " and prose" * (not replies_only)
             results["likelihood"] = {"text": text, **on(as_sources(path), "all")}

@@ -15,8 +15,8 @@ from regraft.evaluation.likelihood import running_text
 from regraft.evaluation.memo import NO_MEMO, Memo
 from regraft.evaluation.scoring import score_spans
 from regraft.evaluation.sizes import Sizes
+from regraft.execution.ranks import share
 from regraft.model import RegraftForCausalLM
-from regraft.runtime.ranks import share
 from regraft.terminal import progress, say
 
 _SEVERAL = 5

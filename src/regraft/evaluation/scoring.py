@@ -8,9 +8,9 @@ from torch import Tensor
 
 from regraft.data.batches import IGNORED, Batch, Piece
 from regraft.errors import UserError
+from regraft.execution.activations import Activations
+from regraft.execution.head import Logits
 from regraft.model import RegraftForCausalLM
-from regraft.runtime.activations import Activations
-from regraft.runtime.head import Logits
 
 _TOKENS_AT_ONCE = 4096
 

@@ -24,9 +24,9 @@ from regraft.evaluation.task_list import DEFAULT_TASKS, TaskList, split_long_len
 from regraft.evaluation.tasks.results import task_figures
 from regraft.evaluation.verdict import check_threshold, verdict
 from regraft.evaluation.windows import mark_inside_windows
+from regraft.execution.weights import Loader
 from regraft.model import RegraftForCausalLM
 from regraft.model.template_options import TemplateOptions, with_options
-from regraft.runtime.weights import Runtime
 from regraft.schema import parse_config
 from regraft.surgery.architecture import Architecture
 from regraft.surgery.blueprint import Blueprint, ModelSource, as_blueprint
@@ -89,7 +89,7 @@ def evaluate(
         check_threshold(fail_under, task_list, theirs is not None)
 
     evaluation = _Evaluation(
-        Runtime(theirs or hybrids[0]), task_list, tokenizer, sources, "all", sizes, seed, replies_only
+        Loader(theirs or hybrids[0]), task_list, tokenizer, sources, "all", sizes, seed, replies_only
     )
     with accounting_for(sources):
         each = evaluation.run(hybrids, theirs, placement)
@@ -104,7 +104,7 @@ def evaluate(
 
 
 def evaluate_with(
-    runtime: Runtime,
+    loader: Loader,
     ours: Blueprint,
     theirs: Blueprint | None,
     tokenizer: PreTrainedTokenizerBase,
@@ -115,17 +115,17 @@ def evaluate_with(
     tasks: Sequence[str] = DEFAULT_TASKS,
     placement: str | None = None,
 ) -> Results:
-    """As `evaluate`, on one `split` of the sources and at any `sizes`. The teacher, if any, is `runtime.base`."""
+    """As `evaluate`, on one `split` of the sources and at any `sizes`. The teacher, if any, is `loader.base`."""
     sizes = sizes.within(reach := _common_limit(ours, theirs))
     task_list = TaskList.read(tasks, tokenizer, sizes, reach, seed)
-    return _Evaluation(runtime, task_list, tokenizer, sources, split, sizes, seed).run([ours], theirs, placement)[0]
+    return _Evaluation(loader, task_list, tokenizer, sources, split, sizes, seed).run([ours], theirs, placement)[0]
 
 
 @dataclass(frozen=True)
 class _Evaluation:
     """All that decides which inputs a model gets."""
 
-    runtime: Runtime
+    loader: Loader
     tasks: TaskList
     tokenizer: PreTrainedTokenizerBase
     sources: Sequence[DataSource]
@@ -139,27 +139,27 @@ class _Evaluation:
     def run(self, hybrids: Sequence[Blueprint], theirs: Blueprint | None, placement: str | None) -> list[Results]:
         """One hybrid is in memory at a time, beside the teacher."""
         placed, several = [_placed(ours.architecture, placement) for ours in hybrids], len(hybrids) > 1
-        hybrids = [deduplicated(ours, self.runtime.base) for ours in hybrids]
+        hybrids = [deduplicated(ours, self.loader.base) for ours in hybrids]
         results, seconds = [Results() for _ in hybrids], [0.0] * len(hybrids)
         memo = Memo({}) if several else NO_MEMO
 
-        def in_turn(runtime: Runtime, *parts: Part) -> None:
-            teacher = None if theirs is None else runtime.model(theirs)
+        def in_turn(loader: Loader, *parts: Part) -> None:
+            teacher = None if theirs is None else loader.model(theirs)
             for at, ours in enumerate(hybrids):
                 if several:
-                    runtime.release()
+                    loader.release()
                     say(f"Measuring {ours.location} ({at + 1} of {len(hybrids)})")
-                started, model = time.monotonic(), runtime.model(ours, placement)
+                started, model = time.monotonic(), loader.model(ours, placement)
                 for part in parts:
                     results[at] |= part(model, teacher, memo)
                 seconds[at] += time.monotonic() - started
                 del model
 
-        if self.runtime.streamed and self.tasks.decodes:
-            in_turn(self.runtime, self._read)
-            in_turn(self.runtime.for_decoding(), self._write)
+        if self.loader.streamed and self.tasks.decodes:
+            in_turn(self.loader, self._read)
+            in_turn(self.loader.for_decoding(), self._write)
         else:
-            in_turn(self.runtime, self._read, self._write)
+            in_turn(self.loader, self._read, self._write)
         for found, architecture, taken in zip(results, placed, seconds, strict=True):
             mark_inside_windows(found, architecture, None if theirs is None else theirs.architecture)
             found["seconds"] = round(taken, 1)
@@ -170,7 +170,7 @@ class _Evaluation:
         inputs = model, teacher, self.tokenizer, self.sources, self.split, self.sizes, self.seed
         results: Results = {}
         if "likelihood" in self.tasks.built_in:
-            results |= measure_likelihood(self.runtime, *inputs, self.replies_only, memo.within("likelihood"))
+            results |= measure_likelihood(self.loader, *inputs, self.replies_only, memo.within("likelihood"))
         if "recall" in self.tasks.built_in:
             results["recall"] = measure_recall(*inputs, memo.within("recall"))
         return results

@@ -13,11 +13,11 @@ from torch import Tensor, nn
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, logging
 
 from regraft.errors import UserError
+from regraft.execution.head import kl_divergence
+from regraft.execution.streaming import Streamed
+from regraft.execution.weights import Loader
 from regraft.exporters.obstacles import running
 from regraft.mixers.attention.spec import AttentionSpec
-from regraft.runtime.head import kl_divergence
-from regraft.runtime.streaming import Streamed
-from regraft.runtime.weights import Runtime
 from regraft.surgery.architecture import EMBEDDING, HEAD
 from regraft.surgery.blueprint import Blueprint
 
@@ -43,23 +43,23 @@ def compare_logits(source: Blueprint, fields: Mapping[str, Any], read: Read) -> 
     config = AutoConfig.for_model(**copy.deepcopy(fields))
     with torch.device("meta"):
         stock = AutoModelForCausalLM.from_config(config, dtype=torch.float32).eval()
-    runtime = Runtime(source, torch.float32)
-    runtime.streamed = True
-    tokens, kept = tokens[None].to(runtime.device), kept.to(runtime.device)
+    loader = Loader(source, torch.float32)
+    loader.streamed = True
+    tokens, kept = tokens[None].to(loader.device), kept.to(loader.device)
     for name, module in list(stock.named_modules()):
         if type(module).__name__.endswith("RotaryEmbedding"):  # its buffers are not in any file
-            stock.set_submodule(name, type(module)(module.config).to(runtime.device))
+            stock.set_submodule(name, type(module)(module.config).to(loader.device))
     aliases = {HEAD: EMBEDDING} if config.tie_word_embeddings else {}
 
     def fetch(module: str, key: str) -> nn.Parameter:
         array = np.array(read(aliases.get(f"{module}.{key}", f"{module}.{key}")), np.float32)
-        return nn.Parameter(torch.from_numpy(array).to(runtime.device), False)
+        return nn.Parameter(torch.from_numpy(array).to(loader.device), False)
 
     layers = (f"model.layers.{layer}" for layer in range(len(stock.model.layers)))
     for name in ("model.embed_tokens", *layers, "model.norm", "lm_head"):
-        Streamed(stock.get_submodule(name), partial(fetch, name), runtime.dtype, runtime.device)
+        Streamed(stock.get_submodule(name), partial(fetch, name), loader.dtype, loader.device)
     with torch.no_grad(), _quiet():
-        models = runtime.model(source), stock
+        models = loader.model(source), stock
         expected, found = (model(tokens, use_cache=False, logits_to_keep=kept).logits[0].double() for model in models)
     kl = kl_divergence(expected.log_softmax(-1), found.log_softmax(-1)).mean().clamp(min=0)
     return float((expected - found).abs().max()), float(kl)

@@ -8,8 +8,9 @@ from regraft.errors import UserError
 from regraft.evaluation.sizes import Sizes
 from regraft.exporters.runtimes import check_teacher, require, runtime
 from regraft.mixers.registry import BUILT_IN
+from regraft.perf.goal import Goal
 from regraft.recipes.recipe import LIBRARY, Recipe, Step, load_recipe, recipe_path
-from regraft.selection.config import Goal, SearchConfig, mixer_kind
+from regraft.selection.config import SearchConfig, mixer_kind
 from regraft.selection.problem import SearchProblem
 from regraft.surgery.blueprint import Blueprint
 from regraft.training.config import Generated, LogitStage, Stage

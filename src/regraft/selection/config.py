@@ -4,24 +4,23 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, field_validator, model_validator
+from pydantic import Field, model_validator
 
 from regraft.errors import UserError, suggest
 from regraft.mixers.attention.spec import AttentionSpec
 from regraft.mixers.registry import mixer_class, mixer_classes
-from regraft.schema import Count, Invalid, Positive, Size, Strict, parse_config, under, validated
+from regraft.perf.goal import Goal
+from regraft.schema import Count, Invalid, Size, Strict, under, validated
 from regraft.training.config import SCORER_TOKENS, FitStage, Stage
 
 Method = Literal["heads", "auto", "loo", "mmr", "swap", "window", "supernet", "uniform"]
 MixerSurgery = dict[str, Any]
 
-AIMS = ("layers", "speedup", "cache", "max_kl")
 SINKS = 4
 # Enough to stay above Apriel-H1's 2.1 times the teacher's throughput where the cost model is a little off.
 DEFAULT_SPEEDUP = 2.25
 # The most that a search by head keeps by default, even where the device would reach that speed-up with more.
 DEFAULT_CACHE = 0.25
-_FIRST_WEIGHT_COST = 1.5  # of every machine, in the releases that measured none
 
 
 def window(size: int) -> MixerSurgery:
@@ -41,66 +40,6 @@ def keeping(slots: int, half_life: int) -> MixerSurgery:
 # from anywhere, so each size comes with three half-lives.
 _SLOTS = [size << doubling for doubling in range(11) for size in (128, 192)]
 KEEPING = tuple(keeping(slots, slots * times) for slots in _SLOTS for times in (1, 4, 32))
-
-
-class Goal(Strict):
-    """For `batch` rows of `context` tokens: the layers to convert, the speed-up, the KV cache, or the largest KL."""
-
-    layers: Size | None = None
-    speedup: Annotated[float, Field(gt=1)] | None = None
-    cache: float | None = None
-    """A share of the teacher's."""
-    max_kl: Positive | None = None
-    context: Annotated[int, Field(ge=128)] = 8000
-    batch: Size = 8
-    target: str | None = None
-    """The runtime that must be able to serve the result."""
-    device: str | None = None
-    """Where it will be served. With no name and no `bandwidth`, that is the machine at hand."""
-    memory: str | None = None
-    bandwidth: str | None = None
-    weight_cost: Positive | None = None
-    """The device's, at this batch, once it is known: see `Device.weight_cost`."""
-
-    @classmethod
-    def of(cls, **flags: Any) -> Self:
-        """From a command's flags, with None for one that was not given."""
-        given = {name: value for name, value in flags.items() if value is not None and name in cls.model_fields}
-        return parse_config(cls, given, "")
-
-    @field_validator("target", "device")
-    @classmethod
-    def _in_lower_case(cls, name: str | None) -> str | None:
-        return name and name.lower()
-
-    @property
-    def has_stock_target(self) -> bool:
-        """Such a runtime holds only whole layers. vLLM has our plugin."""
-        return self.target not in (None, "vllm")
-
-    @property
-    def aims(self) -> list[str]:
-        """The flags that were given, of those that say how far to go."""
-        return [f"--{name.replace('_', '-')}" for name in AIMS if getattr(self, name) is not None]
-
-    def settings(self, weight_cost: float) -> dict[str, Any]:
-        """What a stopped run must share to be resumed. A search that no layout met may go on with a larger KL."""
-        measured = None if weight_cost == _FIRST_WEIGHT_COST else weight_cost
-        return self.model_dump() | {"max_kl": self.max_kl and True, "weight_cost": measured}
-
-    def resuming(self, saved: Mapping[str, Any]) -> Self:
-        """A stopped run keeps its cost model, on whatever machine it goes on."""
-        if not saved:
-            return self
-        return self.model_copy(update={"weight_cost": saved.get("weight_cost") or _FIRST_WEIGHT_COST})
-
-    @model_validator(mode="after")
-    def _has_one_aim(self) -> Self:
-        if len(self.aims) > 1:
-            raise Invalid(f"give either {' or '.join(self.aims[:2])}, since each decides the other.")
-        if self.cache is not None and not 0 < self.cache < 1:
-            raise Invalid(f"should be a share between 0 and 1, such as 0.25, not {self.cache:g}.", "cache")
-        return self
 
 
 class Sample(Strict):

@@ -10,12 +10,12 @@ from transformers import PreTrainedTokenizerBase
 
 from regraft.data.corpus import Split
 from regraft.data.sources import DataSource
+from regraft.execution.journal import Journal
+from regraft.execution.ranks import Job, on_first_rank
+from regraft.execution.weights import Loader
 from regraft.mixers.spec import MixerSpec
 from regraft.model import RegraftForCausalLM
 from regraft.model.blocks import Block
-from regraft.runtime.journal import Journal
-from regraft.runtime.ranks import Job, on_first_rank
-from regraft.runtime.weights import Runtime
 from regraft.selection.config import Sample, SearchConfig
 from regraft.selection.optimiser import Layout
 from regraft.selection.problem import SearchProblem
@@ -30,14 +30,14 @@ from regraft.training.trainer import train_quietly
 
 
 class SearchContext:
-    """`runtime.base` is the teacher. `sources` are the user's `data` and the teacher's generations.
+    """`loader.base` is the teacher. `sources` are the user's `data` and the teacher's generations.
 
     Every rank makes the same calls.
     """
 
     def __init__(
         self,
-        runtime: Runtime,
+        loader: Loader,
         problem: SearchProblem,
         config: SearchConfig,
         tokenizer: PreTrainedTokenizerBase,
@@ -47,7 +47,7 @@ class SearchContext:
         data: Sequence[DataSource] = (),
     ) -> None:
         self.data = tuple(data)
-        self.runtime, self.problem, self.menu, self.config = runtime, problem, problem.menu, config
+        self.loader, self.problem, self.menu, self.config = loader, problem, problem.menu, config
         self.tokenizer, self.sources, self.seed, self.journal = tokenizer, tuple(sources), seed, journal
         self._held_out_reference: Tensor | None = None
         self.effort = Effort(**journal.read("effort") or {})
@@ -55,7 +55,7 @@ class SearchContext:
 
     @cached_property
     def model(self) -> RegraftForCausalLM:
-        return self.runtime.model(self.menu.model)
+        return self.loader.model(self.menu.model)
 
     @cached_property
     def scorer(self) -> Scorer:
@@ -83,7 +83,7 @@ class SearchContext:
 
     def validate(self, student: Blueprint) -> Score:
         """Any model's score on the held-out rows."""
-        models = self.runtime.model(student), self.runtime.model(self.runtime.base)
+        models = self.loader.model(student), self.loader.model(self.loader.base)
         rows = self.rows(self.config.checking_rows, "held_out")
         return on_first_rank(lambda: Scorer(*models, rows, Effort(), self._held_out_reference).score({}))
 
@@ -139,11 +139,11 @@ class SearchContext:
 
     def swapped(self, student: Blueprint, layout: Layout) -> dict[int, Block]:
         """The student's blocks that differ from the model's."""
-        blocks = self.runtime.model(student).blocks
+        blocks = self.loader.model(student).blocks
         return {layer: blocks[layer] for layer in self.menu.changed_layers(layout)}
 
     def train(self, student: Blueprint, stages: Iterable[Stage], journal: Journal) -> tuple[Blueprint, int]:
-        return train_quietly(self.runtime, student, self.tokenizer, stages, self.sources, self.seed, journal)
+        return train_quietly(self.loader, student, self.tokenizer, stages, self.sources, self.seed, journal)
 
     def fit(self, student: Blueprint, layers: Sequence[int], key: str, what: str) -> Blueprint:
         """The closed-form fit and any alignment, done once for each `key`."""
@@ -159,7 +159,7 @@ class SearchContext:
         return self._fitted[key]
 
     def _scorer(self, sample: Sample, split: Split) -> Scorer:
-        return Scorer(self.model, self.runtime.model(self.runtime.base), self.rows(sample, split), self.effort)
+        return Scorer(self.model, self.loader.model(self.loader.base), self.rows(sample, split), self.effort)
 
     def fitted_everywhere(self, name: str) -> Blueprint:
         """Each mixer is fitted to its own layer of the teacher, so one fit serves every layout."""
@@ -170,9 +170,7 @@ class SearchContext:
         if not menu.mixers[name].get("sink_logit"):
             return self.fit(student, menu.open, key, name)
         batches = sink_texts(self.tokenizer, self.problem.context, self.config.fit_tokens, self.data, self.seed)
-        self._fitted[key] = with_fitted_sinks(
-            self.runtime, student, self.runtime.base, batches, self.journal.within(key)
-        )
+        self._fitted[key] = with_fitted_sinks(self.loader, student, self.loader.base, batches, self.journal.within(key))
         self.spend_once(key, sum(len(text) for batch in batches for text in batch))
         return self._fitted[key]
 

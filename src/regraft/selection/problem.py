@@ -12,9 +12,10 @@ import numpy as np
 from regraft.errors import UserError
 from regraft.exporters.runtimes import Target, check_teacher, require, runtime
 from regraft.mixers.spec import MixerSpec
-from regraft.selection.config import DEFAULT_CACHE, DEFAULT_SPEEDUP, Goal, MixerSurgery, SearchConfig, kind_of
-from regraft.selection.cost import Cost
-from regraft.selection.devices import stated_device, weight_cost
+from regraft.perf.cost import Cost
+from regraft.perf.devices import stated_device, weight_cost
+from regraft.perf.goal import Goal
+from regraft.selection.config import DEFAULT_CACHE, DEFAULT_SPEEDUP, MixerSurgery, SearchConfig, kind_of
 from regraft.selection.menu import Grafts, HeadGrafts, Menu, Placements, full_reach
 from regraft.selection.optimiser import Damage, Layout, Point, frontier
 from regraft.surgery.blueprint import Blueprint

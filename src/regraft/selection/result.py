@@ -4,9 +4,9 @@ from typing import Any, Literal
 
 from pydantic import BaseModel, Field
 
+from regraft.perf.goal import Goal
 from regraft.plan.ranges import format_ranges
 from regraft.schema import Record
-from regraft.selection.config import Goal
 
 # A key's digits are few of a text's tokens, yet a model that loses them has lost what attention is for.
 RECALL_WEIGHT = 0.1

@@ -12,11 +12,11 @@ from regraft.data.corpus import Split
 from regraft.data.probes import long_probe
 from regraft.data.sources import DataSource
 from regraft.data.stream import TokenStream
+from regraft.execution.activations import Activations
+from regraft.execution.head import Logits, kl_divergence
 from regraft.mixers.span import Span
 from regraft.model import RegraftForCausalLM
 from regraft.model.blocks import Block
-from regraft.runtime.activations import Activations
-from regraft.runtime.head import Logits, kl_divergence
 from regraft.selection.config import Sample
 from regraft.selection.result import Effort, Score
 

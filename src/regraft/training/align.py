@@ -29,13 +29,13 @@ def epoch_steps(stage: AlignStage, hidden_size: int) -> int:
 def align_mixer(stage: AlignStage, mixer: NewMixer, steps: Steps) -> Outcome:
     """One round. A step's figures are from its first epoch, when its tokens were new."""
     rates = _learning_rates(stage, mixer, steps[0]) if 0 in steps else mixer.state.position.rates
-    optimizer = Optimizer(mixer.parameters, rates, stage, mixer.runtime.dtype)
+    optimizer = Optimizer(mixer.parameters, rates, stage, mixer.loader.dtype)
     optimizer.load_state_dict(mixer.saved)
     # By the last steps the learning rates have decayed and the features hardly move, so they serve for the final solve.
     refit_steps = min(math.ceil(stage.refit_tokens / stage.step_tokens), stage.steps // 2)
     figures: dict[int, tuple[float, float]] = {}
     for step, is_last_epoch, progress in _updates(stage, list(steps), mixer.state.student.architecture.hidden_size):
-        sums, refit_step = torch.zeros(2, device=mixer.runtime.device), step - (stage.steps - refit_steps)
+        sums, refit_step = torch.zeros(2, device=mixer.loader.device), step - (stage.steps - refit_steps)
         refits = is_last_epoch and refit_step >= 0
         for example in steps[step]:
             with mixer.regressing(example, refit_step, refit_steps) if refits else nullcontext():

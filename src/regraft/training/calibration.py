@@ -8,13 +8,13 @@ import torch
 from torch import Tensor
 
 from regraft.checkpoint.reader import file_tensors
+from regraft.execution.activations import MixerCall, each_layer
+from regraft.execution.journal import Journal
+from regraft.execution.ranks import on_first_rank
+from regraft.execution.streaming import resident
+from regraft.execution.weights import Loader
 from regraft.mixers.span import Span
 from regraft.plan import weight as plans
-from regraft.runtime.activations import MixerCall, each_layer
-from regraft.runtime.journal import Journal
-from regraft.runtime.ranks import on_first_rank
-from regraft.runtime.streaming import resident
-from regraft.runtime.weights import Runtime
 from regraft.surgery.blueprint import Blueprint
 from regraft.surgery.parts import mixer_name
 from regraft.terminal import progress
@@ -31,7 +31,7 @@ def modules_with(student: Blueprint, tensor: str, value: float) -> list[str]:
 
 
 def calibrated(
-    runtime: Runtime,
+    loader: Loader,
     student: Blueprint,
     teacher: Blueprint,
     fits: Mapping[str, Fit],
@@ -41,14 +41,14 @@ def calibrated(
     what: str,
 ) -> Blueprint:
     """The student with what `fits` give, by module, kept under `key`. Every rank makes the same call."""
-    ids = [torch.tensor(batch, device=runtime.device) for batch in batches]
-    spans = [Span.plain(len(batch), len(batch[0]), runtime.device) for batch in batches]
+    ids = [torch.tensor(batch, device=loader.device) for batch in batches]
+    spans = [Span.plain(len(batch), len(batch[0]), loader.device) for batch in batches]
     depth = student.architecture.decoder.num_blocks
     layers = [layer for layer in range(depth) if any(f"{name}.".startswith(f"{mixer_name(layer)}.") for name in fits)]
 
     @torch.no_grad()
     def fit_layer(layer: int, calls: list[MixerCall]) -> dict[str, Tensor]:
-        mixer, inputs = runtime.mixer(student, layer), [call.inputs for call in calls]
+        mixer, inputs = loader.mixer(student, layer), [call.inputs for call in calls]
         wanted = ((name, each) for name, each in mixer.named_modules(prefix=mixer_name(layer)) if name in fits)
         with resident(mixer):
             found = {name: fits[name](module, inputs, spans) for name, module in wanted}
@@ -56,7 +56,7 @@ def calibrated(
 
     def fit_all() -> Iterator[tuple[str, Tensor]]:
         with progress(f"Fitting {what} on {sum(each.numel() for each in ids):,} tokens", len(layers), "layers") as bar:
-            for found in each_layer(runtime.model(teacher), ids, spans, layers, fit_layer):
+            for found in each_layer(loader.model(teacher), ids, spans, layers, fit_layer):
                 yield from found.items()
                 bar.advance()
 

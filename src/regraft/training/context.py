@@ -6,9 +6,9 @@ from contextlib import AbstractContextManager
 from typing import Any
 
 from regraft.data.stream import TokenStream
-from regraft.runtime.journal import METRICS
-from regraft.runtime.ranks import on_first_rank, rank
-from regraft.runtime.weights import Runtime
+from regraft.execution.journal import METRICS
+from regraft.execution.ranks import on_first_rank, rank
+from regraft.execution.weights import Loader
 from regraft.surgery.blueprint import Blueprint
 from regraft.terminal import Progress, progress, say
 from regraft.training.config import FitStage, GradientStage, TrainingConfig
@@ -27,13 +27,13 @@ MAX_SKIPPED_IN_A_ROW = 5
 class TrainingContext:
     def __init__(
         self,
-        runtime: Runtime,
+        loader: Loader,
         teacher: Blueprint | None,
         config: TrainingConfig,
         streams: Streams,
         state: TrainingState,
     ) -> None:
-        self.runtime, self.teacher, self.config, self.state = runtime, teacher, config, state
+        self.loader, self.teacher, self.config, self.state = loader, teacher, config, state
         self.position, self.streams, self._held_out = state.position, streams, streams.held_out()
         self._metrics, self._skipped = None, 0
         if rank() == 0:
@@ -78,7 +78,7 @@ class TrainingContext:
         """Of `pair`, or else of the weights that have been saved."""
         if self._held_out is None:
             return None
-        pair = pair or Pair(self.runtime, self.state.model(), self.teacher)
+        pair = pair or Pair(self.loader, self.state.model(), self.teacher)
         quality = measure(pair, self._held_out, self.config.hardware)
         self.log({"held_out": quality.model_dump()})
         say(f"{when}: held-out {quality}")

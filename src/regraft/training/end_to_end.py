@@ -7,9 +7,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from regraft.execution.ranks import share, world_size
 from regraft.model.allocator import keep_freed_memory
 from regraft.plan.weight import Weight
-from regraft.runtime.ranks import share, world_size
 from regraft.surgery.blueprint import Blueprint
 from regraft.surgery.parts import Part
 from regraft.training.config import LogitStage, OnPolicyStage
@@ -34,19 +34,19 @@ def training_bytes(student: Blueprint, parts: Sequence[Part]) -> int:
 
 @torch.enable_grad()
 def train_end_to_end(context: TrainingContext, stage: LogitStage, parts: Sequence[Part]) -> None:
-    runtime, state, position, stream = context.runtime, context.state, context.position, context.stream
+    loader, state, position, stream = context.loader, context.state, context.position, context.stream
     if world_size() == 1:
-        runtime.make_room(training_bytes(state.student, parts))
-    if runtime.streamed:
-        runtime.release()
-    elif runtime.device.type == "cpu":
+        loader.make_room(training_bytes(state.student, parts))
+    if loader.streamed:
+        loader.release()
+    elif loader.device.type == "cpu":
         keep_freed_memory()
-    pair = Pair(runtime, state.model(), context.teacher, parts)
+    pair = Pair(loader, state.model(), context.teacher, parts)
     parameters = [parameter for each in pair.trained.values() for parameter in each]
     rates = {each.name: _learning_rate(stage, each.part, state.student.plan[each.name]) for each in parameters}
-    optimizer = Optimizer(parameters, rates, stage, runtime.dtype)
+    optimizer = Optimizer(parameters, rates, stage, loader.dtype)
     for part in parts:
-        optimizer.load_state_dict(state.extras(part.name, runtime.device))
+        optimizer.load_state_dict(state.extras(part.name, loader.device))
 
     weights, first = {name: weight for name, weight in stage.losses.model_dump().items() if weight}, position.step
     with context.progress(stage) as bar:

@@ -33,7 +33,7 @@ def fit_mixer(stage: FitStage, mixer: NewMixer, steps: Steps) -> Outcome:
 
 def _open_gate(stage: FitStage, mixer: NewMixer, steps: Steps) -> Tensor:
     """Returns the mixer's relative error from before."""
-    hidden_size, device = mixer.state.student.architecture.hidden_size, mixer.runtime.device
+    hidden_size, device = mixer.state.student.architecture.hidden_size, mixer.loader.device
     count, regression = gate_steps(stage, hidden_size), Regression(hidden_size, 1, device)
     sums = torch.zeros(2, device=device)
     for step in range(count):

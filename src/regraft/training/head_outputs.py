@@ -10,11 +10,11 @@ from typing import cast
 import torch
 from torch import Tensor
 
+from regraft.execution.journal import Journal
+from regraft.execution.streaming import resident
+from regraft.execution.weights import Loader
 from regraft.mixers.layer import Mixer
 from regraft.mixers.span import Span
-from regraft.runtime.journal import Journal
-from regraft.runtime.streaming import resident
-from regraft.runtime.weights import Runtime
 from regraft.surgery.blueprint import Blueprint
 from regraft.surgery.parts import mixer_name
 from regraft.training.calibration import calibrated
@@ -22,21 +22,21 @@ from regraft.training.ridge import Regression
 
 
 def with_outputs_by_head(
-    runtime: Runtime,
+    loader: Loader,
     student: Blueprint,
     kv_heads: Mapping[int, int],
     batches: Sequence[list[list[int]]],
     journal: Journal,
 ) -> Blueprint:
     """`kv_heads` has their number in each layer that is to be solved. `batches` are at least two."""
-    fits = {mixer_name(layer): partial(_fit, runtime, layer, count) for layer, count in kv_heads.items()}
-    return calibrated(runtime, student, runtime.base, fits, batches, journal, "head-outputs", "each head's output")
+    fits = {mixer_name(layer): partial(_fit, loader, layer, count) for layer, count in kv_heads.items()}
+    return calibrated(loader, student, loader.base, fits, batches, journal, "head-outputs", "each head's output")
 
 
 def _fit(
-    runtime: Runtime, layer: int, count: int, mixer: Mixer, inputs: Sequence[Tensor], spans: Sequence[Span]
+    loader: Loader, layer: int, count: int, mixer: Mixer, inputs: Sequence[Tensor], spans: Sequence[Span]
 ) -> dict[str, Tensor]:
-    teacher, priors = cast(Mixer, runtime.mixer(runtime.base, layer)), mixer.output.weight.chunk(count, dim=1)
+    teacher, priors = cast(Mixer, loader.mixer(loader.base, layer)), mixer.output.weight.chunk(count, dim=1)
     regressions = [Regression(prior.shape[1], len(prior), prior.device) for prior in priors]
     with resident(teacher):
         outputs = teacher.output.weight.float().chunk(count, dim=1)

@@ -13,7 +13,7 @@ import numpy as np
 import torch
 
 from regraft.data.batches import Batch
-from regraft.runtime.activations import MixerCall, each_layer
+from regraft.execution.activations import MixerCall, each_layer
 from regraft.surgery.blueprint import Blueprint
 from regraft.surgery.parts import Part
 from regraft.training.align import align_mixer, epoch_steps
@@ -56,9 +56,9 @@ def train_layerwise(context: TrainingContext, stage: FitStage | AlignStage, part
 
 def _rounds(context: TrainingContext, stage: FitStage | AlignStage) -> Iterator[range]:
     """As many steps as there is memory for. An alignment's also end where a measurement is due, but not mid-epoch."""
-    runtime, config, hidden_size = context.runtime, context.config, context.state.student.architecture.hidden_size
-    room = min(_ROUND_SHARE * runtime.memory, _CPU_ROUND_BYTES if runtime.device.type == "cpu" else math.inf)
-    start, most = context.position.step, max(int(room) // (hidden_size * runtime.dtype.itemsize * stage.step_tokens), 1)
+    loader, config, hidden_size = context.loader, context.config, context.state.student.architecture.hidden_size
+    room = min(_ROUND_SHARE * loader.memory, _CPU_ROUND_BYTES if loader.device.type == "cpu" else math.inf)
+    start, most = context.position.step, max(int(room) // (hidden_size * loader.dtype.itemsize * stage.step_tokens), 1)
     while start < stage.steps:
         if isinstance(stage, FitStage):
             count = max(most, gate_steps(stage, hidden_size))
@@ -87,20 +87,20 @@ def _run_round(
     context: TrainingContext, stage: FitStage | AlignStage, parts: Sequence[Part], batches: Mapping[int, Batch]
 ) -> Iterator[dict[str, Outcome]]:
     """Gives one layer's outcomes at a time, by part."""
-    runtime, rows = context.runtime, context.config.hardware.micro_batch_rows(stage.length)
-    micro = [(step, each.to(runtime.device)) for step, batch in batches.items() for each in batch.split(rows)]
+    loader, rows = context.loader, context.config.hardware.micro_batch_rows(stage.length)
+    micro = [(step, each.to(loader.device)) for step, batch in batches.items() for each in batch.split(rows)]
     ids, spans = [batch.input_ids for _, batch in micro], [batch.span() for _, batch in micro]
 
     def train_layer(layer: int, calls: list[MixerCall]) -> dict[str, Outcome]:
         steps: dict[int, list[Example]] = {step: [] for step in batches}
         for (step, batch), span, call in zip(micro, spans, calls, strict=True):
             steps[step].append(Example(*call, span, batch.real))
-        mixers = (NewMixer(part, context.state, runtime) for part in parts if part.layer == layer)
+        mixers = (NewMixer(part, context.state, loader) for part in parts if part.layer == layer)
         if isinstance(stage, FitStage):
             return {mixer.part.name: fit_mixer(stage, mixer, mixer.own_share(steps)) for mixer in mixers}
         return {mixer.part.name: align_mixer(stage, mixer, mixer.own_share(steps)) for mixer in mixers}
 
-    teacher = runtime.model(cast(Blueprint, context.teacher))
+    teacher = loader.model(cast(Blueprint, context.teacher))
     return each_layer(teacher, ids, spans, {cast(int, part.layer) for part in parts}, train_layer)
 
 
@@ -125,7 +125,7 @@ def _try_proposals(context: TrainingContext, stage: FitStage | AlignStage, propo
         context.record.tokens += int(trial.real.sum())
 
     def kl(files: Mapping[str, str], placement: str | None) -> float:
-        pair = Pair(context.runtime, context.state.model(files), context.teacher)
+        pair = Pair(context.loader, context.state.model(files), context.teacher)
         return cast(float, measure(pair, trial, context.config.hardware, placement).kl)
 
     for choice in dict.fromkeys(part.choice for part in proposals):

@@ -12,8 +12,8 @@ import torch
 from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 
-from regraft.runtime.head import Logits, kl_divergence
-from regraft.runtime.ranks import index, size, sum_over
+from regraft.execution.head import Logits, kl_divergence
+from regraft.execution.ranks import index, size, sum_over
 
 DIVERGENCES = ("reverse_kl", "forward_kl", "jensen_shannon")
 

@@ -10,10 +10,10 @@ from typing import NamedTuple, cast
 import torch
 from torch import Tensor
 
+from regraft.execution.ranks import Ranks
+from regraft.execution.weights import Loader
 from regraft.mixers.layer import Mixer
 from regraft.mixers.span import Span
-from regraft.runtime.ranks import Ranks
-from regraft.runtime.weights import Runtime
 from regraft.surgery.parts import Part
 from regraft.training.projections import Projections
 from regraft.training.sharding import load_part, trained_parameters, unfreeze
@@ -50,20 +50,20 @@ class Outcome:
 class NewMixer:
     """One of the student's mixers, whole and in float32, as the last round left it."""
 
-    def __init__(self, part: Part, state: TrainingState, runtime: Runtime) -> None:
+    def __init__(self, part: Part, state: TrainingState, loader: Loader) -> None:
         files, hidden_size = state.position.files, state.student.architecture.hidden_size
         model = state.model({part.name: files[part.name]} if part.name in files else {})
         with torch.device("meta"):
             empty = part.spec.build(hidden_size)
-        self.state, self.runtime, self.alone = state, runtime, Ranks(runtime.device)
+        self.state, self.loader, self.alone = state, loader, Ranks(loader.device)
         self.module = cast(Mixer, load_part(empty, model, part, torch.float32, self.alone))
         unfreeze(self.module, part)
         self.parameters = trained_parameters(self.module, part, hidden_size, self.alone)
-        self.part, self.saved = part, state.extras(part.name, runtime.device)
+        self.part, self.saved = part, state.extras(part.name, loader.device)
         self._frozen = [self.module.members[index] for index in part.frozen]
         self._new = new = [member for member in self.module.members if member not in self._frozen]
         self.gated, self._ungated = [each for each in new if each.gated], [each for each in new if not each.gated]
-        self._projections = Projections(new, runtime.device)
+        self._projections = Projections(new, loader.device)
         for name, tensor in self._projections.regression.tensors().items():
             tensor += self.saved.pop(name, 0)
 
@@ -108,7 +108,7 @@ class NewMixer:
         return Outcome(file, None if math.isnan(error) else self._save({}), error)
 
     def _output(self, members: Sequence[Mixer], example: Example) -> Tensor:
-        with self.runtime.autocast():
+        with self.loader.autocast():
             return reduce(torch.add, (member(example.inputs, example.span) for member in members))
 
     def _save(self, extras: Mapping[str, Tensor]) -> str:

@@ -10,10 +10,10 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import FSDPModule
 
 from regraft.data.batches import Batch
+from regraft.execution.activations import Activations
+from regraft.execution.ranks import Ranks
+from regraft.execution.weights import Loader, empty_model
 from regraft.model import RegraftForCausalLM
-from regraft.runtime.activations import Activations
-from regraft.runtime.ranks import Ranks
-from regraft.runtime.weights import Runtime, empty_model
 from regraft.surgery.blueprint import Blueprint
 from regraft.surgery.parts import Part, parts_of, same_parts
 from regraft.training.sharding import fsdp, load_part, trained_parameters, unfreeze
@@ -29,14 +29,14 @@ class Pair(nn.Module):
     """
 
     def __init__(
-        self, runtime: Runtime, student: Blueprint, teacher: Blueprint | None, trained: Collection[Part] = ()
+        self, loader: Loader, student: Blueprint, teacher: Blueprint | None, trained: Collection[Part] = ()
     ) -> None:
         super().__init__()
-        ranks, self.runtime, self._parts = runtime.ranks, runtime, list(parts_of(student.architecture))
+        ranks, self.loader, self._parts = loader.ranks, loader, list(parts_of(student.architecture))
         self._sharded = bool(trained) and ranks.everyone is not None
         self.ranks = ranks if self._sharded else Ranks(ranks.device, data=ranks.everyone, everyone=ranks.everyone)
         if self._sharded:
-            runtime.release()
+            loader.release()
         same = {} if teacher is None else same_parts(student, teacher)
         self._shared = {ours: theirs for ours, theirs in same.items() if ours not in {part.name for part in trained}}
         self.teacher, borrowed = None, {}
@@ -73,7 +73,7 @@ class Pair(nn.Module):
         for unit in units:
             unit.set_reshard_after_forward(False)
             unit.unshard()
-        with self.runtime.autocast():
+        with self.loader.autocast():
             yield
         for unit in units:
             unit.set_reshard_after_forward(True)
@@ -88,7 +88,7 @@ class Pair(nn.Module):
         Third, if `match_activations`, the distance between their mixers' outputs [B, T], as a mean over the layers.
         """
         inputs, reference, targets = ([batch.input_ids], [batch.span()], mesh), None, dict[int, Tensor]()
-        with self.runtime.autocast():
+        with self.loader.autocast():
             ours = None
             if with_teacher and self.teacher is not None:
                 theirs = Activations.embedded(self.teacher, *inputs)
@@ -118,7 +118,7 @@ class Pair(nn.Module):
     def _load(
         self, blueprint: Blueprint, trained: Collection[Part], borrowed: Mapping[str, nn.Module], main_only: bool
     ) -> RegraftForCausalLM:
-        runtime, model = self.runtime, empty_model(blueprint)
+        loader, model = self.loader, empty_model(blueprint)
         model.model.vision_encoder = None  # training reads text alone
         for part in parts_of(blueprint.architecture):
             module = model.get_submodule(part.name)
@@ -127,19 +127,19 @@ class Pair(nn.Module):
             elif main_only and not part.main:
                 module = nn.Identity()
             elif self._sharded or part in trained:
-                dtype = torch.float32 if part in trained else runtime.dtype
+                dtype = torch.float32 if part in trained else loader.dtype
                 module = load_part(module, blueprint, part, dtype, self.ranks)
                 if part in trained:
                     unfreeze(module, next(each for each in trained if each == part))
                 if self.ranks.data is not None and part.group in ("mixers", "mlps"):
                     # An MLP is all matrices, which autocast would round anyway. A mixer's decays must stay fp32.
-                    fsdp(module, self.ranks.data, gather_as=runtime.dtype if part.group == "mlps" else None)
+                    fsdp(module, self.ranks.data, gather_as=loader.dtype if part.group == "mlps" else None)
             else:
-                runtime.fill(module, blueprint, part.name)
+                loader.fill(module, blueprint, part.name)
             model.set_submodule(part.name, module)
         if blueprint.architecture.tie_word_embeddings:
             if self._sharded or any(part.group == "embeddings" for part in trained):
                 model.lm_head.weight = model.model.embed_tokens.weight
             else:
-                runtime.fill(model.lm_head, blueprint, "lm_head")
+                loader.fill(model.lm_head, blueprint, "lm_head")
         return model

@@ -13,9 +13,9 @@ from torch.distributed.device_mesh import DeviceMesh
 
 from regraft.data.batches import IGNORED, Batch, Piece
 from regraft.data.stream import TokenStream
+from regraft.execution.head import Logits
+from regraft.execution.ranks import gather_lists, index, own_columns, size, sum_over
 from regraft.model.decoding import complete, stop_tokens
-from regraft.runtime.head import Logits
-from regraft.runtime.ranks import gather_lists, index, own_columns, size, sum_over
 from regraft.training.config import Hardware, OnPolicyStage
 from regraft.training.losses import DIVERGENCES, logit_losses
 from regraft.training.pair import Pair
@@ -32,7 +32,7 @@ def mean_losses(
     """
     count, device = max(int((batch.targets != IGNORED).sum()), 1), pair.ranks.device
     # Autograd would hold on to the weights of every streamed block.
-    recompute = torch.is_grad_enabled() and (hardware.activation_checkpointing or pair.runtime.streamed)
+    recompute = torch.is_grad_enabled() and (hardware.activation_checkpointing or pair.loader.streamed)
     sums = torch.zeros(len(weights), device=device)
     for micro, mesh in _own_share(batch, hardware, pair.ranks.data):
         total, losses = pair(partial(_summed_losses, pair, micro.to(device), mesh, weights, temperature, recompute))
@@ -99,7 +99,7 @@ def _summed_losses(
         student, teacher = Logits.of(pair.student, hidden[scored], pair.vocabulary), None
         if compare and pair.teacher is not None and reference is not None:
             teacher = Logits.of(pair.teacher, reference[scored], pair.vocabulary)
-        options = temperature, pair.runtime.dtype, pair.ranks.tensor
+        options = temperature, pair.loader.dtype, pair.ranks.tensor
         total, losses = logit_losses(student, teacher, targets[scored], on_logits, *options)
     if match:
         losses["activations"] = distance[scored].sum()

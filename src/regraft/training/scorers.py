@@ -13,14 +13,14 @@ from transformers import PreTrainedTokenizerBase
 
 from regraft.data.calibration import calibration_texts
 from regraft.data.sources import Sources
+from regraft.execution.journal import Journal
+from regraft.execution.weights import Loader
 from regraft.kernels.attention import attention_weights
 from regraft.kernels.reference import SMALLEST_NORM
 from regraft.mixers.attention.kept import TokenScorer
 from regraft.mixers.attention.layer import Attention
 from regraft.mixers.attention.spec import SCORER
 from regraft.mixers.span import Span
-from regraft.runtime.journal import Journal
-from regraft.runtime.weights import Runtime
 from regraft.surgery.blueprint import Blueprint
 from regraft.training.calibration import calibrated, modules_with
 from regraft.training.ridge import Regression
@@ -45,10 +45,10 @@ def scorer_texts(
 
 
 def with_fitted_scorers(
-    runtime: Runtime, student: Blueprint, teacher: Blueprint, texts: Sequence[list[int]], journal: Journal
+    loader: Loader, student: Blueprint, teacher: Blueprint, texts: Sequence[list[int]], journal: Journal
 ) -> Blueprint:
     fits, batches = dict.fromkeys(unfitted_scorers(student), _fit), [[text] for text in texts]
-    return calibrated(runtime, student, teacher, fits, batches, journal, "scorers", "token scorers")
+    return calibrated(loader, student, teacher, fits, batches, journal, "scorers", "token scorers")
 
 
 def _fit(attention: Attention, inputs: Sequence[Tensor], spans: Sequence[Span]) -> dict[str, Tensor]:

@@ -17,11 +17,11 @@ from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
 
 from regraft.errors import UserError
+from regraft.execution.ranks import Ranks, index, size, sum_over
+from regraft.execution.streaming import assign
+from regraft.execution.weights import dtype_of, read_tensor
 from regraft.mixers.spec import MixerSpec, Split
 from regraft.model.blocks import build_mlp
-from regraft.runtime.ranks import Ranks, index, size, sum_over
-from regraft.runtime.streaming import assign
-from regraft.runtime.weights import dtype_of, read_tensor
 from regraft.surgery.architecture import Architecture
 from regraft.surgery.blueprint import Blueprint
 from regraft.surgery.parts import Part

@@ -22,11 +22,11 @@ from transformers import PreTrainedTokenizerBase
 
 from regraft.data.calibration import calibration_texts
 from regraft.data.sources import Sources
+from regraft.execution.journal import Journal
+from regraft.execution.weights import Loader
 from regraft.mixers.attention.layer import Attention
 from regraft.mixers.attention.spec import NO_SINK, SINK_LOGITS
 from regraft.mixers.span import Span
-from regraft.runtime.journal import Journal
-from regraft.runtime.weights import Runtime
 from regraft.surgery.blueprint import Blueprint
 from regraft.training.calibration import calibrated, modules_with
 
@@ -80,10 +80,10 @@ def sink_texts(
 
 
 def with_fitted_sinks(
-    runtime: Runtime, student: Blueprint, teacher: Blueprint, batches: Sequence[list[list[int]]], journal: Journal
+    loader: Loader, student: Blueprint, teacher: Blueprint, batches: Sequence[list[list[int]]], journal: Journal
 ) -> Blueprint:
     fits = dict.fromkeys(unfitted_sinks(student), _fit)
-    return calibrated(runtime, student, teacher, fits, batches, journal, "sinks", "sink logits")
+    return calibrated(loader, student, teacher, fits, batches, journal, "sinks", "sink logits")
 
 
 def _fit(attention: Attention, inputs: Sequence[Tensor], spans: Sequence[Span]) -> dict[str, Tensor]:

@@ -13,11 +13,11 @@ from torch import Tensor
 from regraft.checkpoint.output import sync
 from regraft.checkpoint.reader import Stored, file_tensors
 from regraft.errors import UserError
+from regraft.execution.journal import TENSORS, Journal
+from regraft.execution.ranks import on_first_rank
+from regraft.execution.weights import read_tensor
 from regraft.model.causal_lm import FP32_PARAMETERS
 from regraft.plan.weight import cast
-from regraft.runtime.journal import TENSORS, Journal
-from regraft.runtime.ranks import on_first_rank
-from regraft.runtime.weights import read_tensor
 from regraft.schema import parse_config
 from regraft.surgery.blueprint import Blueprint
 from regraft.training.summary import Position

@@ -13,7 +13,7 @@ from regraft.data.calibration import calibration_texts
 from regraft.data.generation import write_rows
 from regraft.data.sources import DataSource, mixed_in
 from regraft.data.stream import TokenStream
-from regraft.runtime.ranks import on_first_rank
+from regraft.execution.ranks import on_first_rank
 from regraft.training.config import OnPolicyStage, Stage, TrainingConfig
 
 _SPARE_TEXTS = 3  # some are held out

@@ -12,9 +12,9 @@ from regraft.checkpoint.sizes import format_size
 from regraft.data.generation import generate_data
 from regraft.data.sources import DataSource, fingerprint
 from regraft.errors import UserError, out_of_memory
-from regraft.runtime.journal import Journal
-from regraft.runtime.ranks import on_first_rank
-from regraft.runtime.weights import Runtime
+from regraft.execution.journal import Journal
+from regraft.execution.ranks import on_first_rank
+from regraft.execution.weights import Loader
 from regraft.surgery.blueprint import Blueprint
 from regraft.surgery.parts import Part, same_parts
 from regraft.terminal import hushed, say, say_once
@@ -36,7 +36,7 @@ _CALIBRATION_CONTEXT = 8192
 
 @out_of_memory("Lower hardware.micro_batch_tokens or the stage's length, or set hardware.activation_checkpointing.")
 def train(
-    runtime: Runtime,
+    loader: Loader,
     student: Blueprint,
     teacher: Blueprint | None,
     tokenizer: PreTrainedTokenizerBase,
@@ -50,35 +50,35 @@ def train(
     Token scorers and sink logits that are as surgery left them are fitted before any stage.
     The first stage leaves out the parts that are `fitted` already.
     """
-    stages = parts_by_stage(runtime, student, teacher, config.stages, optional)
+    stages = parts_by_stage(loader, student, teacher, config.stages, optional)
     stages[0] = [part for part in stages[0] if part.name not in fitted]
     scorer_tokens, limit = 0, min(student.architecture.embeddings.max_position_embeddings, _CALIBRATION_CONTEXT)
     sample = tokenizer, limit, min(SCORER_TOKENS, config.tokens), config.data, config.seed
     if teacher is not None and unfitted_scorers(student):
-        student = with_fitted_scorers(runtime, student, teacher, texts := scorer_texts(*sample), journal)
+        student = with_fitted_scorers(loader, student, teacher, texts := scorer_texts(*sample), journal)
         scorer_tokens += sum(map(len, texts))
     if teacher is not None and unfitted_sinks(student):
-        student = with_fitted_sinks(runtime, student, teacher, batches := sink_texts(*sample), journal)
+        student = with_fitted_sinks(loader, student, teacher, batches := sink_texts(*sample), journal)
         scorer_tokens += sum(len(text) for batch in batches for text in batch)
     state = TrainingState(student, journal)
     state.position.summary.scorer_tokens = scorer_tokens
     if state.position.stage < len(stages):
-        streams = Streams(config, tokenizer, _generations(runtime, teacher, tokenizer, config, state))
+        streams = Streams(config, tokenizer, _generations(loader, teacher, tokenizer, config, state))
         streams.check(range(len(stages)))
-        with closing(TrainingContext(runtime, teacher, config, streams, state)) as context:
+        with closing(TrainingContext(loader, teacher, config, streams, state)) as context:
             _run_stages(context, stages)
     return state.result(), on_first_rank(lambda: state.position.summary)
 
 
 def parts_by_stage(
-    runtime: Runtime, student: Blueprint, teacher: Blueprint | None, stages: Sequence[Stage], optional: bool
+    loader: Loader, student: Blueprint, teacher: Blueprint | None, stages: Sequence[Stage], optional: bool
 ) -> list[list[Part]]:
     """What each stage trains. One that there is no memory for is refused or, if the training is `optional`, skipped."""
     same = same_parts(student, teacher) if teacher else {}
     trained = trained_parts(stages, student.architecture, teacher.architecture if teacher else None, same)
     for stage, parts in zip(stages, trained, strict=True):
-        if isinstance(stage, LogitStage) and training_bytes(student, parts) > TRAINING_SHARE * runtime.memory:
-            needed, room = format_size(training_bytes(student, parts) / TRAINING_SHARE), format_size(runtime.memory)
+        if isinstance(stage, LogitStage) and training_bytes(student, parts) > TRAINING_SHARE * loader.memory:
+            needed, room = format_size(training_bytes(student, parts) / TRAINING_SHARE), format_size(loader.memory)
             problem = f"The {stage.type} stage needs about {needed} on each rank, and there are {room}."
             if not optional:
                 raise UserError(f"{problem} Give it fewer `layers`, leave it out, or start more ranks.")
@@ -88,7 +88,7 @@ def parts_by_stage(
 
 
 def train_quietly(
-    runtime: Runtime,
+    loader: Loader,
     student: Blueprint,
     tokenizer: PreTrainedTokenizerBase,
     stages: Iterable[Stage],
@@ -101,7 +101,7 @@ def train_quietly(
         data=tuple(data), stages=tuple(stages), generated=Generated(share=0), held_out=HeldOut(tokens=0), seed=seed
     )
     with hushed():
-        trained, summary = train(runtime, student, runtime.base, tokenizer, config, journal)
+        trained, summary = train(loader, student, loader.base, tokenizer, config, journal)
     return trained, summary.trained_tokens
 
 
@@ -138,7 +138,7 @@ def _run_stages(context: TrainingContext, trained: Sequence[Sequence[Part]]) -> 
 
 
 def _generations(
-    runtime: Runtime,
+    loader: Loader,
     teacher: Blueprint | None,
     tokenizer: PreTrainedTokenizerBase,
     config: TrainingConfig,
@@ -150,7 +150,7 @@ def _generations(
     if not tokens or teacher is None:
         return None
     if not position.begun:
-        made = generate_data(runtime, tokenizer, journal, path, tokens=tokens, seed=config.seed, data=config.data)
+        made = generate_data(loader, tokenizer, journal, path, tokens=tokens, seed=config.seed, data=config.data)
         position.summary.generated_tokens, position.summary.generation_seconds = made, time.monotonic() - started
     digest = on_first_rank(lambda: fingerprint([path]))[str(path)].version_1
     if position.generations not in (None, digest):

@@ -15,8 +15,8 @@ from regraft.evaluation.divergence import token_figures
 from regraft.evaluation.long.contexts import Context
 from regraft.evaluation.memo import NO_MEMO, Memo
 from regraft.evaluation.scoring import log_probabilities
+from regraft.execution.head import Logits
 from regraft.model import RegraftForCausalLM
-from regraft.runtime.head import Logits
 
 _BLOCK = 512  # tokens; a short context is the block before a token's own, and its own up to there
 _LEAST_GAIN, _LEAST_LOG_PROBABILITY = 2.0, -2.0

@@ -16,9 +16,9 @@ from regraft.evaluation.long.needles import NeedleMaker
 from regraft.evaluation.long.results import Item, Job, Outcome, summary
 from regraft.evaluation.memo import NO_MEMO, Memo
 from regraft.evaluation.sizes import LongSuite
+from regraft.execution.ranks import share
 from regraft.model import RegraftForCausalLM
 from regraft.model.decoding import stop_tokens
-from regraft.runtime.ranks import share
 from regraft.terminal import progress, say
 
 # More needles would crowd out the text, and compete for a cache that keeps only some tokens.

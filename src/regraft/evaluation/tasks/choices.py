@@ -11,8 +11,8 @@ from regraft.data.chat import opening_tokens
 from regraft.data.encoding import shared_start
 from regraft.evaluation.scoring import score_spans
 from regraft.evaluation.tasks.marks import Marks
+from regraft.execution.ranks import share
 from regraft.model import RegraftForCausalLM
-from regraft.runtime.ranks import share
 from regraft.terminal import progress
 
 _QUESTIONS_AT_ONCE = 64

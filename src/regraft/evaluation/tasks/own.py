@@ -19,10 +19,10 @@ from regraft.evaluation.tasks.catalogue import scored_rows
 from regraft.evaluation.tasks.marks import Marks
 from regraft.evaluation.tasks.matching import MATCHERS
 from regraft.evaluation.tasks.own_rows import OwnQuestion, own_rows, parse_questions
+from regraft.execution.head import Logits
+from regraft.execution.ranks import share
 from regraft.model import RegraftForCausalLM
 from regraft.model.cache import HybridCache
-from regraft.runtime.head import Logits
-from regraft.runtime.ranks import share
 from regraft.terminal import progress, say, say_once
 
 MATCHES = (*MATCHERS, "choice")

@@ -37,7 +37,7 @@ class HeadSearchContext(SearchContext):
             return menu.model
         texts = scorer_texts(self.tokenizer, self.problem.context, budget, self.data, self.seed)
         student = super().student(menu.with_mixer(keeping[0], menu.open), fitted=False)
-        student = with_fitted_scorers(self.runtime, student, self.runtime.base, texts, self.journal)
+        student = with_fitted_scorers(self.loader, student, self.loader.base, texts, self.journal)
         self.spend_once("scorer-tokens", sum(map(len, texts)))
         return student
 
@@ -79,7 +79,7 @@ class HeadSearchContext(SearchContext):
                 stream = TokenStream(self.sources, self.tokenizer, length=length, split="train", seed=self.seed + 1)
                 rows = stream.take(max(self.config.fit_tokens // length, 2)).split(1)
                 batches = [[row.input_ids[row.real].tolist()] for row in rows]
-                student = with_outputs_by_head(self.runtime, student, counts, batches, self.journal.within(key))
+                student = with_outputs_by_head(self.loader, student, counts, batches, self.journal.within(key))
                 self.spend_once(key, sum(len(batch[0]) for batch in batches))
             self._fitted[key] = student
         return self._fitted[key]

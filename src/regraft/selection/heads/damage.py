@@ -8,10 +8,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from regraft.execution.streaming import resident
 from regraft.mixers.attention.layer import Attention
 from regraft.mixers.attention.spec import AttentionSpec
 from regraft.mixers.layer import Mixer
-from regraft.runtime.streaming import resident
 from regraft.selection.config import kind_of
 from regraft.selection.heads.context import HeadSearchContext
 from regraft.selection.heads.fisher import Sensitivity, sensitivities
@@ -54,7 +54,7 @@ class DamageTable:
 
         def score(layer: int, sensitivity: Sensitivity) -> Tensor:
             units, attention = menu.units_of(layer), cast(Attention, search.model.blocks[layer].mixer)
-            scorer = cast(Attention, search.runtime.mixer(with_scorers, layer))
+            scorer = cast(Attention, search.loader.mixer(with_scorers, layer))
             windows = [cast(AttentionSpec, menu.options[units[0]][name]) for name in names]
             with resident(attention), resident(scorer):
                 by_head = sensitivity.of_windows(attention, scorer, windows)
@@ -71,7 +71,7 @@ class DamageTable:
         students = list(map(search.fitted_by_head, names))
 
         def score(layer: int, sensitivity: Sensitivity) -> Tensor:
-            mixers = [cast(Mixer, search.runtime.mixer(student, layer)) for student in students]
+            mixers = [cast(Mixer, search.loader.mixer(student, layer)) for student in students]
             return sensitivity.of_mixers(search.model.blocks[layer].mixer, mixers, len(menu.units_of(layer)))
 
         # The key has the names, since another budget may prune others.
@@ -99,12 +99,12 @@ class DamageTable:
     def _score(self, label: str, key: str, names: list[str], score: Callable[[int, Sensitivity], Tensor]) -> None:
         """`score` gives [2, a layer's units, names], summed over one text's tokens."""
         search, menu = self._search, self._menu
-        rows, runtime = search.rows(search.config.scoring_rows, "train"), search.runtime
+        rows, loader = search.rows(search.config.scoring_rows, "train"), search.loader
 
         @torch.no_grad()
         def score_text(job: tuple[int, Row]) -> list[list[list[float]]]:
             number, row = job
-            found = sensitivities(search.model, row.to(runtime.device), hash((search.seed, number)), runtime.streamed)
+            found = sensitivities(search.model, row.to(loader.device), hash((search.seed, number)), loader.streamed)
             search.effort.scored_tokens += row.input_ids.numel()
             by_layer = [score(layer, each).cpu() for layer, each in enumerate(found) if layer in menu.open]
             return torch.cat(by_layer, dim=1).nan_to_num(math.inf, posinf=math.inf).tolist()

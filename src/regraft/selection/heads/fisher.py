@@ -17,6 +17,9 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
+from regraft.execution.activations import Activations
+from regraft.execution.head import Logits
+from regraft.execution.streaming import resident
 from regraft.kernels.attention import outputs_along, window_expiry
 from regraft.mixers.attention.kept import expiries
 from regraft.mixers.attention.layer import Attention
@@ -24,9 +27,6 @@ from regraft.mixers.attention.spec import AttentionSpec
 from regraft.mixers.layer import Mixer
 from regraft.mixers.span import Span
 from regraft.model import RegraftForCausalLM
-from regraft.runtime.activations import Activations
-from regraft.runtime.head import Logits
-from regraft.runtime.streaming import resident
 from regraft.selection.scorer import Row
 
 # Small, so that little of the answers' gradient flows back into the text before them.

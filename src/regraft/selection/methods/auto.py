@@ -14,7 +14,7 @@ from collections.abc import Mapping
 
 import torch
 
-from regraft.runtime.activations import MixerCall, each_layer
+from regraft.execution.activations import MixerCall, each_layer
 from regraft.selection.config import Sample
 from regraft.selection.context import SearchContext
 from regraft.selection.methods.findings import Findings
@@ -65,13 +65,13 @@ def _errors(search: SearchContext) -> dict[str, dict[str, float]]:
     """By layer and mixer: the squared error of its output on one text as long as the goal's context."""
     menu, errors = search.menu, {}
     students = {name: search.student(menu.with_mixer(name, menu.open)) for name in menu.names}
-    row = search.rows(Sample(texts=0, probes=0, long_probes=1), "train")[0].to(search.runtime.device)
+    row = search.rows(Sample(texts=0, probes=0, long_probes=1), "train")[0].to(search.loader.device)
     # Most requests are far shorter than the longest, so each doubling of the position counts the same.
     weights, span = 1 / (1 + row.position_ids[0]), row.span()
 
     @torch.no_grad()
     def compare(layer: int, calls: list[MixerCall]) -> dict[str, float]:
-        mixers = {name: search.runtime.mixer(student, layer) for name, student in students.items()}
+        mixers = {name: search.loader.mixer(student, layer) for name, student in students.items()}
         misses = ((name, mixer(calls[0].inputs, span) - calls[0].output) for name, mixer in mixers.items())
         return {name: float(miss[0].float().square().sum(-1) @ weights) for name, miss in misses}
 

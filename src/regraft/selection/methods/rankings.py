@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from regraft.errors import UserError
 from regraft.evaluation.tasks import Task, load_task
 from regraft.evaluation.tasks.choices import ChoiceTask
-from regraft.runtime.journal import remove_folder
+from regraft.execution.journal import remove_folder
 from regraft.selection.context import SearchContext
 from regraft.selection.methods.findings import Findings, spread
 from regraft.selection.result import Score
@@ -29,7 +29,7 @@ def leave_one_out(search: SearchContext) -> Findings:
     task = None if config.task is None else ranking_task(config.task, search.seed)
 
     def harm(layer: int) -> float:
-        student = search.runtime.model(search.menu.model)
+        student = search.loader.model(search.menu.model)
         block = student.blocks[layer]
         block.set_submodule("mixer", _Zero())
         if config.whole_layers:

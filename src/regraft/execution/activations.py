@@ -1,0 +1,123 @@
+"""The one iterator over a model's blocks."""
+
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from copy import deepcopy
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import NamedTuple, Self
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.distributed.device_mesh import DeviceMesh
+from torch.utils.checkpoint import checkpoint
+
+from regraft.execution.ranks import Result, all_columns, own_columns, rank, share, world_size
+from regraft.execution.streaming import resident
+from regraft.mixers.span import Span
+from regraft.mixers.state import MixerState
+from regraft.model import RegraftForCausalLM
+from regraft.model.allocator import keep_freed_pages
+from regraft.model.blocks import Block
+
+
+class MixerCall(NamedTuple):
+    """What a layer's mixer read and wrote, both [B, T, D]."""
+
+    inputs: Tensor
+    output: Tensor
+
+
+@dataclass
+class Activations:
+    """Some batches' hidden states before layer `depth`. All pass a block before any goes on, so it is read once.
+
+    With a `mesh`, its ranks have the same batches and each holds some of the columns (sequence parallelism). Norms and
+    MLPs work on those alone. A mixer needs whole rows, so every rank runs it on them and keeps its own columns.
+    """
+
+    hidden: list[Tensor]
+    spans: Sequence[Span]
+    mesh: DeviceMesh | None = None
+    depth: int = 0
+    states: Sequence[MixerState] = ()
+    """By layer, the cache of a single batch. A walk with gradients reads it, and any other also adds to it."""
+
+    @classmethod
+    def embedded(
+        cls, model: RegraftForCausalLM, ids: Iterable[Tensor], spans: Sequence[Span], mesh: DeviceMesh | None = None
+    ) -> Self:
+        with resident(model.model.embed_tokens):
+            return cls([model.model.embed(own_columns(each, mesh)) for each in ids], spans, mesh)
+
+    def walk(self, blocks: Sequence[Block], recompute: bool = False) -> Iterator[tuple[int, list[MixerCall]]]:
+        """Go on through a model's first `blocks`, and give each layer with its mixer's call on every batch.
+
+        With `recompute`, the backward pass runs each block again, and autograd keeps only its input until then.
+        """
+        keep_freed_pages()
+        run: Callable[..., tuple[Tensor, MixerCall]] = self._run_block
+        if recompute:
+            run = partial(checkpoint, run, use_reentrant=False)
+        for layer, block in enumerate(blocks[self.depth :], self.depth):
+            calls = []
+            with resident(block):
+                for number, span in enumerate(self.spans):
+                    self.hidden[number], call = run(block, self.hidden[number], span, *self.states[layer : layer + 1])
+                    calls.append(call)
+            self.depth = layer + 1
+            yield layer, calls
+
+    def through(self, blocks: Sequence[Block]) -> Self:
+        """`walk`, for the hidden states alone."""
+        for _, calls in self.walk(blocks):
+            calls.clear()
+        return self
+
+    def fork(self) -> Self:
+        """A copy that another model with the same first `depth` layers can go on from."""
+        return replace(self, hidden=list(self.hidden))
+
+    def _run_block(self, block: Block, hidden: Tensor, span: Span, *state: MixerState) -> tuple[Tensor, MixerCall]:
+        if torch.is_grad_enabled():  # a block that runs again must find its cache as it was
+            state = deepcopy(state)
+        inputs = block.mixer_input(hidden)
+        whole = all_columns(inputs, span.positions.shape[1], self.mesh)
+        output = own_columns(block.mixer(whole, span, *state), self.mesh)
+        return block.finish(hidden, output), MixerCall(inputs, output)
+
+
+def each_layer(
+    model: RegraftForCausalLM,
+    ids: Sequence[Tensor],
+    spans: Sequence[Span],
+    layers: Collection[int],
+    work: Callable[[int, list[MixerCall]], Result],
+) -> Iterator[Result]:
+    """`work(layer, calls)` for each of `layers` in order, where `calls` are its mixer's on all the batches.
+
+    The ranks share the batches while they run the model, and the layers for the work.
+    """
+    ranks, own = world_size(), slice(rank(), None, world_size())
+
+    def moved(calls: list[MixerCall], owner: int) -> Iterator[MixerCall]:
+        for number, batch in enumerate(ids):
+            place, sender = divmod(number, ranks)
+            if rank() == sender == owner:
+                yield calls[place]
+            elif rank() == sender:
+                dist.send(torch.stack(calls[place]).to(model.dtype), owner)
+            elif rank() == owner:
+                both = batch.new_empty(2, *batch.shape, model.architecture.hidden_size, dtype=model.dtype)
+                dist.recv(both, sender)
+                yield MixerCall(*both)
+
+    @torch.no_grad()
+    def jobs() -> Iterator[tuple[int, list[MixerCall]]]:
+        turns = {layer: turn % ranks for turn, layer in enumerate(sorted(layers))}
+        for layer, calls in Activations.embedded(model, ids[own], spans[own]).walk(model.blocks[: max(layers) + 1]):
+            if layer in turns:
+                yield layer, list(moved(calls, turns[layer]))
+            calls.clear()
+
+    return share(jobs(), lambda job: work(*job))

@@ -1,0 +1,55 @@
+"""Logits in float32, a chunk of tokens at a time, and the KL divergence between two models' predictions.
+
+Rounded to bf16, logits would differ by as much KL as most windows add.
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Self
+
+import torch
+from torch import Tensor
+
+from regraft.execution.streaming import resident
+from regraft.model import RegraftForCausalLM
+
+# Logits in a chunk: enough rows that reading the head does not dominate. A CPU's 32 MB are the most that glibc reuses.
+CHUNK_LOGITS = {"cpu": 2**23, "cuda": 2**27}
+_WIDENED_ROWS = 2048
+
+
+@dataclass(frozen=True)
+class Logits:
+    """Logits that have not been multiplied out."""
+
+    hidden: Tensor
+    """[N, D]"""
+    head: Tensor
+    """[V, D]"""
+
+    @classmethod
+    def of(cls, model: RegraftForCausalLM, hidden: Tensor, vocabulary: int) -> Self:
+        """`hidden` is the head's input. Heads that are padded to different sizes are compared on what they share."""
+        with resident(model.lm_head):
+            head = model.lm_head.weight
+        return cls(hidden, head if len(head) == vocabulary else head[:vocabulary])
+
+    def chunks(self) -> list[slice]:
+        rows = max(1, CHUNK_LOGITS.get(self.hidden.device.type, CHUNK_LOGITS["cpu"]) // len(self.head))
+        return [slice(start, start + rows) for start in range(0, len(self.hidden), rows)]
+
+    def __getitem__(self, chunk: slice) -> Tensor:
+        hidden = self.hidden[chunk]
+        if self.head.dtype == torch.float32:
+            return hidden.float() @ self.head.T
+        if self.head.is_cuda:
+            return torch.mm(hidden.to(self.head.dtype), self.head.T, out_dtype=torch.float32)
+        return torch.cat([hidden.float() @ rows.float().T for rows in self.head.split(_WIDENED_ROWS)], dim=1)
+
+    def log_probabilities(self) -> Iterator[Tensor]:
+        return (self[chunk].log_softmax(-1) for chunk in self.chunks())
+
+
+def kl_divergence(teacher: Tensor, student: Tensor) -> Tensor:
+    """KL(teacher ‖ student) in nats for each token, from their log-probabilities [..., V]."""
+    return torch.linalg.vecdot(teacher.exp(), teacher - student)

@@ -1,0 +1,170 @@
+"""Text in, text out."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from functools import cached_property
+from itertools import chain
+from pathlib import Path
+from typing import Self
+
+import torch
+from tokenizers.decoders import DecodeStream
+from transformers import PreTrainedTokenizerBase
+
+from regraft.errors import UserError, check_seed
+from regraft.execution.prompts import Message, encode_chat, message, read_prompt
+from regraft.execution.weights import load_model
+from regraft.model.cache import HybridCache
+from regraft.model.causal_lm import RegraftForCausalLM
+from regraft.model.decoding import stop_tokens, stream
+from regraft.model.rollback import fork
+from regraft.model.template_options import TemplateOptions, with_options
+from regraft.model.tokenizer import load_tokenizer
+from regraft.surgery.blueprint import ModelSource, as_blueprint
+
+
+class Piece(str):
+    """Some of a reply's text."""
+
+    from_teacher: bool
+    ends_reply: bool
+    """True of the line end that follows each reply, where there can be more than one."""
+
+    def __new__(cls, text: str, from_teacher: bool = False, ends_reply: bool = False) -> Self:
+        piece = super().__new__(cls, text)
+        piece.from_teacher, piece.ends_reply = from_teacher, ends_reply
+        return piece
+
+
+def generate(
+    model: ModelSource,
+    prompt: str | None = None,
+    *,
+    prompt_file: str | Path | None = None,
+    system: str | None = None,
+    chat: Iterable[str] | None = None,
+    teacher: ModelSource | None = None,
+    max_new_tokens: int = 256,
+    temperature: float = 0.0,
+    seed: int = 0,
+    raw: bool = False,
+    placement: str | Sequence[str] | None = None,
+    template_options: TemplateOptions = (),
+) -> Iterator[Piece]:
+    """Stream the model's reply to `prompt`, piece by piece.
+
+    The prompt is a user's turn in the model's chat template. With `raw`, or with no template, it is text to continue.
+    `chat` has the user's further turns, and each is taken once the one before is answered. After each reply comes that
+    of `teacher` to the same messages.
+    """
+    if prompt_file is not None:
+        if prompt is not None:
+            raise UserError("Give a prompt or --prompt-file, not both.")
+        prompt = _read(Path(prompt_file).expanduser())
+    if prompt is None and chat is None:
+        raise UserError("Give a prompt, - to read it from standard input, --prompt-file or --chat.")
+    if isinstance(chat, str | bool):
+        raise UserError("chat takes the user's turns, as a list or any other iterable of strings.")
+    if raw and (system is not None or chat is not None):
+        raise UserError("--raw leaves out the chat template, which --system and --chat need.")
+    if max_new_tokens < 1 or not temperature >= 0:
+        raise UserError("--max-new-tokens must be at least 1, and --temperature at least 0.")
+    check_seed(seed)
+    messages = [] if system is None else [message("system", system)]
+    first = [] if prompt is None else [message("user", prompt)]
+    speakers = [Speaker(model, placement, raw), *([] if teacher is None else [Speaker(teacher, None, raw)])]
+    for speaker in speakers:
+        with_options(speaker.tokenizer, template_options)
+        if (messages or chat is not None) and not speaker.tokenizer.chat_template:
+            raise UserError(f"{speaker.blueprint.location} has no chat template, which --system and --chat need.")
+        speaker.encode([*messages, *(first or [message("user", "Hi")])])  # a mistake shows before any weight is read
+    for speaker in speakers:
+        speaker.model  # noqa: B018
+
+    def pieces() -> Iterator[Piece]:
+        for number, turn in enumerate(chain(first, (message("user", text) for text in chat or ()))):
+            messages.append(turn)
+            said: list[str] = []
+            for speaker in speakers:
+                from_teacher = speaker is not speakers[0]
+                for text in speaker.reply(messages, max_new_tokens, temperature, seed + number, chat is not None):
+                    said += [] if from_teacher else [text]
+                    yield Piece(text, from_teacher)
+                if chat is not None or teacher is not None:
+                    yield Piece("\n", from_teacher, ends_reply=True)
+            messages.append({"role": "assistant", "content": "".join(said)})
+
+    return pieces()
+
+
+class Speaker:
+    """A model in a chat. Its cache lasts from turn to turn, so that it reads only what is new."""
+
+    def __init__(self, source: ModelSource, placement: str | Sequence[str] | None = None, raw: bool = False) -> None:
+        self.blueprint, self._placement, self._raw = as_blueprint(source), placement, raw
+        self.tokenizer = load_tokenizer(self.blueprint)
+        self._limit = self.blueprint.architecture.embeddings.max_position_embeddings
+        self._cache, self._fed = HybridCache(), list[int]()
+        self._before_reply = HybridCache()
+
+    @cached_property
+    def model(self) -> RegraftForCausalLM:
+        return load_model(self.blueprint, placement=self._placement)
+
+    def encode(self, messages: Sequence[Message]) -> list[int]:
+        if len(messages) == 1:
+            ids = encode_prompt(self.tokenizer, messages[0]["content"], self._raw)
+        else:
+            ids = encode_chat(self.tokenizer, messages)
+        if len(ids) >= self._limit:
+            what = "chat" if len(messages) > 2 else "prompt"
+            raise UserError(
+                f"The {what} has {len(ids):,} tokens, which leaves no room in this model's {self._limit:,}."
+            )
+        return ids
+
+    def reply(
+        self, messages: Sequence[Message], max_new_tokens: int, temperature: float, seed: int, goes_on: bool
+    ) -> Iterator[str]:
+        ids, stop = self.encode(messages), stop_tokens(self.model, self.tokenizer)
+        self._go_back(ids)
+        if goes_on:
+            self._mark(ids, encode_chat(self.tokenizer, messages, opening=False))
+        room, unread = min(max_new_tokens, self._limit - len(ids)), ids[self._cache.columns :]
+        # A character can span tokens, and a token's leading space can depend on the one before it.
+        text, self._fed = DecodeStream(ids, skip_special_tokens=True), list(ids)
+        for _, token in stream(
+            self.model, [unread], room, temperature=temperature, seed=seed, stop=stop, cache=self._cache
+        ):
+            self._fed.append(token)
+            if token not in stop and (piece := text.step(self.tokenizer.backend_tokenizer, token)):
+                yield piece
+
+    def _go_back(self, ids: list[int]) -> None:
+        """To as much of `ids` as is cached. A template may rewrite the last reply, as many do to drop its reasoning."""
+
+        def begins_ids(cache: HybridCache) -> bool:
+            return cache.columns < len(ids) and self._fed[: cache.columns] == ids[: cache.columns]
+
+        if not begins_ids(self._cache):
+            self._cache.restore(self._before_reply if begins_ids(self._before_reply) else HybridCache())
+
+    @torch.no_grad()
+    def _mark(self, ids: list[int], closed: list[int]) -> None:
+        """Read up to the end of the user's turn, which `closed` stops at, and keep a way back there."""
+        shared = next((at for at, (a, b) in enumerate(zip(ids, closed, strict=False)) if a != b), len(closed))
+        if unread := ids[self._cache.columns : min(shared, len(ids) - 1)]:
+            self.model.model(torch.tensor([unread], device=self.model.device), cache=self._cache)
+        self._before_reply = fork(self._cache)
+
+
+def encode_prompt(tokenizer: PreTrainedTokenizerBase, prompt: str, raw: bool = False) -> list[int]:
+    if raw or not tokenizer.chat_template:
+        return tokenizer(prompt, verbose=False).input_ids
+    return encode_chat(tokenizer, [{"role": "user", "content": prompt}])
+
+
+def _read(path: Path) -> str:
+    try:
+        return read_prompt(path.read_bytes(), path)
+    except OSError as error:
+        raise UserError(f"cannot read {path}: {error.strerror}.") from None

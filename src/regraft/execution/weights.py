@@ -1,0 +1,146 @@
+"""The holder of device, dtype, ranks and weights. Every model in memory comes from here."""
+
+import gc
+from collections.abc import Sequence
+from contextlib import AbstractContextManager
+from functools import partial
+from typing import Any
+from weakref import WeakValueDictionary
+
+import torch
+from torch import Tensor, nn
+from transformers import GenerationConfig
+
+from regraft.checkpoint.sizes import format_size
+from regraft.execution.ranks import Ranks, join_ranks, world_size
+from regraft.execution.streaming import Streamed, assign
+from regraft.model import RegraftConfig, RegraftForCausalLM
+from regraft.model.allocator import release_freed_memory
+from regraft.model.causal_lm import FP32_PARAMETERS
+from regraft.model.device import compute_dtype, decoding_dtype, default_device, device_memory
+from regraft.plan.weight import Weight
+from regraft.surgery.architecture import EMBEDDING, HEAD
+from regraft.surgery.blueprint import Blueprint, ModelSource, as_blueprint
+from regraft.surgery.parts import mixer_name, parts_of
+from regraft.terminal import say_once
+
+# The share of a device that weights and optimiser state may fill. The rest is for activations and KV caches.
+_WEIGHT_SHARE, _DECODING_SHARE = 0.6, 0.7
+# A CPU takes far longer to run a block on a row of text than to read it, so it holds only small models.
+_CPU_WEIGHT_SHARE, _CPU_WEIGHT_BYTES = 0.25, 2 << 30
+
+
+class Loader:
+    """Tensors are keyed by their plan expressions, so a student costs only what it does not share with its teacher.
+
+    The weights of `base` stay once they are read, and any others while a model holds them. If `base` is too large
+    for that, models are streamed: each module reads its weights when it is called, and drops them when it returns.
+    """
+
+    def __init__(
+        self, base: Blueprint, dtype: torch.dtype | None = None, tensor_parallel: int = 1, decoding: bool = False
+    ) -> None:
+        self.base, self.device = base, default_device()
+        self._tensor_parallel, self._decoding = tensor_parallel, decoding
+        self.dtype = dtype or (decoding_dtype(base.dtype, self.device) if decoding else compute_dtype(self.device))
+        self.memory, self.base_bytes = device_memory(self.device), base.architecture.parameters * self.dtype.itemsize
+        room = (_DECODING_SHARE if decoding else _WEIGHT_SHARE) * self.memory
+        if self.device.type == "cpu" and not decoding:
+            room = min(_CPU_WEIGHT_SHARE * self.memory, _CPU_WEIGHT_BYTES)
+        self.streamed = self.base_bytes > room
+        self._base_weights, self._kept = set(base.plan.values()), list[nn.Parameter]()
+        self._loaded: WeakValueDictionary[tuple[Weight, torch.dtype], nn.Parameter] = WeakValueDictionary()
+
+    @property
+    def ranks(self) -> Ranks:
+        return join_ranks(self._tensor_parallel) if world_size() > 1 else Ranks(self.device)
+
+    def model(self, blueprint: Blueprint, placement: str | Sequence[str] | None = None) -> RegraftForCausalLM:
+        """Frozen, since its tensors may be other models' too."""
+        if self.streamed and self._decoding:
+            say_once(f"{format_size(self.base_bytes)} of weights do not fit, so they are read again for every token.")
+        model = empty_model(blueprint, placement)
+        vision = ["model.vision_encoder"] * bool(blueprint.architecture.vision_encoder)
+        for name in {"lm_head", *vision, *(part.name for part in parts_of(blueprint.architecture))}:
+            self.fill(model.get_submodule(name), blueprint, name)
+        model.config.dtype = self.dtype
+        return model
+
+    def mixer(self, blueprint: Blueprint, layer: int) -> nn.Module:
+        with torch.device("meta"):
+            empty = blueprint.architecture.mixers[layer].build(blueprint.architecture.hidden_size)
+        return self.fill(empty.eval(), blueprint, mixer_name(layer))
+
+    def fill(self, module: nn.Module, blueprint: Blueprint, name: str) -> nn.Module:
+        """Give an empty module the frozen weights of the blueprint's module `name`."""
+        fetch = partial(self._parameter, blueprint, name)
+        if self.streamed:
+            Streamed(module, fetch, self.dtype, self.device)
+        else:
+            assign(module, {key: fetch(key) for key, _ in module.named_parameters()})
+        return module
+
+    def autocast(self) -> AbstractContextManager[Any]:
+        """Lets float32 weights that are being trained compute in the loader's dtype."""
+        return torch.autocast(self.device.type, self.dtype, self.dtype != torch.float32, cache_enabled=False)
+
+    def for_decoding(self) -> "Loader":
+        """Decoding reads every weight for each token, so it holds them if it can, as narrow as they are stored."""
+        if not self.streamed:
+            return self
+        self.release()
+        return Loader(self.base, decoding=True)
+
+    def make_room(self, needed: int) -> None:
+        """Stream from now on, if `needed` bytes do not fit beside the weights."""
+        if self.base_bytes + needed > _WEIGHT_SHARE * self.memory:
+            self.streamed = True
+            self.release()
+
+    def release(self) -> None:
+        """Free the weights that no model holds. They are read again if they are wanted."""
+        self._kept.clear()
+        gc.collect()
+        release_freed_memory()
+
+    def _parameter(self, blueprint: Blueprint, module: str, key: str) -> nn.Parameter:
+        name = f"{module}.{key}"
+        weight = blueprint.plan[EMBEDDING if name == HEAD and name not in blueprint.plan else name]
+        dtype = dtype_of(name, self.dtype)
+        if (parameter := self._loaded.get((weight, dtype))) is None:
+            parameter = self._loaded[weight, dtype] = nn.Parameter(read_tensor(weight, dtype, self.device), False)
+            if weight in self._base_weights and not self.streamed:
+                self._kept.append(parameter)
+        return parameter
+
+
+def load_model(
+    source: ModelSource, *, dtype: torch.dtype | None = None, placement: str | Sequence[str] | None = None
+) -> RegraftForCausalLM:
+    """One model on its own, ready to decode."""
+    blueprint = as_blueprint(source)
+    return Loader(blueprint, dtype, decoding=True).model(blueprint, placement)
+
+
+def empty_model(blueprint: Blueprint, placement: str | Sequence[str] | None = None) -> RegraftForCausalLM:
+    """The blueprint's model with its stop tokens, on the meta device."""
+    with torch.device("meta"):
+        model = RegraftForCausalLM(RegraftConfig.from_architecture(blueprint.architecture), placement)
+    if (blueprint.folder / "generation_config.json").is_file():
+        model.generation_config = GenerationConfig.from_pretrained(blueprint.folder)
+    return model.eval().requires_grad_(False)
+
+
+def read_tensor(weight: Weight, dtype: torch.dtype, device: torch.device) -> Tensor:
+    """A few rows at a time, so that it is never in memory twice."""
+    # Made by torch, whose memory begins on a cache line. numpy's does not, which slows decoding by a tenth.
+    tensor, start = torch.empty(weight.shape, dtype=dtype, device=device), 0
+    for raw in weight.raw_blocks():
+        tensor[start : start + len(raw)] = torch.from_numpy(raw).view(getattr(torch, weight.dtype))
+        start += len(raw)
+    return tensor
+
+
+def dtype_of(name: str, dtype: torch.dtype) -> torch.dtype:
+    """The dtype that this parameter has in a model of `dtype`."""
+    return torch.promote_types(dtype, torch.float32) if name.endswith(FP32_PARAMETERS) else dtype

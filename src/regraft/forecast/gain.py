@@ -1,0 +1,114 @@
+"""What a hybrid would gain where it is served: its speed, and the requests that fit."""
+
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from regraft.checkpoint.sizes import format_size
+from regraft.execution.weights import Loader
+from regraft.forecast.effort import RunModel
+from regraft.forecast.result import Capacity, Forecast, Workload
+from regraft.perf.cost import Cost
+from regraft.perf.devices import serving_device
+from regraft.perf.goal import Goal
+from regraft.recipes.schedule import Schedule, make_schedule
+from regraft.surgery.outline import outline
+
+_BATCHES, _CONTEXTS = (1, 8, 32), (2048, 8000, 32_000, 128_000)
+_USABLE_MEMORY = 0.9  # as in vLLM, which leaves the rest to activations
+_LITTLE_GAIN = 1.3
+
+
+def forecast(source: str | Path, **flags: Any) -> Forecast:
+    """`flags` are the command's, by name. It refuses the goals that the run would refuse."""
+    goal, teacher = Goal.of(**flags), outline(source)
+    device = serving_device(goal, teacher, remember=False)
+    goal = goal.model_copy(update={"weight_cost": device.weight_cost(goal.batch)})
+    schedule = make_schedule(teacher, goal, flags["mixer"], flags["recipe"], flags["tokens"])
+    theirs, problem, itemsize = teacher.architecture, schedule.problem, np.dtype(teacher.dtype).itemsize
+    limit = theirs.embeddings.max_position_embeddings
+    cost = Cost(theirs, min(goal.context, limit), goal.batch, itemsize, device.weight_cost(goal.batch))
+    share = _planned_share(schedule, cost)
+    fastest = problem.menu.architecture(problem.fastest) if problem else schedule.steps[-1].student.architecture
+
+    def kept(context: int) -> float:
+        return min(max(share, replace(cost, context=context).cache_ratio(fastest)), 1)
+
+    def capacity(context: int) -> Capacity:
+        whole, room = theirs.cache_bytes(context, itemsize), max(_USABLE_MEMORY * device.memory - teacher.nbytes, 0)
+        return Capacity(
+            context=context,
+            teacher_cache_bytes=whole,
+            cache_bytes=round(whole * kept(context)),
+            teacher_requests=int(room / whole),
+            requests=int(room / whole / kept(context)),
+            kv8_requests=int(room / whole * itemsize),
+        )
+
+    def workload(batch: int, context: int) -> Workload:
+        there = replace(cost, batch=batch, context=context, weight_cost=device.weight_cost(batch))
+        return Workload(
+            batch=batch,
+            context=context,
+            max_speedup=(most := there.speedup(fastest)),
+            speedup=min(there.speedup_keeping(kept(context)), most),
+            kv8_speedup=there.speedup_keeping(1 / itemsize),
+            teacher_fits=capacity(context).teacher_requests >= batch,
+        )
+
+    contexts = sorted({cost.context, *(min(context, limit) for context in _CONTEXTS)})
+    asked = workload(goal.batch, cost.context)
+    run = RunModel(Loader(teacher), schedule, cost.context, share, reuses_scores=flags["reuse"] is not None)
+    return Forecast(
+        **asked.model_dump() | capacity(cost.context).model_dump(),
+        teacher=str(source),
+        parameters=theirs.parameters,
+        weight_bytes=teacher.nbytes,
+        recipe=schedule.name,
+        goal=problem.goal if problem else goal,
+        device=device.description,
+        device_memory_bytes=device.memory,
+        cache_ratio=kept(cost.context),
+        workloads=[workload(batch, context) for context in contexts for batch in sorted({goal.batch, *_BATCHES})],
+        capacities=list(map(capacity, contexts)),
+        seconds=run.seconds(),
+        peak_memory_bytes=run.peak_bytes(),
+        device_seconds=device.flops and run.seconds(device.flops),
+        notes=[*_advice(asked, cost, goal), *_memory_advice(run, teacher.nbytes, device.memory)],
+    )
+
+
+def _planned_share(schedule: Schedule, cost: Cost) -> float:
+    """Of the teacher's KV cache."""
+    problem = schedule.problem
+    if problem is None or problem.goal.layers is not None:
+        return cost.cache_ratio(schedule.steps[-1].student.architecture)
+    return problem.share or cost.share_for(problem.goal.speedup or 1)
+
+
+def _advice(asked: Workload, cost: Cost, goal: Goal) -> list[str]:
+    notes = []
+    if asked.max_speedup < _LITTLE_GAIN:
+        notes.append(
+            f"This workload has little speed to gain: only {cost.cache_part:.0%} of a decode step goes on the KV "
+            "cache, and the rest on the weights. A hybrid gains with longer contexts and larger batches."
+        )
+    if asked.kv8_speedup > 0.9 * asked.speedup:
+        notes.append("An 8-bit KV cache gains nearly as much here, with no retrofit. Try that first.")
+    if goal.max_kl is not None:
+        notes.append("With --max-kl, the search decides the share of the KV cache. This forecast assumes the default.")
+    return notes
+
+
+def _memory_advice(run: RunModel, weight_bytes: int, device_memory: int) -> list[str]:
+    notes = []
+    if weight_bytes > _USABLE_MEMORY * device_memory:
+        notes.append("The weights do not fit on one such device. For several, give their --memory together.")
+    if run.peak_bytes() > run.loader.memory:
+        notes.append(
+            f"The run may need more than this machine's {format_size(run.loader.memory)}. "
+            "Lower --context or --tokens, or start more ranks."
+        )
+    return notes

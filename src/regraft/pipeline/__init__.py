@@ -1,0 +1,1 @@
+"""The long jobs: `retrofit`, `search` and `distill`."""

@@ -1,0 +1,69 @@
+"""Which runtimes can serve the checkpoint in a folder, and the commands that take it there."""
+
+import shlex
+from pathlib import Path
+from typing import NamedTuple
+
+from regraft.checkpoint.location import read_json
+from regraft.errors import UserError
+from regraft.exporters.gguf_vocabulary import read_vocabulary
+from regraft.exporters.runtimes import TARGETS, survey
+from regraft.exporters.stock_weights import shrinks_queries_and_keys
+from regraft.report.paths import Paths
+from regraft.surgery.architecture import Architecture
+
+_PROMPT = "Why is the sky blue?"
+_PYTHON = """import regraft.model  # registers the architecture
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+source = {source!r}
+tokenizer = AutoTokenizer.from_pretrained(source)
+model = AutoModelForCausalLM.from_pretrained(source)
+
+inputs = tokenizer("The capital of France is", return_tensors="pt")
+print(tokenizer.decode(model.generate(**inputs, max_new_tokens=20)[0]))"""
+
+
+class Route(NamedTuple):
+    runtime: str
+    code: str
+    language: str
+    note: str = ""
+
+
+class Serving(NamedTuple):
+    routes: list[Route]
+    refusals: dict[str, list[str]]
+    """Each other runtime's obstacles."""
+    needs_regraft: bool
+    """Whether nothing but regraft's own model can run it."""
+
+
+def serving(folder: Path, paths: Paths) -> Serving:
+    config = read_json(folder / "config.json")
+    architecture = Architecture.from_config(config)
+    obstacles = survey(architecture)
+    obstacles["gguf"] = obstacles["gguf"] or _tokenizer_obstacles(folder, architecture)
+    too_narrow = config.get("dtype") == "float16" and shrinks_queries_and_keys(architecture)
+
+    remote_code = "Where a tool does the loading, pass trust_remote_code=True in place of the import."
+    routes = [
+        Route("regraft", shlex.join(["regraft", "generate", paths.model, _PROMPT]), "sh"),
+        Route("transformers, with regraft installed", _PYTHON.format(source=paths.model), "python", remote_code),
+    ]
+    for name, target in TARGETS.items():
+        if not obstacles[name]:
+            dtype = "bfloat16" if too_narrow and name != "apriel2" else None
+            out = paths.export_prefix + (".gguf" if name == "gguf" else f"-{name}")
+            commands = filter(None, [shlex.join(target.route.install), *target.route.commands(paths.model, out, dtype)])
+            routes.append(Route(target.title, "\n".join(commands), "sh", target.route.needs))
+    refusals = {TARGETS[name].title: found for name, found in obstacles.items() if found}
+    return Serving(routes, refusals, needs_regraft=len(refusals) == len(TARGETS))
+
+
+def _tokenizer_obstacles(folder: Path, architecture: Architecture) -> list[str]:
+    try:
+        read_vocabulary(folder, architecture.vocab_size)
+    except UserError:
+        return ["its tokenizer cannot be written to GGUF"]
+    return []
