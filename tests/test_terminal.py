@@ -1,4 +1,4 @@
-from regraft.terminal import printable, progress, say
+from regraft.terminal import format_table, printable, progress, say
 
 
 def test_control_characters_are_spelled_out_and_text_is_kept():
@@ -18,3 +18,17 @@ def test_only_the_first_rank_speaks(capsys, monkeypatch):
     monkeypatch.setenv("RANK", "1")
     say("hello")
     assert capsys.readouterr().err == ""
+
+
+def test_a_table_keeps_its_cells_as_text_whatever_the_terminal(monkeypatch):
+    for name, value in {"COLUMNS": "10", "FORCE_COLOR": "1", "TERM": "dumb"}.items():
+        monkeypatch.setenv(name, value)
+    long = "word " * 60 + "end"
+    rows = [["name", "size", "note"], ["[red]:smile:", "1", long], ["表\x1b", "1,000", "two\nlines"], ["short"]]
+    assert format_table(rows, right=[1]).splitlines() == [
+        "name           size  note",
+        f"[red]:smile:      1  {long}",
+        "表\\x1b        1,000  two",
+        "                     lines",
+        "short",
+    ]

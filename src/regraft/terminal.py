@@ -1,11 +1,12 @@
 """What a person sees while a job runs. It all goes to standard error, from the first rank alone."""
 
 import functools
+import io
 import os
 import re
 import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from datetime import timedelta
@@ -13,6 +14,8 @@ from datetime import timedelta
 from rich.console import Console
 from rich.progress import BarColumn, TextColumn, TimeRemainingColumn
 from rich.progress import Progress as Bars
+from rich.table import Table
+from rich.text import Text
 
 # Control characters but for tab and line feed, the marks that reorder a line, and bytes that were not UTF-8.
 _CONTROLS = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
@@ -25,6 +28,22 @@ _hushed = ContextVar("hushed", default=False)
 def printable(text: str) -> str:
     """`text` with its control characters spelled out, so that a file or a model cannot drive the terminal."""
     return _CONTROLS.sub(lambda match: match[0].encode("unicode_escape").decode(), text)
+
+
+def format_table(rows: Iterable[Sequence[str]], right: Collection[int] = ()) -> str:
+    """Lay out `rows` as plain text, with two spaces between columns. A header is simply the first row.
+
+    The columns whose indices are in `right` are aligned to the right. Short rows are filled with empty cells. A cell
+    is never wrapped, cut or read as markup, and a line feed in it starts a new line within its column.
+    """
+    table = Table.grid(padding=(0, 2))
+    for row in rows:
+        table.add_row(*(Text(printable(cell).expandtabs()) for cell in row))
+    for index, column in enumerate(table.columns):
+        column.justify = "right" if index in right else "left"
+    page = io.StringIO()
+    Console(file=page, width=sys.maxsize, force_terminal=False, force_jupyter=False).print(table)
+    return "\n".join(line.rstrip() for line in page.getvalue().splitlines())
 
 
 def _is_first_rank() -> bool:
