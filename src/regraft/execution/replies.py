@@ -17,7 +17,7 @@ from regraft.model.cache import HybridCache
 from regraft.model.causal_lm import RegraftForCausalLM
 from regraft.model.decoding import stop_tokens, stream
 from regraft.model.rollback import fork
-from regraft.model.template_options import TemplateOptions, with_options
+from regraft.model.template_options import TemplateOptions, share_options, with_options
 from regraft.model.tokenizer import load_tokenizer
 from regraft.surgery.blueprint import ModelSource, as_blueprint
 
@@ -72,8 +72,9 @@ def generate(
     messages = [] if system is None else [message("system", system)]
     first = [] if prompt is None else [message("user", prompt)]
     speakers = [Speaker(model, placement, raw), *([] if teacher is None else [Speaker(teacher, None, raw)])]
+    with_options(speakers[0].tokenizer, template_options)
     for speaker in speakers:
-        with_options(speaker.tokenizer, template_options)
+        share_options(speakers[0].tokenizer, speaker.tokenizer)
         if (messages or chat is not None) and not speaker.tokenizer.chat_template:
             raise UserError(f"{speaker.blueprint.location} has no chat template, which --system and --chat need.")
         speaker.encode([*messages, *(first or [message("user", "Hi")])])  # a mistake shows before any weight is read

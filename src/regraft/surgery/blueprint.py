@@ -4,12 +4,13 @@ import hashlib
 import json
 import shutil
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from regraft.checkpoint.chat_templates import write_templates
 from regraft.checkpoint.digest import Fingerprint, file_digest
 from regraft.checkpoint.location import Location, locate
 from regraft.checkpoint.output import staged
@@ -34,6 +35,8 @@ class Blueprint:
     architecture: Architecture
     plan: Mapping[str, Weight]
     location: Location
+    chat_templates: Mapping[str, str] | None = None
+    """Templates, by name, that replace those at `location`. `with_template_options` sets them."""
 
     def __repr__(self) -> str:
         return f"<Blueprint from {self.location}: {self.architecture.decoder.num_blocks} layers, {self.dtype}>"
@@ -73,7 +76,8 @@ class Blueprint:
         """The model after a surgery, given as a mapping or a YAML file. Nothing is read."""
         document = as_document(surgery, "surgery")
         with document.blamed():
-            return Blueprint(*operate(self.architecture, self.plan, document.data, seed), self.location)
+            architecture, plan = operate(self.architecture, self.plan, document.data, seed)
+        return replace(self, architecture=architecture, plan=plan)
 
     def tree(self) -> str:
         return format_tree(self.plan)
@@ -110,6 +114,8 @@ class Blueprint:
                 f"the checkpoint needs {format_size(self.nbytes)}, and its disk has {format_size(free)} free."
             )
         copy_side_files(self.folder, folder)
+        if self.chat_templates:
+            write_templates(folder, self.chat_templates)
         write_weights(folder, self.plan, max_shard_size)
         write_json(folder / "config.json", config or self.architecture.to_config() | {"dtype": self.dtype})
         if config is None:
