@@ -26,7 +26,7 @@ def hybrid(tmp_path_factory):
 
 
 def card_for(teacher, folder):
-    write_presentation(sample_report(teacher=str(teacher), steps=[], quality={}), folder)
+    write_presentation(sample_report(teacher="TEACHER", steps=[], quality={}), folder, str(teacher))
     card = ModelCard.load(folder / "README.md")
     return {key: value for key, value in card.data.to_dict().items() if key.startswith("license")}, card.text
 
@@ -85,15 +85,16 @@ def test_the_card_names_the_licence_files_that_came_with_the_weights(hybrid, tmp
 )
 @pytest.mark.parametrize("document", ["report.html", "README.md"])
 def test_commands_work_as_printed(cli, tmp_path, monkeypatch, mixer, dtype, programs, refusal, document):
-    """The page's from anywhere, and the card's from inside the folder. Of a server's, only the path is checked."""
+    """They run inside the folder. Of a server's, only the path is checked."""
     (models := tmp_path / "my $models").mkdir()
     save_hybrid(folder := models / "it's", [mixer, None], dtype=dtype)
     monkeypatch.chdir(tmp_path)
     card_for("my $models/it's-teacher", folder.relative_to(tmp_path))
     text = (folder / document).read_text()
+    assert "$models" not in text and "it's" not in html.unescape(text) and tmp_path.name not in text
     is_card = document == "README.md"
     blocks = re.findall(r"```(?:sh|python)\n(.*?)\n```" if is_card else "<pre>(.*?)</pre>", text, re.DOTALL)
-    monkeypatch.chdir(folder if is_card else models)
+    monkeypatch.chdir(folder)
 
     brief = {"eval": ["--limit", 1], "generate": ["--max-new-tokens", 2]}
     ran, served = [], []
@@ -101,7 +102,8 @@ def test_commands_work_as_printed(cli, tmp_path, monkeypatch, mixer, dtype, prog
         if block.startswith("import"):
             exec(block, {})
             continue
-        for program, *arguments in map(shlex.split, block.replace("long=8000", "long=600").splitlines()):
+        block = block.replace("long=8000", "long=600").replace("TEACHER", shlex.quote(f"{folder}-teacher"))
+        for program, *arguments in map(shlex.split, block.splitlines()):
             if program == "regraft":
                 status, _, err = cli(*arguments, *brief.get(arguments[0], []))
                 assert status == 0, err
@@ -111,6 +113,18 @@ def test_commands_work_as_printed(cli, tmp_path, monkeypatch, mixer, dtype, prog
                 served.append(program)
     assert ran[:2] == ["eval", "generate"] and served == programs
     assert refusal in text if refusal else "not run in" not in text.lower()
+
+
+@pytest.mark.parametrize("teacher", ["lab/tiny", "lab/tiny@main", "models/local", "./gone", "/gone", "~/gone"])
+def test_only_a_teacher_on_the_hub_is_the_base_model(hub, hybrid, tiny_llama, teacher, tmp_path, monkeypatch):  # noqa: F811
+    hub.publish(tiny_llama, "lab/tiny")
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "models" / "local").mkdir(parents=True)
+    card_for(teacher, hybrid)
+    card = ModelCard.load(hybrid / "README.md")
+    assert card.data.base_model == ("lab/tiny" if teacher.startswith("lab") else None)
+    assert card.data.pipeline_tag == "text-generation"
+    assert "gone" not in card.content and "models/local" not in card.content
 
 
 def test_a_tokenizer_that_gguf_cannot_hold_gets_no_command(tmp_path):

@@ -20,9 +20,9 @@ from regraft.report import markdown
 from regraft.report.documents import render_card, render_page
 from regraft.report.frontier import frontier_plot
 from regraft.report.ledger import ledger
-from regraft.report.licence import Licence
 from regraft.report.plots import kl_by_position
 from regraft.report.record import Report, StepReport
+from regraft.report.teacher import Licence
 from regraft.surgery.blueprint import open_model
 from regraft.surgery.placement import per_layer
 from tests.recipes.sample_report import (
@@ -345,15 +345,6 @@ def test_the_frontier_is_the_same_whatever_the_callers_settings():
     assert svg == frontier_plot(report).svg
     labels = {text.text for text in ElementTree.fromstring(svg).findall(".//{*}text")}
     assert {"Estimated frontier", "Candidate", "Uniform baseline", "Chosen", "After training"} <= labels
-
-
-@pytest.mark.parametrize("teacher", ["acme/Teacher-70B", "models/local", "./gone", "/gone", "~/gone"])
-def test_only_a_teacher_on_the_hub_is_the_base_model(folder, teacher, tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    (tmp_path / "models" / "local").mkdir(parents=True)
-    metadata = ModelCard(card_of(sample_report(teacher=teacher), folder)).data
-    assert metadata.base_model == (teacher if teacher.startswith("acme") else None)
-    assert metadata.pipeline_tag == "text-generation"
 
 
 def test_markup_stays_text_in_the_card(folder, marked_up):

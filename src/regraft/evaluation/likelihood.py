@@ -69,7 +69,7 @@ def measure_likelihood(
     results = {}
     if sizes.tokens and sources:
         scored = _with_replies(sources) if replies_only else sources
-        results["likelihood"] = {"text": ", ".join(source.path for source in scored), **on(scored, split)}
+        results["likelihood"] = {"text": _describe(scored, split), **on(scored, split)}
     elif sizes.tokens and teacher is not None:
         with tempfile.TemporaryDirectory() as folder:
             path, tokens = Path(folder, "teacher.jsonl"), math.ceil((1 if replies_only else 0.6) * sizes.tokens)
@@ -88,7 +88,7 @@ def measure_likelihood(
             split=split if prose else "held_out",
             seed=seed,
         )
-        text = ", ".join(source.path for source in prose) or "made-up prose"
+        text = _describe(prose, split) if prose else "made-up prose"
         figures = measured("Long texts", iter(rows.split(1)), rows.real.numel(), _real)
         results["long_context"] = {"text": text, **figures}
     return results
@@ -116,6 +116,11 @@ def running_text(sources: Sequence[DataSource], split: Split, length: int) -> li
         return max((len(stretch) for text in texts for stretch in text.stretches(split == "held_out")), default=0)
 
     return [source for source in sources if longest(source) >= 4 * length]
+
+
+def _describe(sources: Sequence[DataSource], split: Split) -> str:
+    """Name the texts. The held-out part of training data is measured for reports, which may be published."""
+    return "held-out training data" if split == "held_out" else ", ".join(source.path for source in sources)
 
 
 def _with_replies(sources: Sequence[DataSource]) -> list[DataSource]:

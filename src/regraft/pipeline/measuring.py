@@ -60,7 +60,7 @@ def write_report(
     say(f"The hybrid is in {out}. Measuring it beside its teacher")
     report = _measure(loader, deduplicated(open_model(out), loader.base), tokenizer, history, sizes)
     report.out = str(out)
-    on_first_rank(lambda: write_presentation(report, out))
+    on_first_rank(lambda: write_presentation(report, out, history.teacher))
     on_first_rank(lambda: write_record(out / "report.json", report))
     return on_first_rank(lambda: report)
 

@@ -13,21 +13,26 @@ from regraft.report import frontier, markdown, palette, plots, readings
 from regraft.report.headlines import aim, headlines, predicted_for
 from regraft.report.layers import Layout, by_head, paints
 from regraft.report.ledger import ledger
-from regraft.report.licence import Licence, teacher_licence
 from regraft.report.measures import heat_maps, measures, task_scores
-from regraft.report.paths import Paths, is_hub_id
 from regraft.report.record import Report
 from regraft.report.replies import long_replies
 from regraft.report.serving import serving
+from regraft.report.teacher import TEACHER, Licence, is_hub_id, teacher_licence
 from regraft.report.verdict import verdict
 from regraft.surgery.architecture import Architecture
 from regraft.terminal import printable
 
 
-def write_presentation(report: Report, folder: Path) -> None:
-    """Write report.html and README.md into `folder`, which holds the model and is named in their commands."""
-    (folder / "report.html").write_text(render_page(report, folder), encoding="utf-8")
-    (folder / "README.md").write_text(render_card(report, folder, teacher_licence(report.teacher)), encoding="utf-8")
+def write_presentation(report: Report, out: Path, teacher_name: str) -> None:
+    """Write report.html and README.md into `out`, which holds the model.
+
+    Both may be published, so they name no path but those in `report`, and their commands run inside `out`.
+    `teacher_name` is the teacher as the user named it. It is written only if it is a Hub id.
+    """
+    base_model = teacher_name.partition("@")[0] if is_hub_id(teacher_name) else None
+    card = render_card(report, out, teacher_licence(teacher_name), base_model)
+    (out / "report.html").write_text(render_page(report, out), encoding="utf-8")
+    (out / "README.md").write_text(card, encoding="utf-8")
 
 
 def render_page(report: Report, folder: Path) -> str:
@@ -36,7 +41,6 @@ def render_page(report: Report, folder: Path) -> str:
         "report.html.jinja",
         report,
         folder,
-        Paths.from_anywhere(folder, report.teacher),
         {"autoescape": True, "finalize": lambda value: value if isinstance(value, Markup) else printable(str(value))},
         palette=palette,
         paint=paint,
@@ -50,16 +54,14 @@ def render_page(report: Report, folder: Path) -> str:
     )
 
 
-def render_card(report: Report, folder: Path, licence: Licence) -> str:
-    name = report.teacher.partition("@")[0]
-    base = {"base_model": name, "base_model_relation": "finetune"} if is_hub_id(report.teacher) else {}
+def render_card(report: Report, folder: Path, licence: Licence, base_model: str | None = None) -> str:
+    base = {"base_model": base_model, "base_model_relation": "finetune"} if base_model else {}
     metadata = {**licence.metadata, "library_name": "transformers", "pipeline_tag": "text-generation", **base}
     recall = [*report.quality.get("recall", {}).values(), report.quality.get("long_suite", {"by_length": []})]
     body = _render(
         "card.md.jinja",
         report,
         folder,
-        Paths.from_inside(folder, report.teacher),
         {"finalize": markdown.escape},
         fenced=markdown.fenced,
         architecture=Architecture.from_config(read_json(folder / "config.json")),
@@ -70,7 +72,7 @@ def render_card(report: Report, folder: Path, licence: Licence) -> str:
     return f"---\n{yaml.safe_dump(metadata | {'tags': ['regraft', 'hybrid']}, sort_keys=False)}---\n\n{body}"
 
 
-def _render(template: str, report: Report, folder: Path, paths: Paths, escaping: dict[str, Any], **values: Any) -> str:
+def _render(template: str, report: Report, folder: Path, escaping: dict[str, Any], **values: Any) -> str:
     environment = Environment(
         loader=PackageLoader(__package__),
         undefined=StrictUndefined,
@@ -92,8 +94,8 @@ def _render(template: str, report: Report, folder: Path, paths: Paths, escaping:
     environment.globals["TESTS_NOTHING"] = readings.TESTS_NOTHING
     return environment.get_template(template).render(
         report=report,
-        name=Path(report.teacher).name or report.teacher,
-        verdict=verdict(report, paths.model, paths.teacher),
+        teacher=None if report.teacher == TEACHER else report.teacher,
+        verdict=verdict(report, ".", report.teacher),
         headlines=headlines(report),
         aim=aim(report),
         layout=Layout(report.layers),
@@ -102,6 +104,6 @@ def _render(template: str, report: Report, folder: Path, paths: Paths, escaping:
         long_replies=long_replies(report.quality),
         replies=report.quality.get("generation", {}).get("replies", []),
         smallest_window=report.quality.get("smallest_window"),
-        serving=serving(folder, paths),
+        serving=serving(folder),
         **values,
     )

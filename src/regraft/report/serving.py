@@ -1,4 +1,4 @@
-"""Which runtimes can serve the checkpoint in a folder, and the commands that take it there."""
+"""Which runtimes can serve the checkpoint in a folder, and the commands to run inside that folder."""
 
 import shlex
 from pathlib import Path
@@ -9,14 +9,13 @@ from regraft.errors import UserError
 from regraft.exporters.gguf_vocabulary import read_vocabulary
 from regraft.exporters.runtimes import TARGETS, survey
 from regraft.exporters.stock_weights import shrinks_queries_and_keys
-from regraft.report.paths import Paths
 from regraft.surgery.architecture import Architecture
 
 _PROMPT = "Why is the sky blue?"
 _PYTHON = """import regraft.model  # registers the architecture
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-source = {source!r}
+source = "."
 tokenizer = AutoTokenizer.from_pretrained(source)
 model = AutoModelForCausalLM.from_pretrained(source)
 
@@ -39,7 +38,7 @@ class Serving(NamedTuple):
     """Whether nothing but regraft's own model can run it."""
 
 
-def serving(folder: Path, paths: Paths) -> Serving:
+def serving(folder: Path) -> Serving:
     config = read_json(folder / "config.json")
     architecture = Architecture.from_config(config)
     obstacles = survey(architecture)
@@ -48,14 +47,14 @@ def serving(folder: Path, paths: Paths) -> Serving:
 
     remote_code = "Where a tool does the loading, pass trust_remote_code=True in place of the import."
     routes = [
-        Route("regraft", shlex.join(["regraft", "generate", paths.model, _PROMPT]), "sh"),
-        Route("transformers, with regraft installed", _PYTHON.format(source=paths.model), "python", remote_code),
+        Route("regraft", shlex.join(["regraft", "generate", ".", _PROMPT]), "sh"),
+        Route("transformers, with regraft installed", _PYTHON, "python", remote_code),
     ]
     for name, target in TARGETS.items():
         if not obstacles[name]:
             dtype = "bfloat16" if too_narrow and name != "apriel2" else None
-            out = paths.export_prefix + (".gguf" if name == "gguf" else f"-{name}")
-            commands = filter(None, [shlex.join(target.route.install), *target.route.commands(paths.model, out, dtype)])
+            out = "../hybrid.gguf" if name == "gguf" else f"../hybrid-{name}"  # no export may go inside the model
+            commands = filter(None, [shlex.join(target.route.install), *target.route.commands(".", out, dtype)])
             routes.append(Route(target.title, "\n".join(commands), "sh", target.route.needs))
     refusals = {TARGETS[name].title: found for name, found in obstacles.items() if found}
     return Serving(routes, refusals, needs_regraft=len(refusals) == len(TARGETS))

@@ -1,6 +1,7 @@
-"""The teacher's licence, from the metadata at the top of its own model card."""
+"""What a model card says of its teacher: whether it is on the Hub, and the licence that its own card states."""
 
 import re
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import yaml
@@ -8,6 +9,9 @@ import yaml
 from regraft.checkpoint.adapter import locate_base, read_adapter
 from regraft.checkpoint.location import Location, locate
 from regraft.terminal import say
+
+TEACHER = "TEACHER"
+"""Stands for a teacher that is not on the Hub, in every file that may be published."""
 
 _KEYS = ("license", "license_name", "license_link")
 _FRONT_MATTER = re.compile(r"\s*---[ \t]*\n(.*?)^---[ \t]*$", re.DOTALL | re.MULTILINE)
@@ -25,11 +29,17 @@ class Licence(NamedTuple):
         return ", ".join(stated) if isinstance(stated, list) else stated
 
 
+def is_hub_id(source: str) -> bool:
+    """Whether `source` names a model on the Hub. As when a model is opened, a folder of that name comes first."""
+    return bool(re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?(@.+)?", source)) and not Path(source).exists()
+
+
 def teacher_licence(teacher: str) -> Licence:
-    """Of a folder or a Hub id. An adapter that states none has its base's."""
+    """Read the licence of a folder or a Hub id. An adapter that states none has its base's."""
     try:
         location = locate(teacher)
-        if not (metadata := _stated(location)) and (adapter := read_adapter(location)):
+        metadata = _stated(location)
+        if not metadata and (adapter := read_adapter(location)):
             metadata = _stated(locate_base(location, adapter))
     except Exception as error:  # whatever the network or a stranger's YAML does, it must not cost a finished run
         reason = " ".join(str(error).split())
@@ -46,6 +56,6 @@ def _stated(location: Location) -> dict[str, str | list[str]]:
 
 
 def _is_text(value: Any) -> bool:
-    """Or a list of texts, as for a model under several licences."""
+    """Whether `value` is a string or, as for a model under several licences, a list of strings."""
     texts = value if isinstance(value, list) else [value]
     return bool(value) and all(isinstance(text, str) for text in texts)
