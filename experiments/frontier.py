@@ -11,7 +11,7 @@ from matplotlib.axes import Axes
 
 from experiments.display import print_table, save_plot
 from experiments.lab import FIT_TOKENS, Figures, Lab
-from regraft.data.probes import long_probe
+from regraft.data.calibration import calibration_texts
 from regraft.execution.weights import Loader
 from regraft.perf.bench import compare_decoding
 from regraft.perf.goal import Goal
@@ -20,7 +20,7 @@ from regraft.selection.config import Sample, SearchConfig
 from regraft.selection.methods.auto import estimate_damage
 from regraft.selection.methods.rankings import swap_each
 from regraft.selection.result import Effort
-from regraft.selection.scorer import Scorer, probe_row
+from regraft.selection.scorer import Scorer, calibration_row
 from regraft.surgery.blueprint import Blueprint
 
 CONTEXT, BATCH = 4096, 16
@@ -34,8 +34,8 @@ class Frontier:
     def __init__(self, lab: Lab) -> None:
         self.lab, self.context = lab, min(CONTEXT, lab.teacher.config.max_position_embeddings)
         self.counts = [round(share * len(lab.layers)) for share in SHARES]
-        probe = long_probe(lab.tokenizer, self.context, [lab.data / "wikitext2/test.txt"], "all", seed=0)
-        self._scorer = Scorer(lab.teacher, lab.teacher, [probe_row(probe)], Effort())
+        probe = next(calibration_texts(lab.tokenizer, self.context, "held_out", "frontier"))
+        self._scorer = Scorer(lab.teacher, lab.teacher, [calibration_row(probe)], Effort())
         self._timed = Loader(lab.source, decoding=True)
 
     def point(self, student: Blueprint) -> Figures:

@@ -38,9 +38,9 @@ class RecurrentRecipe:
 
     @cached_property
     def layout(self) -> Layout:
-        self._lab.stored("recurrent search", lambda: run_search(self.search).to_json())
+        result = self._lab.stored("recurrent search", lambda: run_search(self.search).to_json())
         self.search.release()
-        return tuple(self.search.journal.read("chosen"))
+        return self.search.menu.layout_of(result["surgery"])
 
     def searched(self) -> Blueprint:
         return self.search.student(self.layout)

@@ -11,13 +11,12 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, Qwen3Config
 
 import regraft
 import regraft.model
-from regraft.data.sources import as_sources
+from regraft.data.stream import TokenStream
 from regraft.execution import weights
 from regraft.execution.weights import load_model
 from regraft.pipeline import run
-from regraft.selection.config import Sample
 from regraft.selection.result import Effort
-from regraft.selection.scorer import Scorer, draw_rows
+from regraft.selection.scorer import Scorer, packed_row
 from regraft.surgery.blueprint import open_model
 from regraft.training.scorers import unfitted_scorers
 from regraft.training.sinks import unfitted_sinks
@@ -297,8 +296,8 @@ def test_the_mixers_that_the_search_measured_are_those_that_are_written(cli, tin
     recipe = write_recipe(tmp_path / "recipe.yaml", search_step())
     report, _, _ = retrofit(cli, tiny_llama, tmp_path / "out", "--recipe", recipe, "--layers", 2, "--data", chats)
     (chosen,) = (each for each in report["steps"][0]["search"]["candidates"] if each["chosen"])
-    sample, sources = Sample(length=128, texts=1, probes=0), as_sources([chats])
-    rows = draw_rows(AutoTokenizer.from_pretrained(tiny_llama), sample, 512, sources, "held_out", 0)
+    stream = TokenStream([chats], AutoTokenizer.from_pretrained(tiny_llama), length=128, split="held_out", seed=0)
+    rows = [packed_row(stream.take(1))]
     score = Scorer(load_model(tmp_path / "out"), load_model(tiny_llama), rows, Effort()).score({})
     assert score.kl == pytest.approx(chosen["kl"], rel=1e-5)
 

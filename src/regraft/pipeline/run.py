@@ -30,7 +30,7 @@ from regraft.report.record import Report, StepReport
 from regraft.selection.methods.rankings import ranking_task
 from regraft.selection.problem import SearchProblem
 from regraft.selection.result import Effort, Score, SearchResult
-from regraft.selection.search import context_for, run_search
+from regraft.selection.search import Search
 from regraft.surgery.blueprint import Blueprint, open_model
 from regraft.surgery.parts import deduplicated, mixer_name
 from regraft.terminal import say
@@ -145,21 +145,18 @@ class Retrofit:
         if step.search is not None and scheduled.goal is not None:
             goal = scheduled.goal.model_copy(update={"weight_cost": self.weight_cost})
             problem, journal = SearchProblem(model, self.teacher, goal, step.search), self._searching(name)
-            arguments = self.loader, problem, step.search, self.tokenizer, self.sources, seed, journal
-            search = context_for(step.search)(*arguments, self.request.data)
+            search = Search(self.loader, problem, self.tokenizer, self.sources, self.request.data, seed, journal)
             say(f"Searching by {step.search.method}")
-            report.search = SearchResult(**self.journal.once(f"{name}-search", lambda: run_search(search).to_json()))
+            report.search = SearchResult(**self.journal.once(f"{name}-search", lambda: search.run().to_json()))
             search.release()
             if report.search.goal.max_kl != goal.max_kl:
                 raise UserError(
                     f"{self.journal.folder} holds a stopped run with --max-kl {report.search.goal.max_kl:g}. "
                     "Put that back to resume it, or delete that folder to start afresh."
                 )
-            model = model.apply(report.search.surgery, seed)
-            if layout := tuple(journal.read("chosen") or ()):
-                if not step.train or isinstance(step.train[0], FitStage) or step.search.sink_fits:
-                    fitted = [*map(mixer_name, search.fitted_layers(layout))]
-                model = search.student(layout, bool(fitted))
+            if not step.train or isinstance(step.train[0], FitStage) or step.search.sink_fits:
+                fitted = [*map(mixer_name, search.fitted_layers(report.search))]
+            model = search.student(report.search, bool(fitted))
             say(model.architecture.layer_map())
         if not step.train:
             return model, report

@@ -27,7 +27,7 @@ from regraft.selection.config import SearchConfig, is_version_1, mixer_kind
 from regraft.selection.methods.rankings import ranking_task
 from regraft.selection.problem import SearchProblem
 from regraft.selection.result import SearchResult
-from regraft.selection.search import context_for, run_search
+from regraft.selection.search import Search
 from regraft.surgery.blueprint import ModelSource, as_blueprint
 from regraft.surgery.parts import deduplicated
 from regraft.training.scorers import unfitted_scorers
@@ -114,8 +114,7 @@ def search(
         if not sources:
             generated = generate_data(loader, tokenizer, journal, path, tokens=_GENERATED_TOKENS, seed=seed)
             mixed = mixed_in((), path, 1)
-        context_class = context_for(settings)
-        result = run_search(context_class(loader, problem, settings, tokenizer, mixed, seed, journal, sources))
+        result = Search(loader, problem, tokenizer, mixed, sources, seed, journal).run()
         result.effort.generated_tokens = generated
         for what, unfitted in ("token scorers", unfitted_scorers), ("sink logits", unfitted_sinks):
             if unfitted(shared.apply(result.surgery)):

@@ -3,13 +3,17 @@
 import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import cached_property
+from itertools import islice
 from typing import Any
 
 from torch import Tensor
 from transformers import PreTrainedTokenizerBase
 
+from regraft.data.batches import Batch
+from regraft.data.calibration import calibration_texts
 from regraft.data.corpus import Split
 from regraft.data.sources import DataSource
+from regraft.data.stream import TokenStream
 from regraft.execution.journal import Journal
 from regraft.execution.ranks import Job, on_first_rank
 from regraft.execution.weights import Loader
@@ -20,7 +24,7 @@ from regraft.selection.config import Sample, SearchConfig
 from regraft.selection.optimiser import Layout
 from regraft.selection.problem import SearchProblem
 from regraft.selection.result import Effort, Score
-from regraft.selection.scorer import Row, Scorer, draw_rows
+from regraft.selection.scorer import Row, Scorer, calibration_row, packed_row
 from regraft.surgery.blueprint import Blueprint
 from regraft.surgery.parts import with_mixers_of
 from regraft.terminal import progress, say
@@ -66,7 +70,17 @@ class SearchContext:
         return self._scorer(self.config.checking_rows, "held_out")
 
     def rows(self, sample: Sample, split: Split) -> list[Row]:
-        return draw_rows(self.tokenizer, sample, self.problem.context, self.sources, split, self.seed)
+        length, rows = min(sample.length, self.problem.context), list[Row]()
+        for size, count in (self.problem.context, sample.long_probes), (length, sample.probes):
+            texts = calibration_texts(self.tokenizer, size, split, f"{self.seed} {len(rows)}", self.data)
+            rows += map(calibration_row, islice(texts, count))
+        if sample.texts:
+            stream = TokenStream(self.sources, self.tokenizer, length=length, split=split, seed=self.seed)
+            rows += self._data_rows(stream.take(sample.texts))
+        return rows
+
+    def _data_rows(self, batch: Batch) -> list[Row]:
+        return [packed_row(row) for row in batch.split(1)]
 
     def scores(self, label: str, layouts: Sequence[Layout], held_out: bool = False) -> list[Score]:
         """On the training split, unless `held_out`."""

@@ -4,13 +4,14 @@ import math
 from bisect import bisect_left, bisect_right
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
+from itertools import product
 from typing import Any
 
 from regraft.errors import UserError
 from regraft.mixers.attention.donor import narrowed
 from regraft.mixers.attention.spec import AttentionSpec
 from regraft.mixers.spec import MixerSpec
-from regraft.plan.ranges import format_ranges
+from regraft.plan.ranges import format_ranges, parse_ranges
 from regraft.selection.config import MixerSurgery
 from regraft.selection.optimiser import Layout
 from regraft.surgery.architecture import Architecture
@@ -75,6 +76,20 @@ class Menu:
 
     def surgery(self, layout: Layout) -> dict[str, Any]:
         raise NotImplementedError
+
+    def layout_of(self, surgery: Mapping[str, Any]) -> Layout:
+        """Invert `surgery`. A unit whose new mixer is not on the menu counts as unchanged."""
+        if "extract" in surgery:
+            return tuple(surgery["extract"])
+        layout, depth = list(self.present), self.model.architecture.decoder.num_blocks
+        for layers, block in surgery["decoder"]["layers"].items():
+            for units in map(self.units_of, parse_ranges(layers, depth)):
+                groups = block["mixer"].get("kv_heads") or {format_ranges(range(len(units))): block["mixer"]}
+                for (heads, mixer), (name, offered) in product(groups.items(), self.mixers.items()):
+                    if mixer == offered:
+                        for head in parse_ranges(heads, len(units)):
+                            layout[units[head]] = name
+        return tuple(layout)
 
 
 class Grafts(Menu):

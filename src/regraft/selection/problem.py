@@ -31,6 +31,7 @@ class SearchProblem:
 
     def __init__(self, model: Blueprint, teacher: Blueprint, goal: Goal, config: SearchConfig) -> None:
         self.notes: list[str] = []
+        self.config, self._asked = config, goal
         self.context = min(goal.context, model.architecture.embeddings.max_position_embeddings)
         if self.context < goal.context and "context" in goal.model_fields_set:
             raise UserError(f"A context of {goal.context:,} tokens is past the model's limit of {self.context:,}.")
@@ -63,6 +64,18 @@ class SearchProblem:
     def smallest_share(self) -> float:
         smallest = self._cheapest(lambda spec: self._cache_bytes([spec]))
         return self._cache_bytes(self.menu.specs(smallest)) / self._cache_bytes(self.teacher.architecture.mixers)
+
+    def rebound(self, model: Blueprint, config: SearchConfig) -> Self:
+        """Return the problem for other weights, and for a `config` that differs only in its sizes.
+
+        The menu is built again only if `model` has another architecture.
+        """
+        if model.architecture != self.menu.model.architecture:
+            return type(self)(model, self.teacher, self._asked, config)
+        other = copy.copy(self)
+        other.config, other.notes, other.menu = config, list(self.notes), copy.copy(self.menu)
+        other.menu.model = model
+        return other
 
     def keeping(self, share: float) -> Self:
         """The same problem, with this share of the KV cache as its budget."""

@@ -1,23 +1,19 @@
 """How far a model falls from its teacher on a fixed sample, when some of its layers are swapped."""
 
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
-from transformers import PreTrainedTokenizerBase
 
 from regraft.data.batches import IGNORED, Batch
-from regraft.data.corpus import Split
-from regraft.data.probes import long_probe
-from regraft.data.sources import DataSource
-from regraft.data.stream import TokenStream
+from regraft.data.calibration import CalibrationText
 from regraft.execution.activations import Activations
 from regraft.execution.head import Logits, kl_divergence
 from regraft.mixers.span import Span
 from regraft.model import RegraftForCausalLM
 from regraft.model.blocks import Block
-from regraft.selection.config import Sample
 from regraft.selection.result import Effort, Score
 
 _SCORED_A_ROW = 512  # more would make the head cost as much as the layers
@@ -37,33 +33,18 @@ class Row:
         return Row(*(tensor.to(device) for tensor in vars(self).values()))
 
 
-def draw_rows(
-    tokenizer: PreTrainedTokenizerBase,
-    sample: Sample,
-    context: int,
-    sources: Sequence[DataSource],
-    split: Split,
-    seed: int,
-) -> list[Row]:
-    """Probes are filled in turn by made-up prose, which leans hard on far context, and by the data."""
-    length, rows = min(sample.length, context), []
-    for text in TokenStream(sources, tokenizer, length=length, split=split, seed=seed).take(sample.texts).split(1):
-        scored = (text.targets != IGNORED)[text.real]
-        rows.append(_row(text.input_ids[text.real], text.position_ids[text.real], scored, torch.zeros_like(scored)))
-    counts = (length, sample.probes), (context, sample.long_probes)
-    for size, turn in dict.fromkeys((size, turn) for size, count in counts for turn in range(count)):  # none twice
-        rows.append(probe_row(long_probe(tokenizer, size, sources if turn % 2 else (), split, hash((seed, turn)))))
-    return rows
+def calibration_row(text: CalibrationText) -> Row:
+    """Score the last tokens before the questions, and the answers."""
+    ids, end = torch.tensor([text.tokens]), text.questions_start - 1
+    scored = torch.arange(max(end - _SCORED_A_ROW, end // 2), end)
+    return Row(ids, torch.arange(ids.shape[1])[None], scored, torch.tensor(text.answers, dtype=torch.long))
 
 
-def probe_row(probe: Batch) -> Row:
-    answers = probe.targets[0] != IGNORED
-    return _row(probe.input_ids[0], probe.position_ids[0], ~answers, answers)
-
-
-def _row(ids: Tensor, positions: Tensor, text: Tensor, answers: Tensor) -> Row:
-    columns = text.nonzero()[:, 0]
-    return Row(ids[None], positions[None], columns[:: -(-len(columns) // _SCORED_A_ROW)], answers.nonzero()[:, 0])
+def packed_row(batch: Batch) -> Row:
+    """Score evenly spaced targets of a batch of one row."""
+    columns = (batch.targets != IGNORED)[batch.real].nonzero()[:, 0]
+    step = math.ceil(len(columns) / _SCORED_A_ROW)
+    return Row(batch.input_ids[batch.real][None], batch.position_ids[batch.real][None], columns[::step], columns[:0])
 
 
 class Scorer:

@@ -1,9 +1,15 @@
 """Run a method, and measure what it finds against evenly spaced layers."""
 
 import math
+from collections.abc import Sequence
 
+from transformers import PreTrainedTokenizerBase
+
+from regraft.data.sources import DataSource
 from regraft.errors import UserError, out_of_memory
+from regraft.execution.journal import Journal
 from regraft.execution.ranks import on_first_rank
+from regraft.execution.weights import Loader
 from regraft.selection.config import SearchConfig
 from regraft.selection.context import SearchContext
 from regraft.selection.heads.context import HeadSearchContext
@@ -11,7 +17,53 @@ from regraft.selection.kl_bound import within_kl
 from regraft.selection.methods import METHODS, Findings
 from regraft.selection.optimiser import Layout
 from regraft.selection.problem import SearchProblem
-from regraft.selection.result import Candidate, FrontierPoint, SearchResult
+from regraft.selection.result import Candidate, FrontierPoint, Score, SearchResult
+from regraft.surgery.blueprint import Blueprint
+
+
+class Search:
+    """One search. `loader.base` is the teacher, and `sources` are the user's `data` with the teacher's generations.
+
+    Every rank makes the same calls.
+    """
+
+    def __init__(
+        self,
+        loader: Loader,
+        problem: SearchProblem,
+        tokenizer: PreTrainedTokenizerBase,
+        sources: Sequence[DataSource],
+        data: Sequence[DataSource],
+        seed: int,
+        journal: Journal,
+    ) -> None:
+        config = problem.config
+        self.context = context_for(config)(loader, problem, config, tokenizer, sources, seed, journal, data)
+
+    def run(self) -> SearchResult:
+        """Find the best layout. Whatever the journal holds already is not computed again."""
+        return run_search(self.context)
+
+    def student(self, result: SearchResult, fitted: bool) -> Blueprint:
+        """Return the chosen hybrid with its token scorers, and with the search's fitted mixers if `fitted`."""
+        return self.context.student(self.context.menu.layout_of(result.surgery), fitted)
+
+    def fitted_layers(self, result: SearchResult) -> list[int]:
+        """Return the layers of the chosen hybrid whose mixers the search fits."""
+        return self.context.fitted_layers(self.context.menu.layout_of(result.surgery))
+
+    def chosen_score(self, result: SearchResult) -> Score:
+        """Return the chosen hybrid's score on the rows that `validate` uses."""
+        layout = self.context.menu.layout_of(result.surgery)
+        return self.context.scores("Measuring the hybrid on held-out text", [layout], held_out=True)[0]
+
+    def validate(self, student: Blueprint) -> Score:
+        """Score any model on the held-out rows."""
+        return self.context.validate(student)
+
+    def release(self) -> None:
+        """Free the models that the search has loaded."""
+        self.context.release()
 
 
 def context_for(config: SearchConfig) -> type[SearchContext]:
@@ -48,7 +100,6 @@ def run_search(context: SearchContext) -> SearchResult:
                 "Run again with a larger --max-kl, and the search goes on from here."
             )
         problem.notes.append("No layout that was found meets the request. This one comes nearest.")
-    context.journal.write("chosen", chosen)
 
     candidates = [
         Candidate(

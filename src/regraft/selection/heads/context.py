@@ -3,28 +3,24 @@
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import cached_property
-from itertools import islice
 
 import numpy as np
-import torch
 
-from regraft.data.calibration import CalibrationText, calibration_texts
-from regraft.data.corpus import Split
+from regraft.data.batches import Batch
+from regraft.data.calibration import CalibrationText
 from regraft.data.stream import TokenStream
 from regraft.mixers.attention.spec import SCORER
 from regraft.mixers.per_head.spec import PerHeadSpec
 from regraft.plan.weight import Weight, take
-from regraft.selection.config import Sample
 from regraft.selection.context import SearchContext, needs_fit
 from regraft.selection.optimiser import Layout
-from regraft.selection.scorer import Row
+from regraft.selection.scorer import Row, calibration_row
 from regraft.surgery.blocks import within
 from regraft.surgery.blueprint import Blueprint
 from regraft.surgery.parts import mixer_name, with_mixers_of
 from regraft.training.head_outputs import with_outputs_by_head
 from regraft.training.scorers import scorer_texts, with_fitted_scorers
 
-_SCORED_TEXT = 512  # tokens before the questions; the backward pass costs in proportion
 _FITTED_ROW = 512
 
 
@@ -41,20 +37,10 @@ class HeadSearchContext(SearchContext):
         self.spend_once("scorer-tokens", sum(map(len, texts)))
         return student
 
-    def rows(self, sample: Sample, split: Split) -> list[Row]:
-        """Each is one document."""
-        assert split != "all"
-        length, rows = min(sample.length, self.problem.context), list[Row]()
-        for size, count in (self.problem.context, sample.long_probes), (length, sample.probes):
-            texts = calibration_texts(self.tokenizer, size, split, f"{self.seed} {len(rows)}", self.data)
-            rows += map(_row, islice(texts, count))
-        if sample.texts:
-            stream = TokenStream(self.sources, self.tokenizer, length=length, split=split, seed=self.seed)
-            batch = stream.take(sample.texts)
-            starts = (batch.position_ids[batch.real] == 0).nonzero()[1:, 0]
-            documents = (tokens.tolist() for tokens in batch.input_ids[batch.real].tensor_split(starts))
-            rows += [_row(CalibrationText(tokens, len(tokens), [])) for tokens in documents if len(tokens) > 1]
-        return rows
+    def _data_rows(self, batch: Batch) -> list[Row]:
+        starts = (batch.position_ids[batch.real] == 0).nonzero()[1:, 0]
+        documents = (tokens.tolist() for tokens in batch.input_ids[batch.real].tensor_split(starts))
+        return [calibration_row(CalibrationText(tokens, len(tokens), [])) for tokens in documents if len(tokens) > 1]
 
     def student(self, layout: Layout, fitted: bool = True) -> Blueprint:
         student, menu = self._with_scorers(super().student(layout, fitted=False)), self.menu
@@ -99,9 +85,3 @@ class HeadSearchContext(SearchContext):
                 if (name := f"{home}.{PerHeadSpec.group_prefix(index)}{SCORER}") in plan:
                     plan[name] = take(self.with_scorers.plan[f"{home}.{SCORER}"], np.array(group.kv_heads), 1)
         return replace(student, plan=plan)
-
-
-def _row(text: CalibrationText) -> Row:
-    ids, end = torch.tensor([text.tokens]), text.questions_start - 1
-    scored = torch.arange(max(end - _SCORED_TEXT, end // 2), end)
-    return Row(ids, torch.arange(ids.shape[1])[None], scored, torch.tensor(text.answers, dtype=torch.long))
