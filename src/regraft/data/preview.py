@@ -60,7 +60,7 @@ def preview(
         raise UserError("Give the data to show, with --data.")
     blueprint, previews = outline(model), []
     tokenizer = with_options(load_tokenizer(blueprint), template_options)
-    length = min(length, blueprint.architecture.embeddings.max_position_embeddings)
+    length = min(length, blueprint.architecture.context_limit)
     loss_on: LossOn = "replies" if replies_only else "all"
     for source in sources:
         stream = TokenStream([source], tokenizer, length=length, split="all", loss_on=loss_on, seed=seed, repeat=False)

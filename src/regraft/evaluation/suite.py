@@ -193,7 +193,7 @@ class _Evaluation:
 
 
 def _common_limit(*models: Blueprint | None) -> int:
-    return min(one.architecture.embeddings.max_position_embeddings for one in models if one is not None)
+    return min(one.architecture.context_limit for one in models if one is not None)
 
 
 def _common_tokenizer(hybrids: Sequence[Blueprint], theirs: Blueprint | None) -> PreTrainedTokenizerBase:

@@ -103,7 +103,7 @@ class Speaker:
     def __init__(self, source: ModelSource, placement: str | Sequence[str] | None = None, raw: bool = False) -> None:
         self.blueprint, self._placement, self._raw = as_blueprint(source), placement, raw
         self.tokenizer = load_tokenizer(self.blueprint)
-        self._limit = self.blueprint.architecture.embeddings.max_position_embeddings
+        self._limit = self.blueprint.architecture.context_limit
         self._cache, self._fed = HybridCache(), list[int]()
         self._before_reply = HybridCache()
 

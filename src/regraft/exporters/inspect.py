@@ -37,7 +37,7 @@ class Inspection:
             "hidden_size": architecture.hidden_size,
             "vocab_size": architecture.vocab_size,
             "tie_word_embeddings": architecture.tie_word_embeddings,
-            "max_position_embeddings": architecture.embeddings.max_position_embeddings,
+            "max_position_embeddings": architecture.context_limit,
             "dtype": self.dtype,
             "parameters": architecture.parameters,
             "parameters_by_part": self._parameters_by_part(),
@@ -74,7 +74,7 @@ class Inspection:
         return {name: self.architecture.placed(names) for name, names in self.architecture.placements.items()}
 
     def _cache_bytes(self, architecture: Architecture) -> dict[int, int]:
-        longest = architecture.embeddings.max_position_embeddings
+        longest = architecture.context_limit
         contexts = [*(context for context in _CONTEXTS if context < longest), longest]
         return {context: architecture.cache_bytes(context, RAW_DTYPES[self.dtype].itemsize) for context in contexts}
 

@@ -137,7 +137,7 @@ class RunModel:
         return 4 * rows * self._pass(stage.length) + self._logits(5 * stage.tokens) + rolling_out
 
     def _report(self) -> Work:
-        sizes = self._schedule.recipe.report.within(self._teacher.embeddings.max_position_embeddings)
+        sizes = self._schedule.recipe.report.within(self._teacher.context_limit)
         longest, jobs = max(sizes.lengths), plan(sizes.long_suite) if sizes.long_suite.questions else []
         texts = [*[longest] * sizes.long_texts, *sizes.lengths * (sizes.depths + sizes.key_rows)]
         work = sum(map(self._pair, [*texts, *(job.length for job in jobs)]), Work())

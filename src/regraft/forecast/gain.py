@@ -28,7 +28,7 @@ def forecast(source: str | Path, **flags: Any) -> Forecast:
     goal = goal.model_copy(update={"weight_cost": device.weight_cost(goal.batch)})
     schedule = make_schedule(teacher, goal, flags["mixer"], flags["recipe"], flags["tokens"])
     theirs, problem, itemsize = teacher.architecture, schedule.problem, np.dtype(teacher.dtype).itemsize
-    limit = theirs.embeddings.max_position_embeddings
+    limit = theirs.context_limit
     cost = Cost(theirs, min(goal.context, limit), goal.batch, itemsize, device.weight_cost(goal.batch))
     share = _planned_share(schedule, cost)
     fastest = problem.menu.architecture(problem.fastest) if problem else schedule.steps[-1].student.architecture

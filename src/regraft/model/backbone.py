@@ -39,8 +39,7 @@ class Backbone(nn.Module):
         self.image_token = architecture.image_token_index
         self._embedding_multiplier = architecture.embeddings.multiplier or 1.0
         self._logits_multiplier = 1 / (architecture.head.logits_divisor or 1.0)
-        choices = (choice for mixer in architecture.mixers for choice in mixer.choices.values())
-        rotaries = (getattr(member, "rotary", None) for choice in choices for member in choice.members)
+        rotaries = (spec.rotary for spec in architecture.attentions)
         self.rope_switches = {each.original_context_length for each in rotaries if isinstance(each, LongRotary)}
         """The positions at which LongRoPE changes its frequencies."""
 

@@ -35,7 +35,7 @@ class RegraftConfig(PreTrainedConfig):
 
     @property
     def max_position_embeddings(self) -> int:
-        return self.embeddings["max_position_embeddings"]
+        return self.architecture.context_limit
 
     def to_dict(self) -> dict[str, Any]:
         # PEFT calls this just before it looks our model_type up. To register on import, we would have to import PEFT.

@@ -42,7 +42,7 @@ def bench(
         raise UserError("--batch and --context must each be at least 1.")
     batches, contexts = sorted(set(batches)), sorted(set(contexts))
     blueprints = {"model": as_blueprint(model)} | ({} if vs is None else {"teacher": as_blueprint(vs)})
-    limit = min(each.architecture.embeddings.max_position_embeddings for each in blueprints.values())
+    limit = min(each.architecture.context_limit for each in blueprints.values())
     if contexts == list(CONTEXTS):
         contexts = sorted({min(context, limit) for context in contexts})
     if contexts[-1] > limit:

@@ -70,7 +70,7 @@ def _measure(
 ) -> Report:
     started, teacher, sources = time.monotonic(), loader.base, history.sources
     ours, theirs = result.architecture, teacher.architecture
-    context = min(history.goal.context, ours.embeddings.max_position_embeddings)
+    context = min(history.goal.context, ours.context_limit)
     goal = history.goal.model_copy(update={"context": context, "weight_cost": weight_cost(history.goal, teacher)})
 
     quality = evaluate_with(loader, result, teacher, tokenizer, sources, "held_out", sizes, history.seed)

@@ -73,7 +73,7 @@ def make_schedule(
     steps, problem = _walk(loaded, teacher, goal, mixer)
 
     share = 1.0 if tokens is None else _share_of_budget(steps, tokens)
-    limit = teacher.architecture.embeddings.max_position_embeddings
+    limit = teacher.architecture.context_limit
     steps = [replace(each, step=_scaled(each.step, share, limit)) for each in steps]
     usual = loaded.generated.tokens or _USUAL_GENERATED
     generated = min(max(round(usual * share), min(usual, _FEWEST_GENERATED, 8 * limit)), max(usual, _MOST_GENERATED))

@@ -32,7 +32,7 @@ class SearchProblem:
     def __init__(self, model: Blueprint, teacher: Blueprint, goal: Goal, config: SearchConfig) -> None:
         self.notes: list[str] = []
         self.config, self._asked = config, goal
-        self.context = min(goal.context, model.architecture.embeddings.max_position_embeddings)
+        self.context = min(goal.context, model.architecture.context_limit)
         if self.context < goal.context and "context" in goal.model_fields_set:
             raise UserError(f"A context of {goal.context:,} tokens is past the model's limit of {self.context:,}.")
         self.teacher, self.goal, self._itemsize = teacher, goal, np.dtype(model.dtype).itemsize

@@ -7,6 +7,7 @@ from typing import Any, Self
 from pydantic import Field, model_validator
 
 from regraft.errors import UserError, suggest
+from regraft.mixers.attention.rotary import LinearRotary
 from regraft.mixers.attention.spec import AttentionSpec
 from regraft.mixers.spec import MixerSpec
 from regraft.plan.weight import Shape
@@ -55,10 +56,9 @@ class Architecture(Strict):
 
     @model_validator(mode="after")
     def _check_parts_agree(self) -> Self:
-        for block in self.decoder.layers:
-            for spec in (member for choice in block.mixer.choices.values() for member in choice.members):
-                if isinstance(spec, AttentionSpec) and (not spec.causal or spec.rotary.type == "pixtral_2d"):
-                    raise Invalid("a decoder's attention should be causal, and rotate by position in text.", "decoder")
+        for spec in self.attentions:
+            if not spec.causal or spec.rotary.type == "pixtral_2d":
+                raise Invalid("a decoder's attention should be causal, and rotate by position in text.", "decoder")
         if self.vision_encoder and self.image_token_index is None:
             raise Invalid("this key is required with a vision_encoder.", "image_token_index")
         for name, choices in self.placements.items():
@@ -98,6 +98,25 @@ class Architecture(Strict):
         return [block.mixer for block in self.decoder.layers]
 
     @property
+    def attentions(self) -> list[AttentionSpec]:
+        """Every attention in the decoder, including a supernet's choices and groups of KV heads."""
+        choices = (choice for mixer in self.mixers for choice in mixer.choices.values())
+        return [member for choice in choices for member in choice.members if isinstance(member, AttentionSpec)]
+
+    @property
+    def context_limit(self) -> int:
+        """The most tokens in a sequence: `max_position_embeddings`, or more if RoPE is scaled beyond that.
+
+        A model card that extends a model adds the scaling and leaves `max_position_embeddings` alone.
+        """
+        stated = self.embeddings.max_position_embeddings
+        rotaries = {spec.rotary for spec in self.attentions if spec.rotated}
+        if len(rotaries) > 1:
+            # Gemma 3 scales only its global layers, linearly, and already states the scaled length.
+            rotaries = {rotary for rotary in rotaries if not isinstance(rotary, LinearRotary)}
+        return max([stated, *(rotary.extended_length(stated) for rotary in rotaries)])
+
+    @property
     def is_supernet(self) -> bool:
         return any(len(mixer.choices) > 1 for mixer in self.mixers)
 
@@ -129,7 +148,14 @@ class Architecture(Strict):
         """The same model with another mixer in each layer, and no named placements."""
         pairs = zip(self.decoder.layers, mixers, strict=True)
         decoder = BlockSequence.of([block.model_copy(update={"mixer": mixer}) for block, mixer in pairs])
-        return self.model_copy(update={"decoder": decoder, "placements": {}})
+        return self.model_copy(update={"decoder": decoder, "placements": {}}).with_limit_of(self)
+
+    def with_limit_of(self, source: "Architecture") -> Self:
+        """Return this model with the source's limit written out, if no RoPE is left to derive that limit from."""
+        if self.embeddings != source.embeddings or any(spec.rotated for spec in self.attentions):
+            return self
+        embeddings = self.embeddings.model_copy(update={"max_position_embeddings": source.context_limit})
+        return self.model_copy(update={"embeddings": embeddings})
 
     def placed(self, names: Sequence[str]) -> Self:
         """The model with only the mixer that is named for each layer."""

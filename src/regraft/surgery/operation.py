@@ -44,7 +44,7 @@ def operate(source: Architecture, weights: Weights, surgery: Any, seed: int) -> 
     fields = merged(inherited, settings) | {"decoder": decoder}
     if not fields.get("vision_encoder"):
         fields.pop("image_token_index", None)
-    target = validated(Architecture, fields)
+    target = validated(Architecture, fields).with_limit_of(source)
 
     others = {HEAD: weights[EMBEDDING], **weights}  # a head that is untied starts as a copy
     shapes = target.shapes()

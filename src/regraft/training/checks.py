@@ -81,7 +81,7 @@ def windows_by_head(student: Architecture) -> bool:
 
 
 def within_limit(config: TrainingConfig, student: Architecture) -> TrainingConfig:
-    limit = student.embeddings.max_position_embeddings
+    limit = student.context_limit
     if any(stage.length > limit and "length" in stage.model_fields_set for stage in config.stages):
         say(f"Rows are cut to the model's limit of {limit:,} tokens.")
     stages = (stage.within(limit) for stage in config.stages)

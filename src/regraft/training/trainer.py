@@ -52,7 +52,7 @@ def train(
     """
     stages = parts_by_stage(loader, student, teacher, config.stages, optional)
     stages[0] = [part for part in stages[0] if part.name not in fitted]
-    scorer_tokens, limit = 0, min(student.architecture.embeddings.max_position_embeddings, _CALIBRATION_CONTEXT)
+    scorer_tokens, limit = 0, min(student.architecture.context_limit, _CALIBRATION_CONTEXT)
     sample = tokenizer, limit, min(SCORER_TOKENS, config.tokens), config.data, config.seed
     if teacher is not None and unfitted_scorers(student):
         student = with_fitted_scorers(loader, student, teacher, texts := scorer_texts(*sample), journal)

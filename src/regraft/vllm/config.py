@@ -50,7 +50,7 @@ class ServedConfig(PreTrainedConfig):
         require(served, "vllm")
         self.num_hidden_layers = served.decoder.num_blocks
         self.rms_norm_eps = served.head.normalization.epsilon
-        self.max_position_embeddings = served.embeddings.max_position_embeddings
+        self.max_position_embeddings = served.context_limit
         by_head = is_served_by_head(served)
         self.layer_types = [_layer_type(spec, by_head) for spec in served.mixers]
         # vLLM sizes its pages, and checks the split among ranks, by these. Other layers may differ.

@@ -23,6 +23,10 @@ class _Rotary(Strict):
         """Radians per position for the channel pairs (j, j + head_size/2), in float64."""
         return self.theta ** -(np.arange(0, head_size, 2) / head_size)
 
+    def extended_length(self, stated: int) -> int:
+        """Return the length that the scaling is made for, if the config's max_position_embeddings is `stated`."""
+        return stated
+
 
 class PlainRotary(_Rotary):
     type: Literal["mistral_1d"] = "mistral_1d"
@@ -42,6 +46,9 @@ class LinearRotary(_Rotary):
 
     def frequencies(self, head_size: int) -> np.ndarray:
         return super().frequencies(head_size) / self.scale_factor
+
+    def extended_length(self, stated: int) -> int:
+        return int(stated * self.scale_factor)
 
 
 class LongRotary(_Rotary):
@@ -84,6 +91,12 @@ class Llama3Rotary(_Rotary):
         kept = np.clip((turns - low) / (high - low), 0, 1)
         return plain * (kept + (1 - kept) / self.scale_factor)
 
+    def extended_length(self, stated: int) -> int:
+        # A length that has been raised is the trained one. Llama 3.2's is half of what its factor would give.
+        if stated > self.original_context_length:
+            return stated
+        return int(self.original_context_length * self.scale_factor)
+
 
 class YarnRotary(_Rotary):
     """Slows the pairs that turn fewer than `beta_slow` times in the original context, and sharpens the scores."""
@@ -110,6 +123,9 @@ class YarnRotary(_Rotary):
         first, last = max(first, 0), min(last, head_size - 1)
         slowed = np.clip((np.arange(head_size // 2) - first) / (last - first or 1e-3), 0, 1)
         return super().frequencies(head_size) * (1 - slowed + slowed / self.scale_factor)
+
+    def extended_length(self, stated: int) -> int:
+        return int(self.original_context_length * self.scale_factor)
 
 
 class PixtralRotary(_Rotary):
