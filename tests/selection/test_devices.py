@@ -1,9 +1,8 @@
 import pytest
-import torch
 
 from regraft.errors import UserError
 from regraft.perf import machine
-from regraft.perf.devices import Device, serving_device, stated_device, weight_cost
+from regraft.perf.devices import Device, serving_device, stated_device
 from regraft.perf.goal import Goal
 from regraft.surgery.blueprint import open_model
 
@@ -32,20 +31,41 @@ def test_a_device_that_makes_no_sense_is_refused(flags, message):
         stated_device(Goal.of(**flags))
 
 
-def test_the_machine_is_measured_once_and_a_forecast_stores_nothing(tiny_llama, tmp_path, monkeypatch):
+QUIET = {"1": 1.0, "4": 1.5, "8": 2.0, "32": 6.0, "cache": 1.0}
+
+
+@pytest.fixture
+def cost_when(tiny_llama, tmp_path, monkeypatch):
+    """The weight cost at a batch of 8, when the kernels take the given seconds and the others their `QUIET` ones."""
     monkeypatch.delenv("REGRAFT_WEIGHT_COST")
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
-    costs, teacher = iter([{1: 1.0, 8: 2.0}, {1: 1.0, 8: 3.0}]), open_model(tiny_llama)
-    monkeypatch.setattr(machine, "measure_weight_costs", lambda *_: next(costs))
-    assert serving_device(Goal(), teacher, remember=False).weight_cost(8) == 2 and not any(tmp_path.iterdir())
-    assert [weight_cost(Goal(), teacher), weight_cost(Goal(), teacher), weight_cost(Goal(batch=1), teacher)] == [
-        3,
-        3,
-        1,
-    ]
+
+    def cost(seconds, remember=True):
+        monkeypatch.setattr(machine, "time_kernels", lambda *_: QUIET | seconds)
+        return serving_device(Goal(), open_model(tiny_llama), remember).weight_cost(8)
+
+    return cost
 
 
-def test_the_kernels_are_timed_at_every_batch(monkeypatch):
-    monkeypatch.setattr(machine, "_CPU_BYTES", 8 << 20)
-    costs = machine.measure_weight_costs.__wrapped__(64, 2, 16, torch.float32, torch.device("cpu"))
-    assert list(costs) == [1, 4, 8, 32] and min(costs.values()) > 0
+def test_an_idle_machine_repeats_its_first_timing_and_a_forecast_stores_nothing(cost_when, tmp_path):
+    assert cost_when({"8": 1.8}, remember=False) == 1.8 and not any(tmp_path.iterdir())
+    assert [cost_when({}), cost_when({"8": 1.8}), cost_when({"cache": 1.1})] == [2, 2, 2]
+
+
+@pytest.mark.parametrize(("busy", "cost"), [({"8": 7.0}, 7), ({"cache": 4.0}, 0.5)])
+def test_a_busy_timing_neither_outlives_nor_replaces_a_quiet_one(cost_when, busy, cost):
+    assert [cost_when(busy), cost_when({}), cost_when(busy), cost_when({"8": 1.9})] == [cost, 2, 2, 2]
+
+
+@pytest.mark.parametrize("damaged", ["", "{}", "[]", "null", '{"8": 40.0}', "a digit"])
+def test_a_damaged_timing_is_replaced(cost_when, tmp_path, damaged):
+    cost_when({"8": 2.2})
+    (file,) = tmp_path.rglob("*.json")
+    file.write_text(file.read_text().replace("2.2", "0.2") if damaged == "a digit" else damaged)
+    assert [cost_when({}), cost_when({"8": 2.2})] == [2, 2]
+
+
+def test_the_kernels_are_timed_at_every_batch(tiny_llama, monkeypatch):
+    monkeypatch.delenv("REGRAFT_WEIGHT_COST")
+    costs = serving_device(Goal(), open_model(tiny_llama), remember=False).weight_costs
+    assert list(costs) == [1, 4, 8, 32] and costs[32] > costs[1] > 0

@@ -1,6 +1,5 @@
 """Measures the machine at hand: the kernels of a decode step, on made-up tensors of the teacher's shape."""
 
-import functools
 import hashlib
 import json
 import math
@@ -15,6 +14,7 @@ from torch import Tensor
 from torch.nn.functional import linear
 
 from regraft.checkpoint.output import write_whole
+from regraft.errors import UserError
 from regraft.execution.ranks import on_first_rank
 from regraft.kernels import step as fused
 from regraft.kernels.attention import decode_attention
@@ -28,9 +28,12 @@ _CPU_BATCHES, _GPU_BATCHES = (1, 4, 8, 32), (1, 8, 32, 128, 512)
 _CPU_BYTES, _GPU_BYTES = 192 << 20, 1 << 30  # past the processor's own caches
 _ROWS = 8
 _MATRIX_ROWS = 2048
+_CACHE = "cache"
+_CLEARLY_FASTER = 0.8  # a smaller gain may be an idle machine's own variation
 
 
 def this_machine(teacher: Blueprint, remember: bool) -> Device:
+    """Measure the device that this process runs on. The timing is stored for later runs only if `remember`."""
     device = default_device()
     name = torch.cuda.get_device_name(device) if device.type == "cuda" else "this CPU"
     if pinned := pinned_weight_cost():
@@ -40,7 +43,7 @@ def this_machine(teacher: Blueprint, remember: bool) -> Device:
 
 
 def matmul_flops(dtype: torch.dtype) -> float:
-    """What this machine reaches in a product of the size that a layer makes of a long text."""
+    """Return the FLOPS that this machine reaches in a matrix product of the size that long texts give."""
     device = default_device()
     size = 8192 if device.type == "cuda" else 1024
     x = torch.ones(size, size, dtype=dtype, device=device)
@@ -48,29 +51,60 @@ def matmul_flops(dtype: torch.dtype) -> float:
 
 
 def _weight_costs(teacher: Blueprint, device: torch.device, remember: bool) -> dict[int, float]:
-    """Timings vary, and a layout would vary with them. So the first is stored, and the same command repeats itself."""
-    members = (member for mixer in teacher.architecture.mixers for member in mixer.main.members)
-    heads = ((each.heads // each.head_groups, each.head_size) for each in members if isinstance(each, AttentionSpec))
-    shape, dtype = (teacher.architecture.hidden_size, *next(heads, (1, 64))), decoding_dtype(teacher.dtype, device)
+    """Time the kernels, and return the weight cost at each batch.
+
+    Timings vary, and a layout would vary with them, so a stored timing stands for as long as no kernel clearly beats
+    it. Other work can only slow a kernel down. A timing from a busy machine is therefore replaced by the first quieter
+    one, and a quiet timing is not replaced by a busy one.
+    """
+    shape, dtype = _kernel_shape(teacher), decoding_dtype(teacher.dtype, device)
+    path = _timing_file(shape, dtype, device)
+    timing, stored = time_kernels(*shape, dtype, device), _read_timing(path)
+    if stored and all(timing[name] > _CLEARLY_FASTER * stored[name] for name in timing):
+        timing = stored
+    else:
+        timing = {name: min(seconds, stored.get(name, math.inf)) for name, seconds in timing.items()}
+        if remember:
+            with suppress(OSError, UserError):  # a home may be read-only or full
+                write_whole(path, json.dumps({"seconds_a_byte": timing, "digest": _digest(timing)}))
+    return {int(name): round(seconds / timing[_CACHE], 2) for name, seconds in timing.items() if name != _CACHE}
+
+
+def _kernel_shape(teacher: Blueprint) -> tuple[int, int, int]:
+    """Return the hidden size, the query heads to a KV head, and the size of a head."""
+    for mixer in teacher.architecture.mixers:
+        for member in mixer.main.members:
+            if isinstance(member, AttentionSpec):
+                return teacher.architecture.hidden_size, member.heads // member.head_groups, member.head_size
+    return teacher.architecture.hidden_size, 1, 64
+
+
+def _timing_file(shape: tuple[int, int, int], dtype: torch.dtype, device: torch.device) -> Path:
+    """Name the file by all that a timing depends on, the code that is timed included."""
     processor = torch.cuda.get_device_name(device) if device.type == "cuda" else torch.cpu.get_capabilities()
-    kernels = [path.read_bytes() for path in sorted(Path(fused.__file__).parent.glob("*.py"))]
-    key = hashlib.sha256(repr((shape, dtype, processor, torch.get_num_threads(), kernels)).encode()).hexdigest()[:16]
-    path = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "regraft", f"weight-costs-{key}.json").expanduser()
-    with suppress(OSError, ValueError):
-        return {int(batch): cost for batch, cost in json.loads(path.read_bytes()).items()}
-    costs = measure_weight_costs(*shape, dtype, device)
-    if remember:
-        with suppress(OSError):  # a home may be read-only
-            write_whole(path, json.dumps(costs))
-    return costs
+    code = [path.read_bytes() for path in [Path(__file__), *sorted(Path(fused.__file__).parent.glob("*.py"))]]
+    key = _digest((shape, dtype, processor, torch.get_num_threads(), code))
+    return Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "regraft", f"timing-{key}.json").expanduser()
 
 
-@functools.cache
+def _read_timing(path: Path) -> dict[str, float]:
+    """Return the stored timing, or an empty one if the file is missing or damaged."""
+    with suppress(OSError, ValueError, LookupError, TypeError, RecursionError):
+        stored = json.loads(path.read_bytes())
+        if stored["digest"] == _digest(stored["seconds_a_byte"]):
+            return stored["seconds_a_byte"]
+    return {}
+
+
+def _digest(value: object) -> str:
+    return hashlib.sha256(repr(value).encode()).hexdigest()[:16]
+
+
 @torch.no_grad()
-def measure_weight_costs(
+def time_kernels(
     hidden: int, queries: int, head_size: int, dtype: torch.dtype, device: torch.device
-) -> dict[int, float]:
-    """`queries` heads share a KV head. Both kinds of kernel read the same bytes, in turn."""
+) -> dict[str, float]:
+    """Return the seconds that a byte takes: of weights at each batch, and of KV cache."""
     size, batches = (_CPU_BYTES, _CPU_BATCHES) if device.type == "cpu" else (_GPU_BYTES, _GPU_BATCHES)
     memory = torch.full((size // dtype.itemsize,), 0.01, dtype=dtype, device=device)
 
@@ -79,11 +113,12 @@ def measure_weight_costs(
 
     matrices = viewed(_MATRIX_ROWS if device.type == "cpu" else 4 * _MATRIX_ROWS, hidden)
     caches = viewed(2, _ROWS, 2, 2048, head_size)
-    runs = {str(batch): _multiplying(matrices, batch) for batch in batches} | {"cache": _attending(caches, queries)}
-    # The fastest of each is the least disturbed by other work, and by compiling.
-    seconds = {name: min(times) for name, times in race(runs, rounds=6).items()}
-    cache_byte = seconds["cache"] / caches.nbytes
-    return {batch: round(seconds[str(batch)] / matrices.nbytes / cache_byte, 2) for batch in batches}
+    runs = {str(batch): _multiplying(matrices, batch) for batch in batches} | {_CACHE: _attending(caches, queries)}
+    # The fastest round is the least disturbed by other work, and by compiling.
+    return {
+        name: min(times) / (caches if name == _CACHE else matrices).nbytes
+        for name, times in race(runs, rounds=6).items()
+    }
 
 
 def _multiplying(matrices: Tensor, batch: int) -> Callable[[], object]:
