@@ -1,5 +1,6 @@
 import json
 import os
+import time
 from pathlib import Path
 
 # The suite runs one process a core, so each takes one thread and none spins while it waits.
@@ -12,8 +13,20 @@ if os.environ.get("REGRAFT_TEST_DEVICE") != "cuda":  # only `make test-gpu`'s te
 import pytest
 from hypothesis import settings
 
+pytest.register_assert_rewrite("tests.training.cases")
+
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=25, database=None)
 settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def private_cache_folder(tmp_path_factory):
+    """What regraft remembers between runs stays out of the user's own cache. Downloaded models stay where they are."""
+    cache = Path(os.environ.get("XDG_CACHE_HOME", "~/.cache")).expanduser()
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("HF_HOME", os.environ.get("HF_HOME", str(cache / "huggingface")))
+        patch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.mktemp("cache")))
+        yield
 
 
 @pytest.fixture(scope="session")
@@ -47,6 +60,15 @@ def cli(monkeypatch, capsys):
         return stopped.value.code, *capsys.readouterr()
 
     return run
+
+
+@pytest.fixture(scope="module")
+def quick_timing():
+    """A report times decoding for some seconds. On a clock this fast it takes the fewest rounds, at the same ratios."""
+    clock = time.perf_counter
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(time, "perf_counter", lambda: 1000 * clock())
+        yield
 
 
 @pytest.fixture(scope="session")

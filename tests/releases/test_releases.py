@@ -1,97 +1,153 @@
-"""What a release stored opens today. The release's own code, from git history, writes it."""
+"""What a release stored opens today, through the public API. `write_with_release.py` makes the cases."""
 
 import json
-import os
-import subprocess
-import sys
 from pathlib import Path
 
 import pytest
 import torch
-import yaml
+from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM
 
 import regraft
 import regraft.model
-from regraft.perf.goal import Goal
-from regraft.recipes.recipe import load_recipe
-from regraft.recipes.schedule import make_schedule
-from regraft.selection.scorer import Scorer
-from regraft.surgery.blueprint import open_model
-from regraft.training.optimizer import Optimizer
-from tests.training.cases import HYBRID, ONE_GDN, assert_same_training, config, stage, weights
+from tests.events import counted, update
+from tests.releases.conftest import FIRST, SECOND
+from tests.training.cases import assert_same_training, weights
 
-RELEASES = ["95da5e3"]
-HERE = Path(__file__).parent
+OUT = Path("out")
+only_second = pytest.mark.parametrize("release", [SECOND])
 
 
-def settings(chats):
-    rows, every_step = {"length": 128, "texts": 1, "probes": 0}, {"save_minutes": 0}
-    mixers = [{"type": "attention", "window_size": 8}]
-    step = {"search": {"method": "window", "mixers": mixers, "sample": rows, "check": rows}, "keep": True}
-    step["train"] = [stage("distill", 4, rows=1, mixer_rate=1e-3)]
-    report = {"lengths": [256], "tokens": 128, "long_texts": 0, "depths": 1, "key_rows": 0, "replies": 0}
-    recipe = {"steps": [step | {"up_to": 0.25}, step], "generated": {"tokens": 200}, "held_out": {"tokens": 128}}
-    training = config(chats, stage("fit", 2), stage("align", 4), stage("distill", 4), hardware=every_step)
-    return {
-        "hybrid": HYBRID,
-        "student": ONE_GDN,
-        "training": training.model_dump(mode="json", exclude_none=True),
-        "recipe": recipe | {"report": report, "hardware": every_step},
-    }
+def report_of(folder):
+    return json.loads((folder / "report.json").read_text())
 
 
-def counted(monkeypatch, owner, name):
-    calls, original = [], getattr(owner, name)
-    monkeypatch.setattr(owner, name, lambda *arguments: calls.append(arguments) or original(*arguments))
-    return calls
+def assert_finished():
+    assert (OUT / "report.html").is_file() and not list(Path().glob("out.*"))
 
 
-@pytest.mark.parametrize("release", RELEASES)
-def test_checkpoints_recipes_and_stopped_runs_open(release, tiny_llama, chats, tmp_path, monkeypatch, subtests):
-    """One test, so that the release's code is run once."""
-    source = subprocess.run(["git", "archive", release, "src"], cwd=HERE.parents[1], stdout=subprocess.PIPE, check=True)
-    subprocess.run(["tar", "x"], input=source.stdout, cwd=tmp_path, check=True)
-    for name, content in settings(chats).items():
-        (tmp_path / f"{name}.yaml").write_text(yaml.safe_dump(content))
-    monkeypatch.chdir(tmp_path)
-    monkeypatch.setenv("REGRAFT_DTYPE", "float32")
-    command = [sys.executable, HERE / "write_with_release.py", tiny_llama, chats]
-    subprocess.run(command, env=os.environ | {"PYTHONPATH": str(tmp_path / "src")}, check=True)
+def losses(report):
+    """Of each step of the first training's last stage."""
+    return [loss for _, loss in report["steps"][0]["training"]["stages"][-1]["curve"]]
 
-    with subtests.test("a checkpoint"):
-        logits = AutoModelForCausalLM.from_pretrained("hybrid")(torch.arange(40)[None]).logits
-        torch.testing.assert_close(logits, torch.load("logits.pt"))
 
-    with subtests.test("the recipes that it shipped"):
-        recipes = sorted(Path("src/regraft/recipes/library").glob("*.yaml"))
-        assert recipes and all(load_recipe(str(path)).steps for path in recipes)
+def layer_scores(report):
+    return report["steps"][0]["search"]["layer_scores"]
 
+
+@pytest.mark.parametrize(
+    ("release", "case"),
+    [
+        (FIRST, "first-mixers"),
+        *((SECOND, case) for case in ("first-mixers", "kept-tokens", "head-groups", "sink-logits", "mamba2")),
+    ],
+)
+def test_a_checkpoint_gives_the_logits_that_it_gave(cases, case):
+    logits = AutoModelForCausalLM.from_pretrained(cases / case / "out")(torch.arange(40)[None]).logits
+    torch.testing.assert_close(logits, load_file(cases / case / "out/logits")["logits"])
+
+
+def test_a_copy_of_each_shipped_recipe_is_accepted(release, cases, subtests):
+    recipes = sorted((cases.parent / "inputs/shipped").glob("*.yaml"))
+    assert len(recipes) == {FIRST: 4, SECOND: 7}[release]
     for path in recipes:
-        with subtests.test(f"{path.stem} goes on with the training that it began with"):
-            ours = make_schedule(open_model(tiny_llama), Goal(layers=3), None, path.stem, None, version_1=True)
-            theirs = make_schedule(open_model(tiny_llama), Goal(layers=3), None, path, None)
-            assert [each.step.train for each in ours.steps] == [each.step.train for each in theirs.steps]
+        with subtests.test(path.stem):
+            forecast = regraft.retrofit(cases.parent / "inputs/teacher", recipe=path, cache=0.6, dry_run=True)
+            assert forecast.cache_ratio <= 0.6 and forecast.seconds > 0
 
-    updates, scores = counted(monkeypatch, Optimizer, "step"), counted(monkeypatch, Scorer, "score")
-    for out, steps_left in {"in-align": 7, "in-distill": 2}.items():
-        with subtests.test(out):
-            updates.clear()
-            regraft.distill("student", out, teacher=tiny_llama, config="training.yaml")
-            assert len(updates) == steps_left
-            assert_same_training(tmp_path / out, tmp_path / "distilled", tmp_path / "student")
 
-    expected = json.loads(Path("retrofitted/report.json").read_text())
-    for out, steps_left in {"in-step-2": 2, "in-search": 8}.items():
-        with subtests.test(out):
-            updates.clear(), scores.clear()
-            report = regraft.retrofit(tiny_llama, out, recipe="recipe.yaml", layers=2, data=[chats]).to_json()
-            assert len(updates) == steps_left and [list(swapped) for _, swapped in scores[:1]] in ([], [[2]])
-            assert expected.keys() <= report.keys()
-            assert (report["layers"], report["trained_tokens"]) == (expected["layers"], expected["trained_tokens"])
-            for kept in (".", *(step["checkpoint"] for step in expected["steps"])):
-                ours, theirs = (weights(tmp_path / folder / kept) for folder in (out, "retrofitted"))
-                torch.testing.assert_close(ours, theirs, atol=2e-4, rtol=0)
+@pytest.mark.parametrize(("case", "updates_left"), [("distill-in-align", 7), ("distill-in-distill", 2)])
+def test_a_stopped_distill_goes_on_from_its_step(release, cases, restore, case, updates_left, request):
+    if release == FIRST:
+        request.applymarker(pytest.mark.xfail(reason="a default mixer_rate is capped on resuming", strict=True))
+    restore(case)
+    with counted(update) as updates:
+        regraft.distill("student", OUT, teacher="teacher", config="training.yaml")
+    assert updates.count == updates_left and not list(Path().glob("out.*"))
+    assert_same_training(OUT, cases / "distilled/out", Path("student"))
 
-    with subtests.test("the default goes on by layer, as it began"):
-        assert regraft.retrofit(tiny_llama, "default", tokens=1500).steps[0].search.method == "auto"
+
+def test_a_stopped_search_finds_what_a_new_one_does(restore):
+    """Scores from texts that are no longer used must not be ranked against new ones."""
+    restore("search-in-scoring")
+    flags = {"method": "window", "layers": 2, "data": ["chats.jsonl"], "config": "search.yaml"}
+    resumed, new = regraft.search("teacher", OUT, **flags), regraft.search("teacher", "new", **flags)
+    assert resumed.layer_scores == pytest.approx(new.layer_scores, rel=1e-3)
+    assert resumed.surgery == new.surgery and not list(Path().glob("out.*"))
+
+
+@pytest.mark.parametrize(("case", "updates_left"), [("recipe-in-search", 8), ("recipe-in-step-2", 2)])
+def test_a_stopped_recipe_of_two_steps_ends_as_it_would_have(cases, restore, case, updates_left):
+    restore(case)
+    with counted(update) as updates:
+        report = regraft.retrofit("teacher", OUT, recipe="recipe.yaml", layers=2, data=["chats.jsonl"]).to_json()
+    expected = report_of(unbroken := cases / "recipe/out")
+    assert updates.count == updates_left and expected.keys() <= report.keys()
+    assert (report["layers"], report["trained_tokens"]) == (expected["layers"], expected["trained_tokens"])
+    for kept in (".", *(step["checkpoint"] for step in expected["steps"])):
+        torch.testing.assert_close(weights(OUT / kept), weights(unbroken / kept), atol=2e-4, rtol=0)
+    assert_finished()
+
+
+@pytest.mark.parametrize("release", [FIRST])
+def test_a_default_that_was_stopped_in_a_search_by_layer_goes_on_by_layer(restore):
+    restore("default-in-search")
+    report = regraft.retrofit("teacher", OUT, tokens=6400).to_json()
+    stored_menu = {"attention", "gdn", *(f"window {size}+4" for size in (128, 256, 512, 1024, 2048))}
+    assert set(report["layers"]) <= stored_menu and report["predicted_speedup"] > 1
+    assert [stage["type"] for stage in report["steps"][0]["training"]["stages"]] == ["fit", "distill"]
+    assert_finished()
+
+
+@only_second
+def test_a_default_that_was_stopped_in_a_search_by_head_keeps_its_scores(cases, restore):
+    restore("default-in-search")
+    report, expected = regraft.retrofit("teacher", OUT, tokens=6400).to_json(), report_of(cases / "default/out")
+    assert layer_scores(report) == pytest.approx(layer_scores(expected), rel=1e-3)
+    assert report["cache_ratio"] == pytest.approx(expected["cache_ratio"], rel=0.1)
+    assert_finished()
+
+
+def test_a_default_that_was_stopped_in_training_goes_on_at_its_own_learning_rates(cases, restore):
+    restore("default-in-training")
+    with counted(update) as updates:
+        report = regraft.retrofit("teacher", OUT, tokens=6400).to_json()
+    expected = report_of(cases / "default/out")
+    assert updates.count == len(losses(expected)) - 1 and losses(report) == pytest.approx(losses(expected), rel=1e-4)
+    assert (report["layers"], report["trained_tokens"]) == (expected["layers"], expected["trained_tokens"])
+    assert_finished()
+
+
+def test_a_default_that_was_stopped_before_its_report_is_only_measured(cases, restore):
+    restore("default-before-report")
+    with counted(update) as updates:
+        report = regraft.retrofit("teacher", OUT, tokens=6400).to_json()
+    assert updates.count == 0 and report["trained_tokens"] == report_of(cases / "default/out")["trained_tokens"]
+    torch.testing.assert_close(weights(OUT), weights(cases / "default/out"), atol=0, rtol=0)
+    assert_finished()
+
+
+@only_second
+def test_the_search_of_a_finished_default_is_reused(restore):
+    restore("default")
+    report = regraft.retrofit("teacher", "larger", tokens=6400, reuse=OUT, cache=0.6).to_json()
+    assert layer_scores(report) == pytest.approx(layer_scores(report_of(OUT)), rel=1e-3)
+    assert report_of(OUT)["cache_ratio"] < report["cache_ratio"] <= 0.6
+
+
+def test_a_finished_default_is_trained_further_with_the_teacher_that_it_names(restore):
+    restore("default")
+    summary = regraft.distill(OUT, "more", data=["chats.jsonl"], tokens=1024)
+    earlier, report = report_of(OUT), report_of(Path("more"))
+    assert summary.before.kl is not None and summary.trained_tokens > 0
+    assert report["layers"] == earlier["layers"] and layer_scores(report) == layer_scores(earlier)
+    assert len(report["steps"]) == len(earlier["steps"]) + 1
+
+
+@pytest.mark.parametrize("case", ["default", "recipe", "distilled", "searched"])
+def test_overwrite_replaces_all_that_a_release_wrote(restore, case):
+    restore(case)
+    regraft.convert("teacher", "new", ["student.yaml"])
+    regraft.convert("teacher", OUT, ["student.yaml"], overwrite=True)
+    assert sorted(path.name for path in OUT.iterdir()) == sorted(path.name for path in Path("new").iterdir())
+    torch.testing.assert_close(weights(OUT), weights(Path("new")), atol=0, rtol=0)
