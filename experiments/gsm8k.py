@@ -6,7 +6,7 @@ from functools import cached_property
 from pathlib import Path
 
 from experiments.lab import Figures, Lab
-from regraft.data.generation import write_rows
+from regraft.data.generation_files import write_rows
 from regraft.evaluation.answering import answer
 from regraft.evaluation.tasks import load_task
 from regraft.evaluation.tasks.marks import Marks

@@ -140,11 +140,10 @@ def test_what_breaks_off_teaches_no_ending(tmp_path, tokenizer, row, expected):
     assert "<|end|>" in supervised(one_row(tmp_path, tokenizer, row, "all"), tokenizer)[-9:]
 
 
-def test_a_chat_longer_than_a_row_loses_no_part_of_its_reply(tmp_path, tokenizer):
-    reply = "".join(f"{n} " for n in range(30)).strip()
-    batch = one_row(tmp_path, tokenizer, chat("q" * 100, reply), length=32)
-    assert supervised(batch, tokenizer) == f"{reply}<|end|>"
-    assert (batch.targets != IGNORED).any(dim=1).all()
+def test_a_loss_on_every_token_loses_no_part_of_a_long_chat(tmp_path, tokenizer):
+    messages = chat("q" * 100, "".join(f"{n} " for n in range(30)).strip())
+    batch = one_row(tmp_path, tokenizer, messages, "all", length=32)
+    assert (batch.targets != IGNORED).sum() == len(tokenizer.apply_chat_template(messages, return_dict=False)) - 1
 
 
 def test_chats_that_the_template_rejects_are_reported_by_line(tmp_path, capsys):

@@ -6,6 +6,7 @@ import pytest
 import torch
 from transformers import GenerationConfig
 
+import regraft
 from regraft.data import generation
 from regraft.data.long_texts import long_texts
 from regraft.data.probes import long_probe, make_probe
@@ -82,6 +83,27 @@ def test_the_teacher_answers_each_of_the_users_prompts_once_and_keeps_to_the_bud
     assert sorted(chat[1]["content"] for chat in chats) == sorted(wanted) and len(wanted) >= 4
     assert {chat[2]["role"] for chat in chats} == {"assistant"} and any("text" in row for row in rows)
     assert not DataSource(path=str(tmp_path / "own.jsonl")).open().tally.skipped
+
+
+def test_long_prompts_are_answered_within_the_models_limit_as_preview_says(tokenizer, tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr(generation, "rows_at_once", lambda model, context: 8 if context < 1000 else 1)
+    model = save_tiny_llama(tmp_path / "long", max_position_embeddings=1536)
+    GenerationConfig(eos_token_id=[2, *range(100, 150)]).save_pretrained(model)
+    sizes = [10, 20, 1100, 1200, 1400, 1600, 1700]
+    data = write_jsonl(tmp_path / "prompts.jsonl", [{"system": "Sum.", "prompt": "a" * size} for size in sizes])
+    wanted = {len(each.messages[1]["content"]) for each in unanswered_prompts([data], 9, 0)} - {1600, 1700}
+    generate_data(model, tokenizer, tmp_path / "own.jsonl", 4000, [data])
+    chats = [row["messages"] for row in rows_of(tmp_path / "own.jsonl") if "tools" in row]
+    assert {len(chat[1]["content"]) for chat in chats} == wanted and len(wanted) >= 4
+    too_long = "since it leaves no room for a reply within the model's limit of 1,536 tokens"
+    assert too_long in capsys.readouterr().err
+    shown = str(regraft.preview(model, [data]))
+    assert f"as far as its budget goes: {len(wanted)}\n" in shown and too_long in shown and "it is held out" in shown
+
+
+def test_preview_says_that_a_few_prompts_among_chats_are_not_answered(teacher, tmp_path):
+    shown = str(regraft.preview(teacher, [write_jsonl(tmp_path / "mixed.jsonl", sums(9) + questions(2))]))
+    assert "does not answer: 2 (2 since most of the source is not prompts)" in shown
 
 
 def test_prompts_come_from_each_source_in_turn_and_never_from_its_held_out_split(tokenizer, tmp_path):

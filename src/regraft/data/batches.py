@@ -18,6 +18,10 @@ class Piece(NamedTuple):
     tokens: list[int]
     targets: list[int]
 
+    @property
+    def is_scored(self) -> bool:
+        return max(self.targets) != IGNORED
+
     @classmethod
     def scoring_last(cls, tokens: Sequence[int], count: int) -> Self:
         """A piece whose loss covers its last `count` tokens. Nothing comes before a first token to predict it."""

@@ -8,10 +8,9 @@ from typing import NamedTuple
 
 from transformers import PreTrainedTokenizerBase
 
-from regraft.data.chat import ChatFormat, opening_tokens
+from regraft.data.chat import ChatFormat, opening_tokens, shared_start
 from regraft.data.corpus import Split
 from regraft.data.documents import Message
-from regraft.data.encoding import shared_start
 from regraft.data.long_texts import long_tokens
 from regraft.data.real_texts import KINDS, real_tokens
 from regraft.data.seeds.templates import fill, sections

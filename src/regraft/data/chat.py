@@ -51,6 +51,17 @@ def opening_tokens(tokenizer: PreTrainedTokenizerBase) -> list[int]:
     return [token for token in tokenizer("a").input_ids[:1] if token == tokenizer.bos_token_id]
 
 
+def encode(tokenizer: PreTrainedTokenizerBase, text: str) -> list[int]:
+    """The tokens of `text` alone, with no opening token and no warning about its length."""
+    return tokenizer(text, add_special_tokens=False, verbose=False).input_ids
+
+
+def shared_start(question: Sequence[int], answered: Sequence[int]) -> int:
+    """Where an answer's tokens begin. Its first may have merged with the last of the question."""
+    differing = (at for at, (one, other) in enumerate(zip(question, answered, strict=False)) if one != other)
+    return next(differing, len(question))
+
+
 class ChatFormat:
     def __init__(self, tokenizer: PreTrainedTokenizerBase) -> None:
         self._tokenizer = tokenizer
@@ -82,8 +93,7 @@ class ChatFormat:
 
     def prompt(self, messages: Sequence[Message], tools: Sequence[Any] = (), options: Options = None) -> list[int]:
         """The tokens from which a model writes the next reply, as it would in use."""
-        text = self._apply(*self._adapted(messages, tools), True, options)
-        return self._tokenizer(text, add_special_tokens=False, verbose=False).input_ids
+        return encode(self._tokenizer, self._apply(*self._adapted(messages, tools), True, options))
 
     def reply_text(self, prompt: Sequence[int], reply: Sequence[int], stop: Collection[int]) -> tuple[str, bool]:
         """What a model wrote after `prompt` as a message's content, and whether it ended its turn."""

@@ -49,7 +49,7 @@ class Corpus:
         self.texts: list[TextFile] = []
         self._kept: list[Document] = []
         self._streamed: list[Reader] = []
-        self._checked: list[Document] = []  # the first few of those that are streamed
+        self._first_streamed: list[Document] = []
         room = _KEPT_BYTES
         for path in files.values():
             # Parquet is compressed, to about a quarter.
@@ -63,23 +63,33 @@ class Corpus:
                 self.texts.append(text)
         if not files:
             self._add(HubDataset(name, "train"), keep=False)
-        if not (self.texts or self._kept or self._checked):
+        if not (self.texts or self.checked):
             reasons = "".join(f" A row is skipped if {reason}." for reason in self.tally.skipped)
             raise UserError(f"{name} is empty: it holds no text and no rows to learn from.{reasons}")
+        self._first_tally = self.tally.model_copy(deep=True)
+
+    def reset_tally(self) -> None:
+        """Forget what streams have counted, since the next job may have another template or row length."""
+        self.tally = self._first_tally.model_copy(deep=True)
+
+    @property
+    def checked(self) -> list[Document]:
+        """The rows that were parsed at the start: all of a small source, and the first of a large one."""
+        return self._kept + self._first_streamed
 
     @property
     def has_replies(self) -> bool:
-        return any(turn["role"] == "assistant" for each in (*self._kept, *self._checked) for turn in each.messages)
+        return any(turn["role"] == "assistant" for each in self.checked for turn in each.messages)
 
     @property
     def holds_prompts(self) -> bool:
         """Whether most of its rows wait for a reply. A few of any collection of chats end on the user's turn."""
-        documents = *self._kept, *self._checked
+        documents = self.checked
         return not self.texts and 2 * sum(each.is_prompt for each in documents) > len(documents)
 
     def keys_to_move(self) -> set[int]:
         """Keys that must change sides for a small source to have both splits or, failing that, a training split."""
-        keys = {document.key for document in (*self._kept, *self._checked)}
+        keys = {document.key for document in self.checked}
         if len(self.texts) >= _MANY_TEXTS:
             keys |= {text.key for text in self.texts}
         if keys and max(keys) < _HELD_OUT_KEYS:
@@ -90,8 +100,7 @@ class Corpus:
         """The documents of `split`, with running text as an excerpt every `stride` bytes."""
 
         def belongs(key: int) -> bool:
-            held_out = (key < _HELD_OUT_KEYS) != (key in moved)
-            return split == "all" or held_out == (split == "held_out")
+            return split == "all" or is_held_out(key, moved) == (split == "held_out")
 
         def streamed(reader: Reader, block: int) -> Iterator[Document]:
             documents = (self._document(row, checking=False) for row in reader.rows(block))
@@ -124,7 +133,8 @@ class Corpus:
             self._kept += documents
         else:
             self._streamed.append(reader)
-            self._checked, self.tally.checked_all = self._checked or documents, False
+            self._first_streamed = self._first_streamed or documents
+            self.tally.checked_all = False
 
     def _document(self, row: Row, checking: bool) -> Document | None:
         """A mistake stops a command at its start. Later, one row must not end a long run."""
@@ -140,6 +150,10 @@ class Corpus:
         tally.fields.update(fields.read)
         tally.fields_ignored.update(fields.ignored)
         return document
+
+
+def is_held_out(key: int, moved: AbstractSet[int]) -> bool:
+    return (key < _HELD_OUT_KEYS) != (key in moved)
 
 
 def moved_keys(corpora: Iterable[Corpus]) -> set[int]:

@@ -4,13 +4,15 @@ import hashlib
 import json
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, field
-from typing import Any
+from dataclasses import dataclass, field, replace
+from typing import Any, Self
 
 from regraft.errors import UserError
 
 Message = dict[str, Any]
 """`role` and `content`, with any of `tool_calls`, `tool_call_id` and `name`. A masked reply has `train: False`."""
+
+_CHARACTERS_A_MESSAGE = 32  # for its header and its end
 
 
 class BadRow(Exception):
@@ -18,7 +20,7 @@ class BadRow(Exception):
 
 
 class SkippedRow(BadRow):
-    """One that is no mistake of the user's, and so never stops a command."""
+    """A row that is left out through no mistake of the user's. It never stops a command."""
 
 
 @contextmanager
@@ -31,11 +33,17 @@ def located(place: object) -> Iterator[None]:
 
 
 def at_place(place: object, problem: object) -> str:
-    return f"{place}: {problem}{'' if str(problem).endswith('?') else '.'}"
+    sentence = f"{place}: {problem}"
+    return sentence if sentence.endswith("?") else f"{sentence}."
 
 
 def is_learnt(message: Message) -> bool:
     return message["role"] == "assistant" and message.get("train", True)
+
+
+def message_size(message: Message) -> int:
+    """About how many characters a template writes for it."""
+    return len(message["content"]) + len(str(message.get("tool_calls", ""))) + _CHARACTERS_A_MESSAGE
 
 
 @dataclass(slots=True)
@@ -56,6 +64,30 @@ class Document:
     def is_prompt(self) -> bool:
         """Whether it is a chat that waits for a reply."""
         return bool(self.messages) and self.messages[-1]["role"] == "user"
+
+    @property
+    def size(self) -> int:
+        """About how many characters it has."""
+        return len(self.text) + sum(map(message_size, self.messages))
+
+    @property
+    def system(self) -> list[Message]:
+        """The system prompt, as one message or none."""
+        return [message for message in self.messages[:1] if message["role"] == "system"]
+
+    def exchanges(self) -> list[list[Message]]:
+        """The messages after the system prompt, divided wherever the user speaks after a reply."""
+        exchanges: list[list[Message]] = [[]]
+        for message in self.messages[len(self.system) :]:
+            if message["role"] == "user" and exchanges[-1] and exchanges[-1][-1]["role"] == "assistant":
+                exchanges.append([])
+            exchanges[-1].append(message)
+        return exchanges
+
+    def with_exchanges(self, exchanges: list[list[Message]], finished: bool) -> Self:
+        """A chat with the same system prompt and tools, and only these exchanges."""
+        messages = [message for exchange in exchanges for message in exchange]
+        return replace(self, messages=self.system + messages, finished=finished)
 
     def __post_init__(self) -> None:
         content = self.text or json.dumps([self.messages, self.tools], ensure_ascii=False, sort_keys=True, default=str)

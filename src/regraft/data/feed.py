@@ -11,8 +11,7 @@ from typing import Any, NamedTuple
 from regraft.data.batches import Piece
 from regraft.data.corpus import Blocks
 from regraft.data.documents import BadRow, Document
-from regraft.data.encoding import Encoder, Part
-from regraft.data.tally import Tally
+from regraft.data.encoding import Encoder, Section
 
 _POOL = 24  # pieces to choose from when filling a row
 _PATIENCE = 20_000  # documents in a row that may yield nothing
@@ -27,18 +26,18 @@ class Cursor(NamedTuple):
 
 @dataclass
 class _Opened:
-    """A long document, of which `taken` parts have been read."""
+    """A long document, of which `taken` sections have been read."""
 
     cursor: Cursor
-    parts: list[Part]
+    sections: list[Section]
     taken: int
 
 
 class Feed:
-    """A long document gives one part when it is met. The rest take turns with other long documents' parts."""
+    """A long document gives one section when it is met, and then takes turns with other long documents."""
 
-    def __init__(self, blocks: Blocks, encoder: Encoder, tally: Tally, seed: str, repeat: bool) -> None:
-        self._blocks, self._encoder, self._tally, self._seed, self._repeat = blocks, encoder, tally, seed, repeat
+    def __init__(self, blocks: Blocks, encoder: Encoder, seed: str, repeat: bool) -> None:
+        self._blocks, self._encoder, self._seed, self._repeat = blocks, encoder, seed, repeat
         self._has_prompts = True
         self.load_state_dict({"tokens": 0, "cursor": Cursor(), "pool": []})
 
@@ -57,13 +56,13 @@ class Feed:
         self._pool = [Piece(*piece) for piece in state["pool"]]
         self._backlog = [Piece(*piece) for piece in state.get("backlog", ())]
         self._opened = deque(
-            _Opened(*self._parted(next(self._documents(Cursor(*at)))), taken) for *at, taken in state.get("opened", ())
+            _Opened(*self._divided(next(self._documents(Cursor(*at)))), taken) for *at, taken in state.get("opened", ())
         )
         self._coming, self._ran_dry = self._documents(self._cursor), False
         self._ahead = next(self._coming, None)
         # Version 1 has no backlog. Its cursor stays on a document, and counts the pieces that were taken of that.
         if taken := sum(state["cursor"][3:]):
-            self._backlog = self._pieces(self._next_part())[taken:]
+            self._backlog = self._pieces(self._next_section())[taken:]
 
     def has_rows(self) -> bool:
         """Top up the pool, and tell whether there is anything in it."""
@@ -84,8 +83,10 @@ class Feed:
 
     def prompt(self) -> list[int]:
         """The next document's prompt, or an empty one if no document has any."""
+        if not self._has_prompts:
+            return []
         last_epoch = self._cursor.epoch + 1
-        for _ in range(_PATIENCE * self._has_prompts):
+        for _ in range(_PATIENCE):
             if self._ahead is None or self._ahead[0].epoch > last_epoch:
                 break
             _, document = self._advance()
@@ -94,7 +95,7 @@ class Feed:
                     self.tokens += self._encoder.length
                     return prompt
             except BadRow as error:
-                self._tally.skip(document.place, error)
+                self._encoder.tally.skip(document.place, error)
         self._has_prompts = False
         return []
 
@@ -104,35 +105,41 @@ class Feed:
     def _fill_backlog(self) -> bool:
         last_epoch, barren = self._cursor.epoch + 1, 0
         while not (self._backlog or self._ran_dry):
-            self._backlog, barren = self._pieces(part := self._next_part()), barren + 1
-            self._ran_dry = not self._backlog and (not part or self._cursor.epoch > last_epoch or barren > _PATIENCE)
+            section = self._next_section()
+            self._backlog = self._pieces(section)
+            if not self._backlog:
+                barren += 1
+                self._ran_dry = section is None or self._cursor.epoch > last_epoch or barren > _PATIENCE
         return bool(self._backlog)
 
-    def _pieces(self, part: Part | None) -> list[Piece]:
-        if part is None:
+    def _pieces(self, section: Section | None) -> list[Piece]:
+        if section is None:
             return []
         try:
-            return self._encoder.pieces(part)
+            return self._encoder.pieces(section)
         except BadRow as error:
-            self._tally.skip(part.document.place, error)
+            self._encoder.tally.skip(section.document.place, error)
             return []
 
-    def _next_part(self) -> Part | None:
+    def _next_section(self) -> Section | None:
         opened = self._opened
-        held = sum(len(each.parts) for each in opened) * self._encoder.part_size
+        held = sum(len(each.sections) for each in opened) * self._encoder.section_size
         has_room = len(opened) < _OPEN_DOCUMENTS and held < _OPEN_CHARACTERS
         if self._ahead and has_room and (not opened or opened[0].cursor.epoch == self._ahead[0].epoch):
-            opened.appendleft(_Opened(*self._parted(self._advance()), 0))
+            opened.appendleft(_Opened(*self._divided(self._advance()), 0))
         if not opened:
             return None
         current = opened.popleft()
-        first, stride = spread_order(size, self._seed) if (size := len(current.parts)) > 1 else (0, 0)
-        part, current.taken = current.parts[(first + current.taken * stride) % size], current.taken + 1
-        opened.extend([current] * (current.taken < size))
-        return part
+        size = len(current.sections)
+        first, stride = spread_order(size, self._seed) if size > 1 else (0, 0)
+        section = current.sections[(first + current.taken * stride) % size]
+        current.taken += 1
+        if current.taken < size:
+            opened.append(current)
+        return section
 
-    def _parted(self, found: tuple[Cursor, Document]) -> tuple[Cursor, list[Part]]:
-        return found[0], self._encoder.parts(found[1])
+    def _divided(self, found: tuple[Cursor, Document]) -> tuple[Cursor, list[Section]]:
+        return found[0], self._encoder.sections(found[1])
 
     def _advance(self) -> tuple[Cursor, Document]:
         assert self._ahead is not None

@@ -8,7 +8,10 @@ from pydantic import BaseModel
 from transformers import PreTrainedTokenizerBase
 
 from regraft.data.batches import IGNORED, Batch
+from regraft.data.chat import ChatFormat
+from regraft.data.corpus import moved_keys
 from regraft.data.encoding import LossOn
+from regraft.data.prompts import PromptPlan, plan_prompts
 from regraft.data.sources import Sources, as_sources, check_sources
 from regraft.data.stream import TokenStream
 from regraft.data.tally import Tally
@@ -18,7 +21,7 @@ from regraft.model.tokenizer import load_tokenizer
 from regraft.schema import Record
 from regraft.surgery.outline import outline
 
-_TRIED_TOKENS = 1 << 18  # only the template can tell which chats it rejects
+_TRIED_TOKENS = 1 << 18  # only rendering a chat tells whether it is skipped or shortened
 
 
 class Stretch(BaseModel):
@@ -31,9 +34,11 @@ class SourcePreview(BaseModel):
     tally: Tally
     rows: list[list[Stretch]]
     """Each is a document, or as much of one as fits in a training row."""
+    prompts: PromptPlan | None = None
 
     def __str__(self) -> str:
-        return "\n\n".join([*map(_shown, self.rows), str(self.tally)])
+        counts = str(self.tally) if self.prompts is None else f"{self.tally}\n{self.prompts}"
+        return "\n\n".join([*map(_shown, self.rows), counts])
 
 
 class Preview(Record):
@@ -60,12 +65,18 @@ def preview(
         raise UserError("Give the data to show, with --data.")
     blueprint, previews = outline(model), []
     tokenizer = with_options(load_tokenizer(blueprint), template_options)
-    length = min(length, blueprint.architecture.context_limit)
+    limit = blueprint.architecture.context_limit
+    length, moved = min(length, limit), moved_keys(source.open() for source in sources)
     loss_on: LossOn = "replies" if replies_only else "all"
     for source in sources:
+        corpus = source.open()
+        corpus.reset_tally()
         stream = TokenStream([source], tokenizer, length=length, split="all", loss_on=loss_on, seed=seed, repeat=False)
         shown = islice(_documents(stream.take(max(rows, _TRIED_TOKENS // length)), tokenizer), rows)
-        previews.append(SourcePreview(rows=list(shown), tally=source.open().tally))
+        # Training on replies alone has no teacher, and the tally counts its prompts as skipped.
+        prompts = None if replies_only else plan_prompts(corpus, moved, ChatFormat(tokenizer), limit)
+        previews.append(SourcePreview(rows=list(shown), tally=corpus.tally, prompts=prompts))
+        corpus.reset_tally()
     return Preview(sources=previews)
 
 

@@ -7,9 +7,8 @@ from typing import NamedTuple
 from transformers import PreTrainedTokenizerBase
 
 from regraft.data.batches import IGNORED, Batch, Piece
-from regraft.data.chat import opening_tokens
+from regraft.data.chat import opening_tokens, shared_start
 from regraft.data.corpus import Split
-from regraft.data.encoding import shared_start
 from regraft.data.long_texts import long_tokens
 from regraft.data.sources import Sources
 from regraft.errors import UserError

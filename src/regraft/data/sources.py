@@ -13,6 +13,7 @@ from pydantic import Field, model_validator
 from regraft.checkpoint.digest import Fingerprint, file_digest, spans
 from regraft.data.corpus import Corpus, open_corpus
 from regraft.data.readers.files import data_files, held_out_files, is_dataset
+from regraft.data.tally import by_reason
 from regraft.errors import UserError, check_name
 from regraft.schema import Strict, parse_config
 from regraft.terminal import say, say_once
@@ -78,15 +79,18 @@ def check_sources(sources: Sources) -> None:
 
 @contextmanager
 def accounting_for(sources: Sources) -> Iterator[None]:
-    """Around a command's work: say what is read of each source, and at the end how many more rows were skipped."""
-    tallies = {str(source): source.open().tally for source in as_sources(sources)}.values()
-    before = [tally.skipped.total() for tally in tallies]
-    for tally in tallies:
-        say(str(tally))
+    """Say what is read of each source, and after the block how many more rows were skipped or shortened."""
+    corpora = {str(source): source.open() for source in as_sources(sources)}.values()
+    skipped_before = [corpus.tally.skipped.total() for corpus in corpora]
+    for corpus in corpora:
+        say(str(corpus.tally))
     yield
-    for tally, skipped in zip(tallies, before, strict=True):
-        if tally.skipped.total() > skipped:
-            say(f"Rows skipped in {tally.source}, in all: {tally.skips()}")
+    for corpus, skipped in zip(corpora, skipped_before, strict=True):
+        if corpus.tally.skipped.total() > skipped:
+            say(f"Rows skipped in {corpus.name}, in all: {by_reason(corpus.tally.skipped)}")
+        if corpus.tally.shortened:
+            say(f"Rows shortened in {corpus.name}, in all: {by_reason(corpus.tally.shortened)}")
+        corpus.reset_tally()
 
 
 def check_unseen(sources: Sources) -> None:

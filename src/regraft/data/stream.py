@@ -9,6 +9,7 @@ from regraft.data.corpus import Corpus, Split, moved_keys
 from regraft.data.encoding import Encoder, LossOn
 from regraft.data.feed import Feed
 from regraft.data.sources import Sources, as_sources
+from regraft.data.tally import by_reason
 from regraft.errors import UserError
 
 
@@ -46,16 +47,15 @@ class TokenStream:
                 "Add chats or answered questions, or set `loss_on: all`."
             )
 
-        encoder = Encoder(tokenizer, length, loss_on, whole_chats)
         moved = moved_keys(corpora)
-        self._feeds = [
-            Feed(each.blocks(split, moved, _stride(each, encoder)), encoder, each.tally, f"{seed} {index}", repeat)
-            for index, each in enumerate(corpora)
-        ]
-        barren = [corpus.name for corpus, feed in zip(corpora, self._feeds, strict=True) if not feed.has_rows()]
+        self._feeds = []
+        for index, corpus in enumerate(corpora):
+            encoder = Encoder(tokenizer, length, loss_on, whole_chats, corpus.tally)
+            blocks = corpus.blocks(split, moved, _stride(corpus, encoder))
+            self._feeds.append(Feed(blocks, encoder, f"{seed} {index}", repeat))
+        barren = [corpus for corpus, feed in zip(corpora, self._feeds, strict=True) if not feed.has_rows()]
         if split != "held_out" and barren:
-            needed = "a reply" if loss_on == "replies" else "two tokens or more"
-            raise UserError(f"There is nothing to supervise in {barren[0]}: it has no usable document with {needed}.")
+            raise UserError(_nothing_to_supervise(barren[0], loss_on))
         if len(barren) == len(corpora):
             raise UserError(
                 f"There is too little in {self._names()} to hold any of it out for measuring. "
@@ -96,6 +96,16 @@ class TokenStream:
 
     def _names(self) -> str:
         return ", ".join(source.path for source in self._sources)
+
+
+def _nothing_to_supervise(corpus: Corpus, loss_on: LossOn) -> str:
+    needed = "a reply" if loss_on == "replies" else "two tokens or more"
+    sentences = [f"There is nothing to supervise in {corpus.name}: it has no usable document with {needed}."]
+    if corpus.tally.skipped:
+        sentences.append(f"Rows skipped: {by_reason(corpus.tally.skipped)}.")
+    if loss_on == "replies" and corpus.has_replies:
+        sentences.append("A reply is scored only in a row whose `length` holds its prompt too.")
+    return " ".join(sentences)
 
 
 def _stride(corpus: Corpus, encoder: Encoder) -> int:

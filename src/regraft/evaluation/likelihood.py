@@ -11,7 +11,8 @@ from transformers import PreTrainedTokenizerBase
 
 from regraft.data.batches import IGNORED, Batch
 from regraft.data.corpus import Split
-from regraft.data.generation import generate_rows, write_rows
+from regraft.data.generation import generate_rows
+from regraft.data.generation_files import write_rows
 from regraft.data.long_texts import long_texts
 from regraft.data.sources import DataSource, as_sources
 from regraft.data.stream import TokenStream

@@ -10,7 +10,7 @@ from transformers import PreTrainedTokenizerBase
 
 from regraft.data.batches import Batch, Piece
 from regraft.data.calibration import calibration_texts
-from regraft.data.generation import write_rows
+from regraft.data.generation_files import write_rows
 from regraft.data.sources import DataSource, mixed_in
 from regraft.data.stream import TokenStream
 from regraft.execution.ranks import on_first_rank

@@ -146,11 +146,15 @@ def _generations(
 ) -> Path | None:
     """The file of the teacher's generations, made if it is wanted and is not there."""
     journal, position, started = state.journal, state.position, time.monotonic()
-    tokens, path = tokens_to_generate(config), config.generated.path or journal.folder / "generations.jsonl"
+    tokens, path, keep = tokens_to_generate(config), journal.folder / "generations.jsonl", config.generated.path
     if not tokens or teacher is None:
         return None
+    if position.begun and keep and not path.exists():  # an earlier release trained on the user's file itself
+        path = keep
     if not position.begun:
-        made = generate_data(loader, tokenizer, journal, path, tokens=tokens, seed=config.seed, data=config.data)
+        made = generate_data(
+            loader, tokenizer, journal, path, tokens=tokens, seed=config.seed, data=config.data, keep=keep
+        )
         position.summary.generated_tokens, position.summary.generation_seconds = made, time.monotonic() - started
     digest = on_first_rank(lambda: fingerprint([path]))[str(path)].version_1
     if position.generations not in (None, digest):

@@ -5,8 +5,7 @@ from collections.abc import Collection, Iterator, Sequence
 import torch
 from torch import Tensor
 
-from regraft.data.chat import ChatFormat
-from regraft.data.encoding import shared_start
+from regraft.data.chat import ChatFormat, shared_start
 from regraft.evaluation.long.contexts import Context, Prompt
 from regraft.evaluation.scoring import finite
 from regraft.model import RegraftForCausalLM

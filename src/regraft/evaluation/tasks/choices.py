@@ -7,8 +7,7 @@ from typing import NamedTuple
 import torch
 from transformers import PreTrainedTokenizerBase
 
-from regraft.data.chat import opening_tokens
-from regraft.data.encoding import shared_start
+from regraft.data.chat import opening_tokens, shared_start
 from regraft.evaluation.scoring import score_spans
 from regraft.evaluation.tasks.marks import Marks
 from regraft.execution.ranks import share

@@ -8,9 +8,8 @@ from dataclasses import dataclass
 import torch
 from transformers import PreTrainedTokenizerBase
 
-from regraft.data.chat import ChatFormat
+from regraft.data.chat import ChatFormat, shared_start
 from regraft.data.documents import BadRow, located
-from regraft.data.encoding import shared_start
 from regraft.data.traces import after_trace, split_trace
 from regraft.errors import UserError
 from regraft.evaluation.answering import reply_to
