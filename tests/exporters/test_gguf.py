@@ -80,12 +80,13 @@ def test_quantisation_spares_the_sensitive_tensors(hybrid, tmp_path):
 def test_the_check_catches_a_quantisation_that_spares_none(hybrid, tmp_path, monkeypatch):
     careful = gguf_file.GgufModel
     monkeypatch.setattr(gguf_file, "GgufModel", lambda *arguments: careful(*arguments[:-1], False))
-    (tmp_path / "kept.gguf").write_text("earlier")
+    export(hybrid, tmp_path / "kept.gguf", "gguf")
+    earlier = (tmp_path / "kept.gguf").read_bytes()
     with pytest.raises(UserError, match="logits differ"):
         export(hybrid, tmp_path / "kept.gguf", "gguf", dtype="q8_0", overwrite=True)
     with pytest.raises(UserError, match="--overwrite"):
         export(hybrid, tmp_path / "kept.gguf", "gguf")
-    assert [path.read_text() for path in tmp_path.iterdir()] == ["earlier"]
+    assert [path.read_bytes() for path in tmp_path.iterdir()] == [earlier]
 
 
 def test_the_file_holds_the_tokenizer_template_and_stop_tokens(tiny_llama, tmp_path):

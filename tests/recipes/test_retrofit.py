@@ -192,7 +192,7 @@ MISTAKES = {
     "missing data": (["TEACHER", "out", "--data", "absent.jsonl"], "absent.jsonl"),
     "empty data": (["TEACHER", "out", "--data", "empty.txt"], "empty.txt"),
     "too many layers": (["TEACHER", "out", "--mixer", "gdn", "--layers", 99], "only 4"),
-    "existing out": (["TEACHER", "taken"], "--overwrite"),
+    "existing out": (["TEACHER", "taken"], "did not write"),
     "out is the source": (["TEACHER", "TEACHER", "--overwrite"], "is an input"),
     "out holds the data": (["TEACHER", "taken", "--overwrite", "--data", "taken/notes.txt"], "notes.txt"),
     "unknown mixer": (["TEACHER", "out", "--mixer", "gnd"], "'gdn'"),

@@ -11,7 +11,6 @@ import torch
 from safetensors.torch import load_file, save_file
 
 import regraft
-from regraft.checkpoint import output
 from regraft.execution import journal
 from regraft.training import trainer
 
@@ -97,7 +96,7 @@ def test_a_volume_holds_the_work_and_then_the_model(home, volume, monkeypatch):
     before = set(home.iterdir())
     stopped(home, monkeypatch)
     assert set(home.iterdir()) == before and (volume / ".regraft-training").is_dir()
-    assert distill(home) == expected and volume.stat().st_ino == identity and not any(volume.glob(".*"))
+    assert distill(home) == expected and volume.stat().st_ino == identity and not any(volume.glob(".regraft-*"))
     with pytest.raises(regraft.UserError, match="already exists"):
         distill(home)
     assert distill(home, overwrite=True, seed=1) != expected
@@ -106,15 +105,13 @@ def test_a_volume_holds_the_work_and_then_the_model(home, volume, monkeypatch):
 def test_a_kill_while_files_move_into_a_volume_is_made_good(home, volume, monkeypatch):
     expected = distill(home, "unbroken")
 
-    def move_one(workspace, target):
-        if (workspace / "ready").exists():
-            (workspace / "ready").rename(workspace / "moving")
-            (workspace / "moving/model.safetensors").rename(target / "model.safetensors")
-        if (workspace / "moving").exists():
+    def rename(path, target):
+        if target == volume / "config.json":
             raise KeyboardInterrupt
+        path.replace(target)
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(output, "_move_in", move_one)
+        patch.setattr("pathlib.Path.rename", rename)
         distill(home)
     assert not (volume / "config.json").exists()
     assert distill(home) == expected and (volume / "config.json").exists()

@@ -1,8 +1,10 @@
 """Sharded safetensors, streamed: the headers are written from shapes, and then the bytes as they come."""
 
+import errno
 import json
 import math
 import os
+import shutil
 import sys
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -11,6 +13,7 @@ from typing import BinaryIO
 import numpy as np
 
 from regraft.checkpoint.header import INDEX_FILE, WEIGHTS_FILE, Entry, encode_header
+from regraft.checkpoint.sizes import format_size
 from regraft.plan.dtypes import RAW_DTYPES
 from regraft.plan.weight import Weight
 from regraft.terminal import progress
@@ -22,6 +25,7 @@ _FLUSH_BYTES = 32 * 2**20
 def write_weights(folder: Path, plan: Mapping[str, Weight], max_shard_size: int = MAX_SHARD_SIZE) -> None:
     """Each tensor is read once, in the plan's order, a block of rows at a time."""
     sizes = {name: weight.nbytes for name, weight in plan.items()}
+    check_space(folder, sum(sizes.values()))
     shards, written = _sharded(sizes, max_shard_size), 0
     with progress("Writing", math.ceil(sum(sizes.values()) / 1e6), "MB") as bar:
         for file_name, names in shards.items():
@@ -31,6 +35,13 @@ def write_weights(folder: Path, plan: Mapping[str, Weight], max_shard_size: int 
     if len(shards) > 1:
         homes = {name: file_name for file_name, names in shards.items() for name in names}
         write_json(folder / INDEX_FILE, {"metadata": {"total_size": sum(sizes.values())}, "weight_map": homes})
+
+
+def check_space(folder: Path, size: int) -> None:
+    """Fail as a full disk would, but before `size` bytes are written into `folder`."""
+    free = shutil.disk_usage(folder).free
+    if free < size:
+        raise OSError(errno.ENOSPC, f"it needs {format_size(size)}, and {format_size(free)} is free")
 
 
 def write_json(path: Path, content: object) -> None:

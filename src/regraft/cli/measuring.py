@@ -121,4 +121,4 @@ def bench(
     )
     show(dumps(result) if as_json else display.format_bench(result))
     if plot is not None:
-        display.plot_bench(result).savefig(plot, dpi=150)
+        display.save_plot(result, plot)

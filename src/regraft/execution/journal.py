@@ -11,7 +11,7 @@ from typing import Any, Self
 
 from filelock import FileLock, Timeout
 
-from regraft.checkpoint.output import DRAFT, is_half_moved, staged, work_folder, write_whole
+from regraft.checkpoint.output import DRAFT, finish_output, is_half_moved, staged, work_folder, write_whole
 from regraft.checkpoint.written import WRITTEN, folder_digest, is_written_by
 from regraft.errors import UserError
 from regraft.execution.ranks import Job, on_first_rank, share
@@ -90,6 +90,7 @@ class Journal:
                 with staged(out, overwrite or is_ours, inputs) as folder:
                     fill(folder)
                     self.write(WRITTEN, folder_digest(folder))
+            finish_output(out)
 
         on_first_rank(write)
 

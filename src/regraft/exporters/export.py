@@ -116,7 +116,8 @@ def _to_transformers(source: Blueprint, out: Path, dtype: str | None, overwrite:
 
         if (folder / "tokenizer.json").is_file():
             # Some stock types read this file as it stands, where the source's class rebuilds parts of it.
-            load_tokenizer(source, whole=True).backend_tokenizer.save(str(folder / "tokenizer.json"))
+            rebuilt = load_tokenizer(source, whole=True).backend_tokenizer.to_str(pretty=True)
+            (folder / "tokenizer.json").write_text(rebuilt, encoding="utf-8")
         comparison.check_tokenizer(source, folder)
         written = stored_tensors(locate(folder))
         error, kl = _checked(source, config, lambda name: written[name].read(), dtype)
@@ -141,9 +142,10 @@ def _to_gguf(source: Blueprint, out: Path, dtype: str | None, overwrite: bool) -
     weights, attention = stock_weights(source, config), next(iter(running(source.architecture, AttentionSpec).values()))
     model = GgufModel(config, weights, attention.rotary, dtype, shrinks_queries_and_keys(source.architecture))
     file = out if out.suffix.lower() == ".gguf" else out / "model.gguf"
-    with staged_file(out, overwrite) if file == out else staged(out, overwrite, source.inputs) as folder:
-        model.write(folder / file.name, source.folder)
-        error, kl = _checked(source, config, model.reader(folder / file.name), dtype)
+    with staged_file(out, overwrite) if file == out else staged(out, overwrite, source.inputs) as new:
+        written = new if file == out else new / file.name
+        model.write(written, source.folder)
+        error, kl = _checked(source, config, model.reader(written), dtype)
     command = shlex.join(["llama-server", "--model", str(file)])
     return Export(
         path=str(file), format="gguf", model_type=model.model_type, largest_difference=error, kl=kl, commands=[command]

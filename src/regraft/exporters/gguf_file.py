@@ -11,6 +11,7 @@ import numpy as np
 from gguf import GGMLQuantizationType as Storage
 
 from regraft.checkpoint.location import read_json
+from regraft.checkpoint.writer import check_space
 from regraft.exporters.gguf_vocabulary import read_vocabulary
 from regraft.exporters.stock_config import GRANITE_HYBRID, GRANITE_SWA, QWEN3_5
 from regraft.exporters.stock_weights import is_centred_norm
@@ -80,6 +81,8 @@ class GgufModel:
         self._rope_divisors = None if np.array_equal(plain, scaled) else (plain / scaled).astype(np.float32)
 
     def write(self, path: Path, tokenizer_folder: Path) -> None:
+        check_space(path.parent, sum(tensor.nbytes for tensor in self._tensors.values()))
+        # `is_our_file` knows an export by the order of its first keys, up to the size of the MLP.
         writer = gguf.GGUFWriter(path, self.model_type)
         writer.add_file_type(gguf.LlamaFileType[_FILE_TYPES[self._dtype or self._config["dtype"]]])
         writer.add_quantization_version(gguf.GGML_QUANT_VERSION)

@@ -4,7 +4,9 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from regraft.checkpoint.output import check_output_file, staged_file
 from regraft.checkpoint.sizes import format_size
+from regraft.checkpoint.unmarked import PLOT_CREATOR
 from regraft.errors import UserError
 
 if TYPE_CHECKING:
@@ -62,6 +64,13 @@ def check_plot_path(path: Path) -> None:
         raise UserError(f"--plot {path} should end in .png, .svg or .pdf.")
     if path.is_dir() or not path.parent.is_dir():
         raise UserError(f"--plot {path} should be a file in a folder that exists.")
+    check_output_file(path, overwrite=True)
+
+
+def save_plot(result: Result, path: Path) -> None:
+    """Draw `result` into `path`, which may hold an earlier plot of `bench` but no other file."""
+    with staged_file(path, overwrite=True) as draft:
+        plot_bench(result).savefig(draft, dpi=150, metadata={"Creator": PLOT_CREATOR})
 
 
 def plot_bench(result: Result) -> "Figure":

@@ -12,7 +12,7 @@ import torch
 from transformers import PreTrainedTokenizerBase
 
 from regraft import __version__
-from regraft.checkpoint.output import write_record
+from regraft.checkpoint.output import add_to_output, format_record
 from regraft.data.sources import DataSource
 from regraft.evaluation.sizes import Sizes
 from regraft.evaluation.suite import evaluate_with
@@ -61,7 +61,7 @@ def write_report(
     report = _measure(loader, deduplicated(open_model(out), loader.base), tokenizer, history, sizes)
     report.out = str(out)
     on_first_rank(lambda: write_presentation(report, out, history.teacher))
-    on_first_rank(lambda: write_record(out / "report.json", report))
+    on_first_rank(lambda: add_to_output(out, {"report.json": format_record(report)}))
     return on_first_rank(lambda: report)
 
 

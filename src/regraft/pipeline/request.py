@@ -103,14 +103,16 @@ def make_request(
     check_sources(sources := as_sources(data))
     teacher, out_path = open_model(source), Path(out).expanduser().resolve()
     work = work_folder(out_path, WORK_SUFFIX)
-    overwrite_now = overwrite or is_written_by(work, out_path)  # OUT is written before it is measured
-    check_output(out_path, overwrite_now, teacher.inputs)  # before the schedule, which may measure the machine
+    is_written = is_written_by(work, out_path)  # OUT is written before it is measured
+    if not is_written:
+        check_output(out_path, overwrite, teacher.inputs)  # before the schedule, which may measure the machine
     saved = read_json(work / "settings.json") if (work / "settings.json").is_file() else {}
     choices = flags.get("mixer"), flags.get("recipe"), flags.get("tokens"), is_version_1(saved)
     schedule = make_schedule(teacher, goal.resuming(saved), *choices)
     request = Request(str(source), teacher, str(out), overwrite, sources, schedule, seed, flags, reuse)
     check_sources(request.sources)
-    check_output(out_path, overwrite_now, request.inputs)
+    if not is_written:
+        check_output(out_path, overwrite, request.inputs)
     return request
 
 

@@ -7,7 +7,7 @@ from typing import Any
 
 import yaml
 
-from regraft.checkpoint.output import check_output, write_record
+from regraft.checkpoint.output import add_to_output, check_output, format_record, write_record
 from regraft.checkpoint.written import is_written_by
 from regraft.data.generation import generate_data
 from regraft.data.sources import Sources, accounting_for, as_sources, check_sources, fingerprint, mixed_in
@@ -87,7 +87,8 @@ def search(
     if mixer_kind(mixer) != "auto" and model.architecture.is_supernet:
         raise UserError(f"{model.location} is a supernet, which has its own mixers. Leave out --mixer.")
     problem = SearchProblem(shared := deduplicated(model, teacher), teacher, goal, settings)
-    check_output(out, overwrite or is_written_by(journal.folder, out), inputs)
+    if not is_written_by(journal.folder, out):
+        check_output(out, overwrite, inputs)
     check_sources(sources)
     tokenizer = with_options(common_tokenizer(model, teacher), template_options)
     if settings.task is not None:
@@ -128,7 +129,7 @@ def search(
     loader.release()
     speed, notes = on_first_rank(lambda: time_against_teacher(shared.apply(result.surgery), teacher, problem.goal))
     result.decode_speedup, result.notes = speed["decode_speedup"] if speed else None, result.notes + notes
-    on_first_rank(lambda: write_record(out / "scores.json", result))
+    on_first_rank(lambda: add_to_output(out, {"scores.json": format_record(result)}))
     return result
 
 

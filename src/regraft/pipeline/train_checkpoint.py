@@ -58,7 +58,7 @@ def train_checkpoint(
     models = [model for model in (student, teacher) if model is not None]
     inputs += [*(path for model in models for path in model.inputs), *(Path(source.path) for source in config.sources)]
     journal = Journal.beside(out, "training")
-    on_first_rank(lambda: check_output(out, overwrite or is_written_by(journal.folder, out), inputs))
+    on_first_rank(lambda: is_written_by(journal.folder, out) or check_output(out, overwrite, inputs))
     check_stages(config, student.architecture, teacher is not None)
     _check_side_outputs(config, out)
     config = within_limit(config, student.architecture)

@@ -8,6 +8,7 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 from markupsafe import Markup
 
 from regraft.checkpoint.location import read_json
+from regraft.checkpoint.output import add_to_output
 from regraft.checkpoint.side_files import LICENCE_FILES
 from regraft.report import frontier, markdown, palette, plots, readings
 from regraft.report.headlines import aim, headlines, predicted_for
@@ -31,8 +32,7 @@ def write_presentation(report: Report, out: Path, teacher_name: str) -> None:
     """
     base_model = teacher_name.partition("@")[0] if is_hub_id(teacher_name) else None
     card = render_card(report, out, teacher_licence(teacher_name), base_model)
-    (out / "report.html").write_text(render_page(report, out), encoding="utf-8")
-    (out / "README.md").write_text(card, encoding="utf-8")
+    add_to_output(out, {"report.html": render_page(report, out), "README.md": card})
 
 
 def render_page(report: Report, folder: Path) -> str:

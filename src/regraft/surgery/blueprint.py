@@ -2,7 +2,6 @@
 
 import hashlib
 import json
-import shutil
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -16,9 +15,7 @@ from regraft.checkpoint.location import Location, locate
 from regraft.checkpoint.output import staged
 from regraft.checkpoint.reader import Shard, Stored
 from regraft.checkpoint.side_files import copy_side_files, write_shim
-from regraft.checkpoint.sizes import format_size
 from regraft.checkpoint.writer import MAX_SHARD_SIZE, write_json, write_weights
-from regraft.errors import UserError
 from regraft.plan.initialiser import Drawn
 from regraft.plan.tree import format_tree
 from regraft.plan.weight import Weight
@@ -109,10 +106,6 @@ class Blueprint:
         self, folder: Path, max_shard_size: int = MAX_SHARD_SIZE, config: Mapping[str, Any] | None = None
     ) -> None:
         """Fill a folder that exists with the checkpoint. `config` is that of another format, for an export."""
-        if (free := shutil.disk_usage(folder).free) < self.nbytes:
-            raise UserError(
-                f"the checkpoint needs {format_size(self.nbytes)}, and its disk has {format_size(free)} free."
-            )
         copy_side_files(self.folder, folder)
         if self.chat_templates:
             write_templates(folder, self.chat_templates)
