@@ -11,8 +11,8 @@ from torch import Tensor
 from regraft.data.batches import IGNORED, Batch
 from regraft.errors import UserError
 from regraft.evaluation.estimates import Estimate, mean_per_token
-from regraft.evaluation.scoring import log_probabilities
-from regraft.execution.head import kl_divergence
+from regraft.evaluation.scoring import scored_logits
+from regraft.execution.head import Logits, compare_logits
 from regraft.execution.ranks import share
 from regraft.model import RegraftForCausalLM
 
@@ -62,21 +62,15 @@ def compare(student: RegraftForCausalLM, teacher: RegraftForCausalLM | None, bat
     return _summary(whole, by_position[0].start, end, by_position)
 
 
-def token_figures(predictions: Sequence[Iterable[Tensor]], targets: Tensor) -> Tensor:
-    """[tokens, figures]: 1, the student's loss and, with a teacher, its loss, the KL and whether they agree.
+def token_figures(logits: Sequence[Logits], targets: Tensor) -> Tensor:
+    """Compare the student's `logits` with the teacher's, which come second if there are any.
 
-    `predictions` are the student's log-probabilities and then any teacher's, in the same chunks of [tokens, V].
+    The result is [tokens, figures], with the columns 1, loss and, given a teacher, teacher's loss, KL and agreement.
+    A sum over rows therefore starts with its count of tokens.
     """
-    chunks = []
-    for ours, *others in zip(*predictions, strict=True):
-        wanted, targets = targets[: len(ours), None].to(ours.device), targets[len(ours) :]
-        loss = -ours.gather(1, wanted)[:, 0]
-        figures = [torch.ones_like(loss), loss]
-        for theirs in others:
-            kl = kl_divergence(theirs, ours).clamp(min=0)
-            figures += [-theirs.gather(1, wanted)[:, 0], kl, (ours.argmax(-1) == theirs.argmax(-1)).float()]
-        chunks.append(torch.stack(figures, dim=1).cpu())
-    return torch.cat(chunks).double()
+    figures = compare_logits(logits[0], logits[1] if len(logits) > 1 else None, targets)
+    columns = [figures[name] for name in ("loss", "teacher_loss", "kl", "agreement") if name in figures]
+    return torch.stack([torch.ones_like(columns[0]), *columns], dim=1).cpu().double()
 
 
 def estimates(sums: Tensor) -> dict[str, Estimate]:
@@ -93,8 +87,8 @@ def estimates(sums: Tensor) -> dict[str, Estimate]:
 def _per_token(student: RegraftForCausalLM, teacher: RegraftForCausalLM | None, batch: Batch) -> Tensor:
     models = [student] if teacher is None else [student, teacher]
     vocabulary = min(model.config.vocab_size for model in models)
-    predictions = [log_probabilities(model, batch, vocabulary) for model in models]
-    return token_figures(predictions, batch.targets[batch.targets != IGNORED])
+    logits = [scored_logits(model, batch, vocabulary) for model in models]
+    return token_figures(logits, batch.targets[batch.targets != IGNORED])
 
 
 def _per_document(figures: Tensor, documents: Tensor) -> Tensor:

@@ -1,7 +1,7 @@
 """A model's predictions at a batch's scored positions, without ever holding tokens × vocabulary."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
@@ -21,14 +21,14 @@ def common_limit(*models: RegraftForCausalLM | None) -> int:
 
 
 @torch.no_grad()
-def log_probabilities(model: RegraftForCausalLM, batch: Batch, vocabulary: int) -> Iterator[Tensor]:
-    """Chunks of [tokens, vocabulary] in fp32, for the positions that have a target, row after row."""
+def scored_logits(model: RegraftForCausalLM, batch: Batch, vocabulary: int) -> Logits:
+    """The model's logits at the positions that have a target, row after row."""
     batch = batch.to(model.device)
     used = slice(None), slice(int(batch.real.sum(1).max()))
     batch = Batch(*(tensor[used] for tensor in vars(batch).values()))
     last = Activations.embedded(model, [batch.input_ids], [batch.span()]).through(model.blocks)
     hidden = finite(model.model.head_input(last.hidden.pop()[batch.targets != IGNORED]))
-    return Logits.of(model, hidden, vocabulary).log_probabilities()
+    return Logits.of(model, hidden, vocabulary)
 
 
 def finite(hidden: Tensor) -> Tensor:
@@ -71,7 +71,7 @@ def _look_up(
     batch.targets[rows, positions] = 0  # any token will do to mark a position as scored
     ranks = (batch.targets != IGNORED).flatten().cumsum(0).view_as(batch.targets)[rows, positions] - 1
     log_probs, likeliest = torch.empty(len(wanted)), torch.empty_like(wanted)
-    for chunk in log_probabilities(model, batch, model.config.vocab_size):
+    for chunk in scored_logits(model, batch, model.config.vocab_size).log_probabilities():
         here = (ranks >= 0) & (ranks < len(chunk))
         log_probs[here] = chunk[ranks[here], wanted[here]].cpu()
         likeliest[here] = chunk.argmax(-1).cpu()[ranks[here]]

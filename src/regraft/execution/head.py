@@ -1,8 +1,9 @@
-"""Logits in float32, a chunk of tokens at a time, and the KL divergence between two models' predictions.
+"""Logits in float32, a chunk of tokens at a time, and the comparison of a model's predictions with its teacher's.
 
 Rounded to bf16, logits would differ by as much KL as most windows add.
 """
 
+from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Self
@@ -48,6 +49,30 @@ class Logits:
 
     def log_probabilities(self) -> Iterator[Tensor]:
         return (self[chunk].log_softmax(-1) for chunk in self.chunks())
+
+
+@torch.no_grad()
+def compare_logits(student: Logits, teacher: Logits | None, targets: Tensor | None = None) -> dict[str, Tensor]:
+    """Measure a model at each of N tokens. The search, the training and the evaluation all report these figures.
+
+    Each is a tensor [N]. Given a teacher, "kl" is KL(teacher ‖ student). Given the next tokens as `targets`, "loss" is
+    the cross-entropy. Given both, "teacher_loss" is the teacher's, and "agreement" is 1 where their top tokens match.
+    """
+    empty = torch.zeros(len(student.hidden), device=student.hidden.device)
+    figures: dict[str, Tensor] = defaultdict(empty.clone)
+    for chunk in student.chunks() or [slice(0)]:
+        ours = student[chunk].log_softmax(-1)
+        theirs = None if teacher is None else teacher[chunk].log_softmax(-1)
+        if theirs is not None:
+            figures["kl"][chunk] = kl_divergence(theirs, ours).clamp(min=0)
+        if targets is None:
+            continue
+        wanted = targets[chunk, None].to(ours.device)
+        figures["loss"][chunk] = -ours.gather(1, wanted)[:, 0]
+        if theirs is not None:
+            figures["teacher_loss"][chunk] = -theirs.gather(1, wanted)[:, 0]
+            figures["agreement"][chunk] = ours.argmax(-1) == theirs.argmax(-1)
+    return dict(figures)
 
 
 def kl_divergence(teacher: Tensor, student: Tensor) -> Tensor:

@@ -10,7 +10,7 @@ from torch import Tensor
 from regraft.data.batches import IGNORED, Batch
 from regraft.data.calibration import CalibrationText
 from regraft.execution.activations import Activations
-from regraft.execution.head import Logits, kl_divergence
+from regraft.execution.head import Logits, compare_logits
 from regraft.mixers.span import Span
 from regraft.model import RegraftForCausalLM
 from regraft.model.blocks import Block
@@ -77,7 +77,7 @@ class Scorer:
         hidden = self._head_inputs(self.model, self._unchanged.through(blocks[:first]).fork().through(blocks))
         vocabulary = min(model.architecture.vocab_size for model in (self.model, self.teacher))
         theirs, ours = Logits.of(self.teacher, reference, vocabulary), Logits.of(self.model, hidden, vocabulary)
-        kl = torch.cat([*map(kl_divergence, theirs.log_probabilities(), ours.log_probabilities())])
+        kl = compare_logits(ours, theirs)["kl"]
         kl = kl.nan_to_num(nan=100.0).clamp(0, 100)  # a swap that overflows ranks last
         parts = kl.split([len(columns) for row in self.rows for columns in (row.text, row.answers)])
         self.effort.scored_tokens += sum(row.input_ids.numel() for row in self.rows)

@@ -13,7 +13,7 @@ from torch.distributed.device_mesh import DeviceMesh
 
 from regraft.data.batches import IGNORED, Batch, Piece
 from regraft.data.stream import TokenStream
-from regraft.execution.head import Logits
+from regraft.execution.head import Logits, compare_logits
 from regraft.execution.ranks import gather_lists, index, own_columns, size, sum_over
 from regraft.model.decoding import complete, stop_tokens
 from regraft.training.config import Hardware, OnPolicyStage
@@ -53,9 +53,13 @@ def measure(pair: Pair, batch: Batch, hardware: Hardware, placement: str | None 
         kl = None if pair.teacher is None else fmean(each.kl or 0 for each in new)
         return Quality(kl=kl, cross_entropy=fmean(each.cross_entropy for each in new), placements=placements)
     pair.student.set_placement(placement)
-    weights = {"cross_entropy": 1.0} | ({} if pair.teacher is None else {"forward_kl": 1.0})
-    losses = mean_losses(pair, batch, weights, hardware)
-    return Quality(kl=losses.get("forward_kl"), cross_entropy=losses["cross_entropy"])
+    sums = torch.zeros(2, device=pair.ranks.device)
+    for micro, mesh in _own_share(batch, hardware, pair.ranks.data):
+        sums += pair(partial(_summed_loss_and_kl, pair, micro.to(pair.ranks.device), mesh))
+    pair.release()
+    count = max(int((batch.targets != IGNORED).sum()), 1)
+    loss, kl = (sum_over(pair.ranks.data, sums) / count).tolist()
+    return Quality(kl=None if pair.teacher is None else kl, cross_entropy=loss)
 
 
 def roll_out(pair: Pair, stream: TokenStream, stage: OnPolicyStage, seed: str) -> Batch:
@@ -85,6 +89,19 @@ def _own_share(batch: Batch, hardware: Hardware, mesh: DeviceMesh | None) -> Ite
     each, rows = len(batch) // size(mesh), hardware.micro_batch_rows(batch.real.shape[1])
     yield from ((micro, None) for micro in batch[index(mesh) * each :][:each].split(rows))
     yield from ((micro, mesh) for micro in batch[size(mesh) * each :].split(rows))
+
+
+def _summed_loss_and_kl(pair: Pair, batch: Batch, mesh: DeviceMesh | None) -> Tensor:
+    """The ranks that split the model all have every token's hidden state, so each takes a share of the tokens."""
+    hidden, reference, _ = pair.head_inputs(batch, mesh, with_teacher=True, match_activations=False, recompute=False)
+    targets = own_columns(batch.targets, mesh)
+    scored, own = targets != IGNORED, slice(index(pair.ranks.tensor), None, size(pair.ranks.tensor))
+    student, teacher = Logits.of(pair.student, hidden[scored][own], pair.vocabulary), None
+    if pair.teacher is not None and reference is not None:
+        teacher = Logits.of(pair.teacher, reference[scored][own], pair.vocabulary)
+    figures = compare_logits(student, teacher, targets[scored][own])
+    kl = figures.get("kl", torch.zeros_like(figures["loss"]))
+    return sum_over(pair.ranks.tensor, torch.stack([figures["loss"].sum(), kl.sum()]))
 
 
 def _summed_losses(

@@ -14,7 +14,7 @@ from regraft.data.batches import Batch, Piece
 from regraft.evaluation.divergence import token_figures
 from regraft.evaluation.long.contexts import Context
 from regraft.evaluation.memo import NO_MEMO, Memo
-from regraft.evaluation.scoring import log_probabilities
+from regraft.evaluation.scoring import scored_logits
 from regraft.execution.head import Logits
 from regraft.model import RegraftForCausalLM
 
@@ -52,7 +52,7 @@ class ScoredTail:
         """The last of `models` decides which are key tokens. A short context begins with the chat's `opening` too."""
         vocabulary, targets = min(model.config.vocab_size for model in models), torch.tensor(self._tokens)
         logits = [Logits.of(one, rows.to(one.device), vocabulary) for one, rows in zip(models, hidden, strict=True)]
-        figures = token_figures([each.log_probabilities() for each in logits], targets[self.positions])
+        figures = token_figures(logits, targets[self.positions])
 
         of_teacher = memo if len(models) > 1 else NO_MEMO
         short_loss = of_teacher.once(vocabulary, self._short_loss, models[-1], opening, vocabulary)
@@ -64,6 +64,4 @@ class ScoredTail:
         rows = [opening + self._tokens[start - self._block : start + self._block] for start in self._starts]
         batch = Batch.from_rows([[Piece.scoring_last(row, self._block)] for row in rows])
         targets = torch.tensor(self._tokens[self._starts[0] :])
-        return token_figures([log_probabilities(model, batch, vocabulary)], targets)[
-            self.positions - self._starts[0], 1
-        ]
+        return token_figures([scored_logits(model, batch, vocabulary)], targets)[self.positions - self._starts[0], 1]
