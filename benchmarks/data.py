@@ -14,7 +14,7 @@ from pathlib import Path
 
 from transformers import PreTrainedTokenizerBase
 
-from regraft.data.real_texts import real_tokens
+from regraft.data.long_texts import built_in_text
 from regraft.data.sources import DataSource
 from regraft.data.stream import TokenStream
 from regraft.model.tokenizer import load_tokenizer
@@ -31,7 +31,7 @@ def write(path: Path, rows: Iterable[object]) -> Path:
 
 def long_rows(folder: Path, tokenizer: PreTrainedTokenizerBase, count: int, size: int) -> float:
     """Each paragraph names its book."""
-    prose = tokenizer.decode(real_tokens(tokenizer, "prose", 4000, "train", 0))
+    prose = tokenizer.decode(built_in_text(tokenizer, "prose", 4000, "train", 0))
     books = ((prose.replace("\n", f" book{book} ") * (size // len(prose) + 1))[:size] for book in range(count))
     path = write(folder / f"{count}-{size}.jsonl", ({"text": text} for text in books))
     started = time.monotonic()

@@ -11,7 +11,7 @@ import json
 
 import torch
 
-from regraft.data.real_texts import KINDS
+from regraft.data.long_texts import KINDS
 from regraft.evaluation.long.haystacks import HAYSTACKS
 from regraft.evaluation.long.results import Job, summary
 from regraft.evaluation.long.suite import highest_density, run_jobs

@@ -3,7 +3,7 @@
 import torch
 
 from experiments.lab import Figures, Lab
-from regraft.data.real_texts import KINDS
+from regraft.data.long_texts import KINDS
 from regraft.evaluation.long.results import Job, summary
 from regraft.evaluation.long.suite import highest_density, run_jobs
 from regraft.evaluation.memo import Memo

@@ -6,11 +6,11 @@ from collections import Counter
 
 import pytest
 
-from regraft.data.real_texts import KINDS
+from regraft.data.facts import Question
+from regraft.data.long_texts import KINDS
 from regraft.evaluation.long.contexts import ContextWriter
 from regraft.evaluation.long.haystacks import HAYSTACKS, questions_a_round
-from regraft.evaluation.long.needles import NeedleMaker
-from regraft.evaluation.long.questions import TASKS, Question
+from regraft.evaluation.long.questions import TASKS, NeedleMaker
 from regraft.evaluation.long.suite import plan
 from regraft.evaluation.sizes import LongSuite
 from tests.tiny import tiny_tokenizer

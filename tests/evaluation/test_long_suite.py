@@ -11,12 +11,12 @@ import pytest
 import torch
 
 import regraft
+from regraft.data.facts import Question
 from regraft.evaluation.estimates import clustered_ratio
 from regraft.evaluation.long import suite
 from regraft.evaluation.long.asking import fork, greedy, prefill
 from regraft.evaluation.long.contexts import Context, Prompt
 from regraft.evaluation.long.key_tokens import ScoredTail
-from regraft.evaluation.long.questions import Question
 from regraft.evaluation.long.results import Item, Job, Outcome, summary
 from regraft.evaluation.sizes import LongSuite
 from regraft.evaluation.summary import summarise

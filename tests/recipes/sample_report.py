@@ -5,9 +5,10 @@ from itertools import pairwise
 
 import torch
 
+from regraft.data.facts import Question
 from regraft.evaluation.estimates import proportion
 from regraft.evaluation.long.key_tokens import TextFigures
-from regraft.evaluation.long.questions import TASKS, Question
+from regraft.evaluation.long.questions import TASKS
 from regraft.evaluation.long.results import Item, Job, Outcome, summary
 from regraft.perf.goal import Goal
 from regraft.report.record import CacheSize, Report, StepReport

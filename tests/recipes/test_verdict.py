@@ -8,8 +8,7 @@ import pytest
 
 from regraft.evaluation.long.contexts import ContextWriter
 from regraft.evaluation.long.haystacks import HAYSTACKS
-from regraft.evaluation.long.needles import NeedleMaker
-from regraft.evaluation.long.questions import TASKS
+from regraft.evaluation.long.questions import TASKS, NeedleMaker
 from regraft.evaluation.long.results import Item, Job, Outcome, summary
 from regraft.perf.goal import Goal
 from regraft.report.replies import exchanges, long_replies

@@ -3,17 +3,17 @@
 import math
 import tempfile
 from collections.abc import Callable, Iterator, Sequence
-from itertools import takewhile
+from itertools import islice, takewhile
 from pathlib import Path
 from typing import Any
 
 from transformers import PreTrainedTokenizerBase
 
-from regraft.data.batches import IGNORED, Batch
+from regraft.data.batches import IGNORED, Batch, Piece
 from regraft.data.corpus import Split
 from regraft.data.generation import generate_rows
 from regraft.data.generation_files import write_rows
-from regraft.data.long_texts import long_texts
+from regraft.data.long_texts import long_texts, running_text
 from regraft.data.sources import DataSource, as_sources
 from regraft.data.stream import TokenStream
 from regraft.errors import UserError
@@ -81,15 +81,9 @@ def measure_likelihood(
 
     if sizes.long_texts:
         prose = running_text(sources, split, longest)
-        rows = long_texts(
-            tokenizer,
-            length=longest,
-            rows=sizes.long_texts,
-            sources=prose,
-            split=split if prose else "held_out",
-            seed=seed,
-        )
-        text = _describe(prose, split) if prose else "made-up prose"
+        texts = islice(long_texts(tokenizer, longest, prose, split, "test", seed), sizes.long_texts)
+        rows = Batch.from_rows([[Piece.scoring_last(tokens, longest)] for tokens in texts])
+        text = _describe(prose, split) if prose else "novels and essays"
         figures = measured("Long texts", iter(rows.split(1)), rows.real.numel(), _real)
         results["long_context"] = {"text": text, **figures}
     return results
@@ -105,18 +99,6 @@ def check_replies(
         raise UserError(f"--replies-only finds no replies in {', '.join(source.path for source in sources)}.")
     elif not has_teacher:
         raise UserError("--replies-only needs chats. Add --data, or --teacher to have it write some.")
-
-
-def running_text(sources: Sequence[DataSource], split: Split, length: int) -> list[DataSource]:
-    """Those of `sources` that have `length` tokens of unbroken text in `split`, at four bytes a token."""
-
-    def longest(source: DataSource) -> int:
-        texts = source.open().texts
-        if split == "all":
-            return max((text.size for text in texts), default=0)
-        return max((len(stretch) for text in texts for stretch in text.stretches(split == "held_out")), default=0)
-
-    return [source for source in sources if longest(source) >= 4 * length]
 
 
 def _describe(sources: Sequence[DataSource], split: Split) -> str:

@@ -2,16 +2,16 @@
 
 import random
 from collections.abc import Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 from transformers import PreTrainedTokenizerBase
 
 from regraft.data.corpus import Split
-from regraft.data.long_texts import long_tokens
-from regraft.data.probes import Probe, even_depths, make_probe
+from regraft.data.facts import Fact, Question, Quiz, at_depths, write_quiz
+from regraft.data.long_texts import long_texts, running_text
 from regraft.data.sources import DataSource
 from regraft.evaluation.estimates import side_by_side
-from regraft.evaluation.likelihood import running_text
 from regraft.evaluation.memo import NO_MEMO, Memo
 from regraft.evaluation.scoring import score_spans
 from regraft.evaluation.sizes import Sizes
@@ -20,6 +20,25 @@ from regraft.model import RegraftForCausalLM
 from regraft.terminal import progress, say
 
 _SEVERAL = 5
+# A note, and the words that call it back. None of them is among calibration's.
+_WORDINGS = (
+    ("The code for the {thing} is {key}.", "The code for the {thing} is"),
+    ("Note that the {thing} opens with {key}.", "As noted, the {thing} opens with"),
+    ("The {thing} has serial number {key}.", "Again, the {thing} has serial number"),
+    ("Do not forget: the {thing} PIN is {key}.", "The {thing} PIN is"),
+    ("The {thing} was registered as number {key}.", "The {thing} was registered as number"),
+    ("For the {thing}, dial {key}.", "For the {thing}, dial"),
+    ("The combination of the {thing} is {key}.", "The combination of the {thing} is"),
+    ("Important: the {thing} ID is {key}.", "Remember, the {thing} ID is"),
+)
+_THINGS = "safe gate locker vault garage archive elevator warehouse mailbox office cabin tunnel".split()  # noqa: SIM905
+
+
+class Probe(NamedTuple):
+    kind: str
+    quiz: Quiz
+    depths: list[float]
+    """The depth of each key, in the order in which they are asked for."""
 
 
 class _Trial(NamedTuple):
@@ -39,37 +58,68 @@ def measure_recall(
     seed: int,
     memo: Memo = NO_MEMO,
 ) -> dict[str, Any]:
-    """`pass_key` and `several_keys`. A key is recalled if greedy decoding would write all of it."""
-    layouts = {
-        "pass_key": [[depth] for depth in even_depths(sizes.depths)],
-        "several_keys": [even_depths(_SEVERAL)] * sizes.key_rows,
-    }
-    probes: list[tuple[str, list[float], Probe]] = []
-    for length in sizes.lengths:
-        generator = random.Random(f"evaluation {seed} {length}")
-        prose = running_text(sources, split, length)
-        fillers = long_tokens(tokenizer, length, prose, split if prose else "held_out", seed)
-        for kind, texts in layouts.items():
-            made = [(depths, make_probe(tokenizer, next(fillers), depths, generator)) for depths in texts]
-            probes += [(kind, depths, probe) for depths, probe in made if probe]
-            if not all(probe for _, probe in made):
-                say(f"Leaving out {kind} probes that do not fit in {length:,} tokens.")
+    """Measure `pass_key` and `several_keys`. A key is recalled if greedy decoding would write all of it."""
+    probes = [probe for length in sizes.lengths for probe in _probes(tokenizer, sources, split, sizes, length, seed)]
 
-    def recalled(one: RegraftForCausalLM | None, probe: Probe) -> list[Any]:
-        spans = [(probe.tokens, answer) for answer in probe.answers]
+    def recalled(one: RegraftForCausalLM | None, quiz: Quiz) -> list[Any]:
+        spans = [(quiz.tokens, answer) for answer in quiz.answers]
         return [None] * len(spans) if one is None else score_spans(one, spans)[1].tolist()
 
     def by_both(number: int) -> tuple[list[Any], list[Any]]:
-        *_, probe = probes[number]
-        return recalled(model, probe), memo.once(number, recalled, teacher, probe)
+        quiz = probes[number].quiz
+        return recalled(model, quiz), memo.once(number, recalled, teacher, quiz)
 
     trials: dict[str, list[_Trial]] = {}
-    with progress("Recall", sum(len(probe.tokens) for _, _, probe in probes), "tokens") as shown:
-        for (kind, depths, probe), both in zip(probes, share(range(len(probes)), by_both), strict=True):
-            found = zip(depths, *both, strict=True)
-            trials.setdefault(kind, []).extend(_Trial(len(probe.tokens), *outcome) for outcome in found)
-            shown.advance(len(probe.tokens))
+    with progress("Recall", sum(len(probe.quiz.tokens) for probe in probes), "tokens") as shown:
+        for probe, (ours, theirs) in zip(probes, share(range(len(probes)), by_both), strict=True):
+            length = len(probe.quiz.tokens)
+            for marks in zip(probe.depths, ours, theirs, strict=True):
+                trials.setdefault(probe.kind, []).append(_Trial(length, *marks))
+            shown.advance(length)
     return {kind: _summary(found) for kind, found in trials.items()}
+
+
+def make_probe(
+    tokenizer: PreTrainedTokenizerBase, kind: str, text: list[int], depths: list[float], generator: random.Random
+) -> Probe | None:
+    """Plant a key at each of `depths`, and ask for them in a shuffled order. Return None if they do not fit."""
+    note, cue = generator.choice(_WORDINGS)
+    things, keys = generator.sample(_THINGS, len(depths)), generator.sample(range(10_000, 100_000), len(depths))
+    facts = [
+        Fact([note.format(thing=thing, key=key)], [Question(kind, "", (f" {key}",), cue.format(thing=thing))])
+        for thing, key in zip(things, keys, strict=True)
+    ]
+    shuffled = generator.sample(depths, len(depths))
+    quiz = write_quiz(tokenizer, text, facts, partial(at_depths, depths=shuffled))
+    return None if quiz is None else Probe(kind, quiz, shuffled)
+
+
+def _probes(
+    tokenizer: PreTrainedTokenizerBase,
+    sources: Sequence[DataSource],
+    split: Split,
+    sizes: Sizes,
+    length: int,
+    seed: int,
+) -> list[Probe]:
+    generator = random.Random(f"evaluation {seed} {length}")
+    texts = long_texts(tokenizer, length, running_text(sources, split, length), split, "test", seed)
+    depths_by_kind = {
+        "pass_key": [[depth] for depth in _even_depths(sizes.depths)],
+        "several_keys": [_even_depths(_SEVERAL)] * sizes.key_rows,
+    }
+    probes: list[Probe] = []
+    for kind, depths_by_text in depths_by_kind.items():
+        made = [make_probe(tokenizer, kind, next(texts), depths, generator) for depths in depths_by_text]
+        probes += filter(None, made)
+        if None in made:
+            say(f"Leaving out {kind} probes that do not fit in {length:,} tokens.")
+    return probes
+
+
+def _even_depths(count: int) -> list[float]:
+    """The middles of `count` equal parts of a text."""
+    return [round((index + 0.5) / count, 4) for index in range(count)]
 
 
 def _summary(trials: list[_Trial]) -> dict[str, Any]:

@@ -10,7 +10,7 @@ from functools import cached_property
 
 import torch
 
-from regraft.data.real_texts import KINDS
+from regraft.data.long_texts import KINDS
 from regraft.evaluation.long.suite import plan
 from regraft.execution.weights import Loader
 from regraft.mixers.attention.spec import AttentionSpec

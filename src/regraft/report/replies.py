@@ -3,7 +3,8 @@
 from collections import Counter
 from typing import NamedTuple
 
-from regraft.evaluation.long.questions import TASKS, Question
+from regraft.data.facts import Question
+from regraft.evaluation.long.questions import TASKS
 from regraft.report.readings import Figures, counted, fits_windows
 
 _SHOWN = 6

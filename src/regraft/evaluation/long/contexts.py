@@ -1,16 +1,15 @@
 """A haystack with its needles, as the start of a chat in tokens, and the questions that can follow it."""
 
 import random
-from bisect import bisect_left
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from dataclasses import dataclass
 from itertools import chain, islice, pairwise
 from typing import NamedTuple
 
 from transformers import PreTrainedTokenizerBase
 
-from regraft.data.chat import ChatFormat
-from regraft.evaluation.long.questions import Needles, Question
+from regraft.data.chat import ChatFormat, encode
+from regraft.data.facts import Fact, Question, plant, spread_evenly
 
 _QUESTION_ROOM = 256  # tokens of a length that are left for a question and its reply
 _EXACT_SLACK = 8  # tokens for the punctuation that an exact answer may come with
@@ -47,7 +46,7 @@ class ContextWriter:
         self.room = length - self._question_room - len(self.opening)
 
     def encode(self, text: str) -> list[int]:
-        return self.tokenizer(text, add_special_tokens=False, verbose=False).input_ids
+        return encode(self.tokenizer, text)
 
     def lines(self, endless: Iterable[str]) -> list[int]:
         """As many of these lines as fill a context."""
@@ -60,7 +59,7 @@ class ContextWriter:
         self,
         instruction: str,
         haystack: list[int],
-        sets: Iterable[Needles],
+        facts: Iterable[Fact],
         generator: random.Random,
         *,
         turns: int = 1,
@@ -68,42 +67,40 @@ class ContextWriter:
     ) -> Context:
         """Cut `haystack` to fit, and spread the needles evenly over it.
 
-        A set of needles is left out if none of its questions fits, or if half of the context would be needles. A needle
-        has a blank line beside it, unless it is not to stand `apart`. With several `turns`, the user sends the haystack
+        A fact is left out if none of its questions fits, or if half of the context would be needles. A needle
+        gets a blank line beside it if `apart` is set. With several `turns`, the user sends the haystack
         in parts, and asks in the last turn.
         """
-        tokens = self.opening + self.encode(f"{instruction}\n\n")
-        room = self.room + len(self.opening) - len(tokens)
-        before, spare = "\n" * apart, room // 2
-        groups: list[list[list[int]]] = []
+        head = self.opening + self.encode(f"{instruction}\n\n")
+        room = self.room + len(self.opening) - len(head)
+        before, spare = "\n" if apart else "", room // 2
+        planted: list[list[list[int]]] = []
         prompts: list[Prompt] = []
-        for sentences, questions in sets:
-            group, asked = [self.encode(f"{before}{sentence}\n") for sentence in sentences], self.prompts(questions)
-            if asked and (size := sum(map(len, group))) <= spare:
+        for fact in facts:
+            sentences = [self.encode(f"{before}{sentence}\n") for sentence in fact.sentences]
+            asked, size = self.prompts(fact.questions), sum(map(len, sentences))
+            if asked and size <= spare:
                 spare -= size
-                groups.append(group)
+                planted.append(sentences)
                 prompts += asked
+        # A change of turn is planted like a sentence. The last one ends the context.
         breaks = min(turns - 1, spare // len(self._next_turn))
         ending = self._next_turn if breaks > 0 else []
-        groups.append([self._next_turn] * (breaks - 1))
+        planted.append([self._next_turn] * (breaks - 1))
 
-        haystack = haystack[: max(room - sum(map(len, chain(*groups))) - len(ending), 0)]
-        insertions = _scattered(groups, self._line_breaks(haystack, apart), len(haystack), generator)
-        stretches = []
-        for (start, inserted), (stop, _) in pairwise([(0, []), *insertions, (len(haystack), [])]):
-            tokens += inserted
-            stretches.append(range(len(tokens), len(tokens) + stop - start))
-            tokens += haystack[start:stop]
+        haystack = haystack[: max(room - sum(map(len, chain(*planted))) - len(ending), 0)]
+        insertions = spread_evenly(planted, len(haystack), self._line_breaks(haystack, apart), generator)
+        tokens, stretches = plant(haystack, insertions, head)
         return Context(tokens + ending, stretches, prompts)
 
     def prompts(self, questions: Iterable[Question]) -> list[Prompt]:
-        """For those that fit."""
+        """A prompt for each question that fits after the context."""
         prompts = map(self._prompt, questions)
         return [each for each in prompts if len(each.tokens) + each.max_new_tokens <= self._question_room]
 
     def _prompt(self, question: Question) -> Prompt:
         # A template that ends in "Assistant:" leaves the space to the reply.
-        space = " " * (bool(question.opening) and self.tokenizer.decode(self._closing).endswith(":"))
+        space = " " if question.opening and self.tokenizer.decode(self._closing).endswith(":") else ""
         opening = self.encode(space + question.opening)
         tokens = self.encode(f"\n\nAnswer from the text above. {question.text}") + self._closing + opening
         answers = self.encode(f"{space}{question.opening} {', '.join(question.answers)}")[len(opening) :]
@@ -130,20 +127,3 @@ def _template_parts(chat: ChatFormat) -> tuple[list[int], list[int], list[int]]:
     tokens = prompt("1")
     *_, first, second = (at for at, (one, other) in enumerate(zip(tokens, prompt("2"), strict=True)) if one != other)
     return tokens[:first], tokens[first + 1 : second], tokens[second + 1 :]
-
-
-def _scattered(
-    groups: Sequence[Sequence[list[int]]], places: list[int], length: int, generator: random.Random
-) -> list[tuple[int, list[int]]]:
-    """(place, tokens) by place. Each falls at random in its own equal part of `length`, and a group keeps its order."""
-    total = sum(map(len, groups))
-    parts = iter(generator.sample(range(total), total))
-    found: list[tuple[int, list[int]]] = []
-    for group in groups:
-        found += zip(sorted(islice(parts, len(group))), group, strict=True)
-
-    def place(part: int) -> int:
-        wanted = round((part + generator.random()) / total * length)
-        return places[min(bisect_left(places, wanted), len(places) - 1)] if places else wanted
-
-    return [(place(part), tokens) for part, tokens in sorted(found)]

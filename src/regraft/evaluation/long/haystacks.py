@@ -15,10 +15,10 @@ from functools import partial
 from itertools import count, islice, repeat
 
 from regraft.data.chat import opening_tokens
-from regraft.data.real_texts import KINDS, Kind, real_tokens
+from regraft.data.facts import Fact, Question, letters
+from regraft.data.long_texts import KINDS, Kind, built_in_text
 from regraft.evaluation.long.contexts import Context, ContextWriter
-from regraft.evaluation.long.needles import KEYS_A_SET, Form, NeedleMaker, needle
-from regraft.evaluation.long.questions import Needles, Question, letters
+from regraft.evaluation.long.questions import KEYS_A_SET, Form, NeedleMaker, needle
 
 _INSTRUCTION = "Read the following text and remember its details. I will ask you about it afterwards."
 _FILLER = "The road is long. The day is warm. The wind is still. On we walk. Up the hill and down."
@@ -32,24 +32,24 @@ _FREQUENT_WORDS, _ZETA = 3, 2.0
 
 
 def questions_a_round(density: int) -> int:
-    """In one context of every kind, if all of them fit."""
+    """The number of questions in one context of every kind, if all of them fit."""
     real_text = 7 * density + 2 * math.ceil(density / KEYS_A_SET)
     return len(KINDS) * real_text + 3 * 3 * density + 3
 
 
 def _real_text(kind: Kind, writer: ContextWriter, maker: NeedleMaker, density: int) -> Context:
-    """The manual is sent over several turns of a chat. In code, needles are comments."""
-    sets = [maker.fact() for _ in range(2 * density)]
-    sets += [maker.single("single_2", "number") for _ in range(density)]
-    sets += [maker.single("single_3", "UUID") for _ in range(density)]
+    """Built-in text with needles. In code they are comments, and the manual is sent over several turns."""
+    facts = [maker.plain_fact() for _ in range(2 * density)]
+    facts += [maker.single("single_2", "number") for _ in range(density)]
+    facts += [maker.single("single_3", "UUID") for _ in range(density)]
     for asked in range(density, 0, -KEYS_A_SET):
-        sets += [maker.several_keys(min(asked, KEYS_A_SET)), maker.several_values()]
+        facts += [maker.several_keys(min(asked, KEYS_A_SET)), maker.several_values()]
     if kind == "code":
-        sets = [each._replace(sentences=[f"# {sentence}" for sentence in each.sentences]) for each in sets]
+        facts = [each._replace(sentences=[f"# {sentence}" for sentence in each.sentences]) for each in facts]
 
     skipped, seed = len(opening_tokens(writer.tokenizer)), maker.generator.getrandbits(32)
-    text = real_tokens(writer.tokenizer, kind, skipped + writer.room, "test", seed)[skipped:]
-    context = writer.write(_INSTRUCTION, text, sets, maker.generator, turns=_CHAT_TURNS if kind == "manual" else 1)
+    text = built_in_text(writer.tokenizer, kind, skipped + writer.room, "test", seed)[skipped:]
+    context = writer.write(_INSTRUCTION, text, facts, maker.generator, turns=_CHAT_TURNS if kind == "manual" else 1)
     stretches = [writer.tokenizer.decode(context.tokens[each.start : each.stop]) for each in context.stretches]
     quotations = writer.prompts(_quotations(stretches, maker.generator))[: 2 * density]
     return replace(context, prompts=context.prompts + quotations)
@@ -69,8 +69,8 @@ def _quotations(stretches: list[str], generator: random.Random) -> Iterator[Ques
 
 
 def _filler(writer: ContextWriter, maker: NeedleMaker, density: int) -> Context:
-    sets = [maker.variables(), *(maker.single("single_1", "number") for _ in range(3 * density))]
-    return writer.write(_INSTRUCTION, writer.lines(repeat(_FILLER)), sets, maker.generator)
+    facts = [maker.variables(), *(maker.single("single_1", "number") for _ in range(3 * density))]
+    return writer.write(_INSTRUCTION, writer.lines(repeat(_FILLER)), facts, maker.generator)
 
 
 def _only_needles(task: str, form: Form, writer: ContextWriter, maker: NeedleMaker, density: int) -> Context:
@@ -100,7 +100,7 @@ def _common_words(writer: ContextWriter, maker: NeedleMaker, density: int) -> Co
     )
     haystack = writer.encode(_numbered(words, 1))
     instruction = "Here is a list of words. Some stand in it far more often than others. Remember which."
-    return writer.write(instruction, haystack, [Needles([], [question])], maker.generator)
+    return writer.write(instruction, haystack, [Fact([], [question])], maker.generator)
 
 
 def _numbered(words: list[str], first: int) -> str:

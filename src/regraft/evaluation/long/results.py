@@ -8,11 +8,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from regraft.data.real_texts import KINDS
+from regraft.data.facts import Question
+from regraft.data.long_texts import KINDS
 from regraft.evaluation.divergence import estimates
 from regraft.evaluation.estimates import clustered_ratio
 from regraft.evaluation.long.key_tokens import TextFigures
-from regraft.evaluation.long.questions import TASKS, Question
+from regraft.evaluation.long.questions import TASKS
 
 _FEWEST_ANSWERS = 5  # that the teacher must find, for a share of its score to mean anything
 

@@ -1,4 +1,4 @@
-"""Runs the suite. A job is one context, which each model reads once."""
+"""The plan of the suite and its run. A job is one context, which each model reads once."""
 
 import math
 import random
@@ -7,12 +7,12 @@ from typing import Any
 from torch import Tensor
 from transformers import PreTrainedTokenizerBase
 
-from regraft.data.real_texts import KINDS
+from regraft.data.long_texts import KINDS
 from regraft.evaluation.long.asking import ask, prefill
 from regraft.evaluation.long.contexts import ContextWriter
 from regraft.evaluation.long.haystacks import HAYSTACKS, questions_a_round
 from regraft.evaluation.long.key_tokens import ScoredTail
-from regraft.evaluation.long.needles import NeedleMaker
+from regraft.evaluation.long.questions import NeedleMaker
 from regraft.evaluation.long.results import Item, Job, Outcome, summary
 from regraft.evaluation.memo import NO_MEMO, Memo
 from regraft.evaluation.sizes import LongSuite
@@ -34,7 +34,7 @@ def measure_long_suite(
     seed: int,
     memo: Memo = NO_MEMO,
 ) -> dict[str, Any]:
-    """`long_suite`, which is absent where no question fits."""
+    """Measure `long_suite`. The result is empty if no question fits."""
     models = [model] if teacher is None else [model, teacher]
     jobs = [job for job in plan(sizes) if ContextWriter(tokenizer, job.length).room >= _SHORTEST_CONTEXT]
     outcomes = run_jobs(jobs, models, tokenizer, seed, memo)
@@ -61,9 +61,9 @@ def highest_density(length: int) -> int:
 
 
 def plan(sizes: LongSuite) -> list[Job]:
-    """At each length, the fewest rounds of every haystack that give enough questions, at the lowest density that does.
+    """The jobs that ask enough questions at each length, in the fewest rounds and then at the lowest density.
 
-    Fewer questions than the smallest round has take only its first haystacks.
+    A round has one context of every kind. A suite that is smaller than any round takes only the first kinds.
     """
     jobs = []
     for length in sizes.lengths:

@@ -8,8 +8,6 @@ from transformers import GenerationConfig
 
 import regraft
 from regraft.data import generation
-from regraft.data.long_texts import long_texts
-from regraft.data.probes import long_probe, make_probe
 from regraft.data.prompts import unanswered_prompts
 from regraft.data.seeds.templates import chat_prompt, fill, prose_opening, sections
 from regraft.data.sources import DataSource
@@ -18,7 +16,7 @@ from regraft.errors import UserError
 from regraft.execution.journal import Journal
 from regraft.execution.weights import Loader
 from regraft.surgery.blueprint import open_model
-from tests.data.samples import sums, supervised, write_jsonl
+from tests.data.samples import sums, write_jsonl
 from tests.tiny import save_tiny_llama, tiny_tokenizer
 
 
@@ -39,8 +37,8 @@ def rows_of(path):
 
 
 def test_every_seed_can_be_filled():
-    lines = [line for name in ("chats", "prose", "chronicle") for group in sections(name).values() for line in group]
-    assert len(set(lines)) == len(lines) > 300
+    lines = [line for name in ("chats", "prose") for group in sections(name).values() for line in group]
+    assert len(set(lines)) == len(lines) > 250
     assert not [text for line in lines if re.search("[{}]", text := fill(line, random.Random(0)))]
 
 
@@ -156,44 +154,3 @@ def test_a_base_model_with_a_short_context_stays_within_it(tmp_path):
     tokenizer.chat_template = None
     assert generate_data(model, tokenizer, tmp_path / "own.jsonl", tokens=200) == 200
     assert all(row["tokens"] <= 16 and len(row["text"]) <= 32 for row in rows_of(tmp_path / "own.jsonl"))
-
-
-@pytest.mark.parametrize("with_data", [False, True])
-def test_long_texts_are_one_document_to_a_row(tokenizer, tmp_path, with_data):
-    sources = [write_jsonl(tmp_path / "sums.jsonl", sums(200))] if with_data else []
-    batch = long_texts(tokenizer, length=900, rows=2, sources=sources)
-    assert (batch.position_ids == torch.arange(900)).all() and batch.real.all()
-    assert torch.equal(batch.targets[:, :-1], batch.input_ids[:, 1:])
-    assert not torch.equal(*batch.input_ids)
-    assert ("What is" in tokenizer.decode(batch.input_ids[0])) == with_data
-
-
-def test_a_long_text_repeats_no_document_when_the_data_runs_short(tokenizer, tmp_path):
-    batch = long_texts(
-        tokenizer, length=900, rows=2, sources=[write_jsonl(tmp_path / "sums.jsonl", sums(3))], split="all"
-    )
-    assert batch.real.all()
-    assert [tokenizer.decode(row).count("What is 1 + 1?") for row in batch.input_ids] == [1, 1]
-
-
-def test_a_probe_plants_each_key_at_its_depth_and_asks_for_it_at_the_end(tokenizer):
-    depths = [0.0, 0.5, 1.0]
-    probe = make_probe(tokenizer, tokenizer("~" * 1000).input_ids, depths, random.Random(0))
-    text = tokenizer.decode(probe.tokens)
-    assert len(probe.tokens) == 1000
-    for depth, answer in zip(depths, probe.answers, strict=True):
-        key = text[answer.start : answer.stop]
-        assert re.fullmatch(r" \d{5}", key) and text.count(key) == 2 and answer.start > text.rindex("~")
-        assert text[: text.index(key)].count("~") / text.count("~") == pytest.approx(depth, abs=0.01)
-
-
-def test_probes_are_scored_on_their_answers_and_vary_their_wording(tokenizer):
-    probes, held_out = (
-        [long_probe(tokenizer, 512, (), split, seed) for seed in range(8)] for split in ("train", "held_out")
-    )
-    keys, other_keys = ("".join(supervised(probe, tokenizer) for probe in each) for each in (probes, held_out))
-    assert re.fullmatch(r"( \d{5}){16}", keys)
-    assert len({tokenizer.decode(probe.input_ids[0, -10:-6]) for probe in probes}) > 2
-    assert not set(keys.split()) & set(other_keys.split())
-    with pytest.raises(UserError, match="32 tokens are too few"):
-        long_probe(tokenizer, 32, (), "train", 0)
