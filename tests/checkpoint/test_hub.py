@@ -18,6 +18,7 @@ from regraft.errors import UserError
 from regraft.exporters.inspect import inspect
 from regraft.surgery.blueprint import open_model
 from regraft.surgery.convert import convert
+from regraft.surgery.outline import outline
 from tests.surgery.test_adapters import save_adapter
 from tests.surgery.test_families import edit_tensors
 from tests.tiny import save_tiny_llama
@@ -182,6 +183,20 @@ def test_an_adapter_finds_the_revision_of_its_base(hub, tiny_llama, tmp_path, wi
     convert("lab/adapter", tmp_path / "out")
     assert same_weights(tmp_path / "adapter", tmp_path / "out")
     assert (tmp_path / "out/tokenizer.json").is_file()
+
+
+def test_an_outline_checks_headers_and_offline_takes_the_cached_config(hub, tiny_llama, tmp_path):
+    published = hub.publish(tiny_llama, "lab/tiny")
+    expected = outline("lab/tiny").architecture
+    assert not list((tmp_path / "cache").rglob("*.safetensors"))
+    hub.reachable = False
+    assert outline("lab/tiny").architecture == expected
+    hub.reachable = True
+    edit_tensors(
+        published, lambda tensors: {name: each for name, each in tensors.items() if name != "model.norm.weight"}
+    )
+    with pytest.raises(UserError, match="lacks tensor"):
+        outline("lab/tiny")
 
 
 def test_a_fresh_process_opens_a_cached_model_without_torch(hub, published, tmp_path):

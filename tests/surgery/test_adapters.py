@@ -118,13 +118,30 @@ def test_tables_stay_tied_if_they_can(tiny_llama, tmp_path, case, tied):
     assert open_model(tmp_path).architecture.tie_word_embeddings == tied
 
 
-def test_an_adapter_beside_its_base_is_merged_and_the_user_is_told(adapter, tmp_path, cli):
-    both = shutil.copytree(adapter, tmp_path / "base", dirs_exist_ok=True)
-    edit_config(both, base_model_name_or_path="/gone")
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("included", [False, True])
+@pytest.mark.parametrize("case", ["plain", "dora"])
+def test_an_adapter_beside_weights_is_merged_once(tiny_llama, tmp_path, cli, case, included, dtype):
+    both = tmp_path / "both"
+    adapted = save_adapter(tiny_llama, both, use_dora=case == "dora")
+    merged = adapted.merge_and_unload().to(dtype)
+    (merged if included else AutoModelForCausalLM.from_pretrained(tiny_llama, dtype=dtype)).save_pretrained(both)
     status, _, err = cli("convert", both, tmp_path / "out")
-    assert status == 0 and "Merging the LoRA adapter" in err
-    assert_same_logits(AutoModelForCausalLM.from_pretrained(both), tmp_path / "out")
+    assert status == 0 and ("already include" if included else "Merging the LoRA adapter") in err
+    written = open_model(tmp_path / "out").read("model.decoder.blocks.0.mixer.q_proj.weight").astype(np.float32)
+    expected = merged.model.layers[0].self_attn.q_proj.weight.detach().float()
+    np.testing.assert_allclose(written, expected, atol=1e-6 if dtype == torch.float32 else 0.01)
     assert not list((tmp_path / "out").glob("adapter*"))
+
+
+@pytest.mark.parametrize("named", ["gone", "both", "other"])
+def test_the_user_is_asked_if_the_named_base_cannot_tell(tiny_llama, tmp_path, named):
+    both = shutil.copytree(tiny_llama, tmp_path / "both")
+    save_adapter(tiny_llama, both)
+    save_tiny_llama(tmp_path / "other", seed=5)
+    edit_config(both, base_model_name_or_path=str(tmp_path / named))
+    with pytest.raises(UserError, match="whether the weights already include it"):
+        open_model(both)
 
 
 def test_an_adapter_on_a_hybrid(tiny_llama, tmp_path):

@@ -1,5 +1,6 @@
 """Surgeries that give a layer's KV heads mixers of their own."""
 
+import json
 from typing import ClassVar, Literal
 
 import numpy as np
@@ -14,6 +15,7 @@ from regraft.mixers.span import Span
 from regraft.surgery.architecture import Architecture
 from regraft.surgery.blueprint import open_model
 from regraft.surgery.placement import per_layer
+from tests.surgery.test_families import edit_tensors
 from tests.tiny import save_tiny_llama
 
 WINDOW, GDN = {"window_size": 4, "sink_tokens": 1}, {"type": "gdn"}
@@ -211,3 +213,16 @@ def test_an_optional_weight_is_made_when_the_source_lacks_it(tiny_llama, monkeyp
 def test_a_mistake_is_named(teacher, mixers, message):
     with pytest.raises(regraft.UserError, match=message):
         changed(teacher, *mixers)
+
+
+def test_kept_tokens_are_labelled_as_a_plain_window_until_their_scorer_is_fitted(tiny_llama, tmp_path, cli):
+    kept = {"window_size": 16, "sink_tokens": 4, "kept_tokens": 64}
+    surgery = per_layer([kept, kept, {"kv_heads": {"1": kept}}, {"type": "stochastic", "mixers": {"a": {}, "b": kept}}])
+    (tmp_path / "surgery.json").write_text(json.dumps(surgery))
+    _, converted, _ = cli("convert", tiny_llama, out := tmp_path / "out", "-s", tmp_path / "surgery.json")
+    for shown in (converted, cli("inspect", out)[1], cli("inspect", out, "--json")[1]):
+        assert "window 80+4" in shown and "keeping" not in shown
+
+    scorer = "model.decoder.blocks.1.mixer.scorer.weight"
+    edit_tensors(out, lambda tensors: tensors | {scorer: tensors[scorer] + 1})
+    assert json.loads(cli("inspect", out, "--json")[1])["layers"][:2] == ["window 80+4", "window 16+4 keeping 64"]

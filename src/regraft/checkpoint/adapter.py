@@ -13,10 +13,13 @@ from pydantic import BaseModel, model_validator
 
 from regraft.checkpoint.header import ADAPTER_CONFIG
 from regraft.checkpoint.location import Folder, Location, locate, read_json
+from regraft.checkpoint.reader import has_weights
 from regraft.checkpoint.side_files import OTHER_FILES, SIDE_FILES, copy_side_files
 from regraft.checkpoint.tokenizer_files import vocabulary_file
 from regraft.errors import UserError
 from regraft.schema import Invalid, Size, parse_config
+
+ADAPTER_WEIGHTS = "adapter_model.safetensors"
 
 # Keys that bear only on training, or whose effect shows in which tensors are stored.
 _PASSED_OVER = re.compile(
@@ -68,11 +71,17 @@ def read_adapter(location: Location) -> LoraConfig | None:
 
 
 def locate_base(adapter: Location, config: LoraConfig) -> Location:
-    """As in transformers, weights in the adapter's own folder are its base, but those in its repository are not."""
-    if isinstance(adapter, Folder) and adapter.file("config.json"):
-        names = (path.name for path in adapter.folder.iterdir())
-        if any(re.match(r"(pytorch_)?model.*\.(safetensors|bin)", name) for name in names):
-            return adapter
+    """Return where the base's weights are.
+
+    As in transformers, weights in an adapter's local folder are its base, but those in its Hub repository are not.
+    """
+    if isinstance(adapter, Folder) and adapter.file("config.json") and has_weights(adapter, "(pytorch_)?model.*"):
+        return adapter
+    return named_base(adapter, config)
+
+
+def named_base(adapter: Location, config: LoraConfig) -> Location:
+    """Return the model that the adapter's config names as its base."""
     advice = f"{adapter} is an adapter. Name its base as base_model_name_or_path in its {ADAPTER_CONFIG}"
     if not (name := config.base_model_name_or_path):
         raise UserError(f"{advice}.")
@@ -80,9 +89,21 @@ def locate_base(adapter: Location, config: LoraConfig) -> Location:
         base = locate(f"{name}@{config.revision}" if config.revision and not Path(name).is_dir() else name)
     except UserError as error:
         raise UserError(f"{advice}: {error}") from None
-    if base.file(ADAPTER_CONFIG) and name != str(adapter).partition("@")[0]:
-        raise UserError(f"the base of {adapter}, {base}, has an adapter of its own. Merge that one with peft first.")
+    if base.file(ADAPTER_CONFIG):
+        if name != str(adapter).partition("@")[0]:
+            raise UserError(
+                f"the base of {adapter}, {base}, has an adapter of its own. Merge that one with peft first."
+            )
+        raise ambiguous_adapter(adapter)
     return base
+
+
+def ambiguous_adapter(location: Location) -> UserError:
+    return UserError(
+        f"{location} has both weights and an adapter, and nothing shows whether the weights already include it. "
+        f"If they do, remove {ADAPTER_CONFIG} and {ADAPTER_WEIGHTS}. If they do not, move those two files into a "
+        "folder of their own, set base_model_name_or_path to the weights' folder, and give the adapter's folder."
+    )
 
 
 class Overlay(Folder):

@@ -12,7 +12,7 @@ from huggingface_hub import errors
 from huggingface_hub.utils import build_hf_headers, disable_progress_bars, hf_raise_for_status, http_backoff, httpx
 
 from regraft.checkpoint.header import ADAPTER_CONFIG, MAX_HEADER_BYTES, Entry, parse_header
-from regraft.checkpoint.location import Folder
+from regraft.checkpoint.location import Folder, Unreachable
 from regraft.checkpoint.side_files import SIDE_FILES
 from regraft.errors import UserError
 
@@ -85,7 +85,7 @@ class HubModel:
             except _FAILURES as error:
                 # The client waits out a 429 itself, but gives up on a download at a server's first error.
                 if not (pause and isinstance(error, errors.HfHubHTTPError) and error.response.status_code >= 500):
-                    raise UserError(_explanation(self._given, error)) from None
+                    raise _refusal(self._given, error) from None
                 time.sleep(pause)
         return None
 
@@ -108,22 +108,24 @@ def _ranged(repository: str, name: str, commit: str, start: int, size: int) -> b
     return response.content if response.status_code == 206 else response.content[start : start + size]
 
 
-def _explanation(given: str, error: Exception) -> str:
+def _refusal(given: str, error: Exception) -> UserError:
     name, _, revision = given.partition("@")
     # A file that is not in the cache is reported as that, with the server's answer as its cause.
     answer = getattr(error, "response", None) or getattr(error.__cause__, "response", None)
     status = answer.status_code if answer else 0
     if isinstance(error, errors.GatedRepoError):
-        return f"{name} is gated. Accept its terms on the Hub, then run: hf auth login"
+        return UserError(f"{name} is gated. Accept its terms on the Hub, then run: hf auth login")
     if isinstance(error, errors.RepositoryNotFoundError | errors.HFValidationError):
-        return f"{name} is neither a folder nor a model on the Hub that you can read."
+        return UserError(f"{name} is neither a folder nor a model on the Hub that you can read.")
     if isinstance(error, errors.RevisionNotFoundError):
-        return f"{name} has no branch, tag or commit '{revision}'."
+        return UserError(f"{name} has no branch, tag or commit '{revision}'.")
     if status in (401, 403):
-        return (
+        return UserError(
             f"the Hub refused access to {name} ({status}). Check that your token may read it (hf auth whoami), "
             "and that no proxy or mirror blocks it."
         )
     if status == 429 or status >= 500:
-        return f"the Hub still answered {status} for {name} after several tries. Try again in a few minutes."
-    return f"{given} is not a folder, and could not be fetched from the Hub. Check the name and your connection."
+        return UserError(f"the Hub still answered {status} for {name} after several tries. Try again in a few minutes.")
+    return Unreachable(
+        f"{given} is not a folder, and could not be fetched from the Hub. Check the name and your connection."
+    )

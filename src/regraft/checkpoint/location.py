@@ -8,6 +8,10 @@ from regraft.checkpoint.header import Entry, read_header
 from regraft.errors import UserError, check_name
 
 
+class Unreachable(UserError):
+    """The Hub cannot be reached, and the cache lacks what was asked for."""
+
+
 class Location(Protocol):
     """Prints as the name that the user gave."""
 

@@ -1,7 +1,8 @@
 """The tensors of a checkpoint, known from its headers and read by byte range."""
 
+import re
 from dataclasses import dataclass
-from functools import cached_property, partial
+from functools import cached_property
 from pathlib import Path, PurePosixPath
 
 import numpy as np
@@ -9,8 +10,10 @@ import numpy as np
 from regraft.checkpoint.header import WEIGHTS_FILE, read_header
 from regraft.checkpoint.location import Folder, Location, read_json
 from regraft.errors import UserError
-from regraft.plan.dtypes import RAW_DTYPES
+from regraft.plan.dtypes import RAW_DTYPES, decode, is_finite
 from regraft.plan.weight import Source
+
+_SAMPLE_BYTES = 2**18
 
 
 @dataclass(frozen=True)
@@ -26,6 +29,14 @@ class Shard:
             raise UserError(f"{self.name} has gone from {self.location}.")
         return path, read_header(path)[1]
 
+    def span(self, start: int, size: int) -> bytes:
+        """Return a few bytes of the tensors' data. A file on the Hub is not downloaded for this."""
+        return self.location.span(self.name, self._header_size + start, size)
+
+    @cached_property
+    def _header_size(self) -> int:
+        return 8 + int.from_bytes(self.location.span(self.name, 0, 8), "little")
+
 
 @dataclass(frozen=True)
 class Stored(Source):
@@ -40,13 +51,29 @@ class Stored(Source):
             file.seek(header_size + self.offset + start * (self.nbytes // self.shape[0]))
             if file.readinto(rows.view(np.uint8).data) != rows.nbytes:
                 raise UserError(f"{path} is truncated: it ends before tensor {self.name} does.")
+        if not is_finite(rows, self.dtype):
+            raise UserError(
+                f"{self.shard.location}: tensor {self.name} in {self.shard.name} has values that are not finite. "
+                "The file is damaged, or the training that wrote it diverged."
+            )
         return rows
 
     def ends(self) -> list[bytes]:
-        """Its first and last bytes, for which a file on the Hub need not be downloaded."""
-        span, size = partial(self.shard.location.span, self.shard.name), min(self.nbytes, 2**18)
-        start = 8 + int.from_bytes(span(0, 8), "little") + self.offset
-        return [span(start, size), span(start + self.nbytes - size, size)]
+        """Return its first and last 256 KiB, without downloading its file."""
+        size = min(self.nbytes, _SAMPLE_BYTES)
+        return [self.shard.span(self.offset, size), self.shard.span(self.offset + self.nbytes - size, size)]
+
+    def first_rows(self) -> np.ndarray:
+        """Return about 256 KiB of its first rows as float64, without downloading its file."""
+        row_bytes = self.nbytes // self.shape[0]
+        count = min(max(_SAMPLE_BYTES // row_bytes, 1), self.shape[0])
+        raw = np.frombuffer(self.shard.span(self.offset, count * row_bytes), RAW_DTYPES[self.dtype])
+        return decode(raw, self.dtype).astype(np.float64).reshape(count, *self.shape[1:])
+
+
+def has_weights(folder: Folder, stem: str = r"(?!adapter_model|training_args).*") -> bool:
+    """Whether the folder has weights in any format, in a file whose name fits the pattern `stem`."""
+    return any(re.fullmatch(rf"{stem}\.(safetensors|bin|pth|gguf)", path.name) for path in folder.folder.iterdir())
 
 
 def stored_tensors(location: Location, single: str = WEIGHTS_FILE) -> dict[str, Stored]:

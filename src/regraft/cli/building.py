@@ -111,7 +111,7 @@ def convert(
         show(blueprint.tree(), end="\n\n")
     if not dry_run:
         blueprint.write(out, overwrite, shard_size)
-    show(blueprint.architecture.layer_map())
+    show(blueprint.layer_map())
     show(
         f"{'Would write' if dry_run else 'Wrote'} {out}: {len(blueprint.names):,} tensors "
         f"from {len(blueprint.sources):,} of the source's, {format_size(blueprint.nbytes)}."

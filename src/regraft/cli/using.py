@@ -51,7 +51,7 @@ def generate(
     chat: Annotated[bool, Option("--chat", help="Hold a chat: each line of standard input is a turn.")] = False,
     teacher: Annotated[str | None, Option(metavar="MODEL", help="Show this model's reply beside MODEL's.")] = None,
     max_new_tokens: Annotated[int, Option(help="The longest reply.")] = 256,
-    temperature: Annotated[float, Option(help="0 takes the likeliest token each time.")] = 0.0,
+    temperature: Annotated[float | None, Option(help="0 is greedy. By default, as the generation config says.")] = None,
     template_option: options.TemplateOption = None,
     seed: options.Seed = None,
     raw: Annotated[bool, Option("--raw", help="Continue the prompt as it stands, with no chat template.")] = False,

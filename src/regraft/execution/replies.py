@@ -44,7 +44,7 @@ def generate(
     chat: Iterable[str] | None = None,
     teacher: ModelSource | None = None,
     max_new_tokens: int = 256,
-    temperature: float = 0.0,
+    temperature: float | None = None,
     seed: int = 0,
     raw: bool = False,
     placement: str | Sequence[str] | None = None,
@@ -54,7 +54,7 @@ def generate(
 
     The prompt is a user's turn in the model's chat template. With `raw`, or with no template, it is text to continue.
     `chat` has the user's further turns, and each is taken once the one before is answered. After each reply comes that
-    of `teacher` to the same messages.
+    of `teacher` to the same messages. Tokens are sampled as the model's generation config says.
     """
     if prompt_file is not None:
         if prompt is not None:
@@ -66,7 +66,7 @@ def generate(
         raise UserError("chat takes the user's turns, as a list or any other iterable of strings.")
     if raw and (system is not None or chat is not None):
         raise UserError("--raw leaves out the chat template, which --system and --chat need.")
-    if max_new_tokens < 1 or not temperature >= 0:
+    if max_new_tokens < 1 or not (temperature is None or temperature >= 0):
         raise UserError("--max-new-tokens must be at least 1, and --temperature at least 0.")
     check_seed(seed)
     messages = [] if system is None else [message("system", system)]
@@ -124,17 +124,17 @@ class Speaker:
         return ids
 
     def reply(
-        self, messages: Sequence[Message], max_new_tokens: int, temperature: float, seed: int, goes_on: bool
+        self, messages: Sequence[Message], max_new_tokens: int, temperature: float | None, seed: int, goes_on: bool
     ) -> Iterator[str]:
         ids, stop = self.encode(messages), stop_tokens(self.model, self.tokenizer)
         self._go_back(ids)
         if goes_on:
             self._mark(ids, encode_chat(self.tokenizer, messages, opening=False))
-        room, unread = min(max_new_tokens, self._limit - len(ids)), ids[self._cache.columns :]
+        room = min(max_new_tokens, self._limit - len(ids))
         # A character can span tokens, and a token's leading space can depend on the one before it.
         text, self._fed = DecodeStream(ids, skip_special_tokens=True), list(ids)
         for _, token in stream(
-            self.model, [unread], room, temperature=temperature, seed=seed, stop=stop, cache=self._cache
+            self.model, [ids], room, temperature=temperature, seed=seed, stop=stop, cache=self._cache
         ):
             self._fed.append(token)
             if token not in stop and (piece := text.step(self.tokenizer.backend_tokenizer, token)):

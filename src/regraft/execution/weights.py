@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from transformers import GenerationConfig
 
 from regraft.checkpoint.sizes import format_size
+from regraft.errors import UserError
 from regraft.execution.ranks import Ranks, join_ranks, world_size
 from regraft.execution.streaming import Streamed, assign
 from regraft.model import RegraftConfig, RegraftForCausalLM
@@ -123,11 +124,13 @@ def load_model(
 
 
 def empty_model(blueprint: Blueprint, placement: str | Sequence[str] | None = None) -> RegraftForCausalLM:
-    """The blueprint's model with its stop tokens, on the meta device."""
+    """The blueprint's model with its generation config, on the meta device."""
     with torch.device("meta"):
         model = RegraftForCausalLM(RegraftConfig.from_architecture(blueprint.architecture), placement)
-    if (blueprint.folder / "generation_config.json").is_file():
-        model.generation_config = GenerationConfig.from_pretrained(blueprint.folder)
+    try:
+        model.generation_config = GenerationConfig(**blueprint.generation_config)
+    except (ValueError, TypeError) as error:
+        raise UserError(f"The generation config of {blueprint.location} is not valid: {error}") from None
     return model.eval().requires_grad_(False)
 
 

@@ -23,14 +23,16 @@ class Inspection:
     architecture: Architecture
     dtype: str
     weight_bytes: int
+    effective: Architecture
+    """What the labels describe. Here, kept tokens whose scorer is not fitted are part of a plain window."""
 
     def to_json(self) -> dict[str, Any]:
         architecture = self.architecture
         return {
-            "layers": [mixer.label for mixer in architecture.mixers],
+            "layers": [mixer.label for mixer in self.effective.mixers],
             "kv_head_groups": [
                 {"layer": layer, "kv_heads": list(group.kv_heads), "mixer": group.mixer.label}
-                for layer, mixer in enumerate(architecture.mixers)
+                for layer, mixer in enumerate(self.effective.mixers)
                 if isinstance(mixer, PerHeadSpec)
                 for group in mixer.groups
             ],
@@ -59,10 +61,10 @@ class Inspection:
             f"vocabulary {architecture.vocab_size:,}{tied}",
             f"{architecture.parameters:,} parameters, {format_size(self.weight_bytes)} in {self.dtype}: {parts}",
             "",
-            architecture.layer_map(),
+            self.effective.layer_map(),
         ]
-        for name, placed in self._placed().items():
-            lines += ["", f"Placement '{name}'", placed.layer_map()]
+        for name, choices in architecture.placements.items():
+            lines += ["", f"Placement '{name}'", self.effective.placed(choices).layer_map()]
         caches = {"cache": architecture} | {f"  '{name}'": placed for name, placed in self._placed().items()}
         table = {"tokens": [f"{context:,}" for context in self._cache_bytes(architecture)]}
         table |= {name: list(map(format_size, self._cache_bytes(placed).values())) for name, placed in caches.items()}
@@ -86,9 +88,9 @@ class Inspection:
 
 
 def inspect(model: ModelSource) -> Inspection:
-    """The layer map, parameters, cache sizes and runtimes of a folder or a Hub id. No weights are read."""
+    """The layer map, parameters, cache sizes and runtimes of a folder or a Hub id. Only scorers are read."""
     blueprint = as_blueprint(model)
-    return Inspection(blueprint.architecture, blueprint.dtype, blueprint.nbytes)
+    return Inspection(blueprint.architecture, blueprint.dtype, blueprint.nbytes, blueprint.effective_architecture)
 
 
 def _count(number: int) -> str:

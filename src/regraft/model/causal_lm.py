@@ -39,6 +39,10 @@ class RegraftForCausalLM(TeacherAdapters, PreTrainedModel, GenerationMixin):
     supports_gradient_checkpointing = True
 
     def __init__(self, config: RegraftConfig, placement: str | Sequence[str] | None = None) -> None:
+        # The mixers choose their own kernels. Any implementation that a script or a config.json asks for is accepted,
+        # and transformers must not go looking for it.
+        if config._attn_implementation != "eager":
+            config._attn_implementation = "sdpa"
         super().__init__(config)
         self.architecture = config.architecture
         self.model = Backbone(self.architecture)
@@ -49,6 +53,9 @@ class RegraftForCausalLM(TeacherAdapters, PreTrainedModel, GenerationMixin):
     @property
     def blocks(self) -> list[Block]:
         return self.model.blocks
+
+    def get_decoder(self) -> Backbone:
+        return self.model
 
     def set_placement(self, placement: str | Sequence[str] | None) -> None:
         """Choose a supernet's mixers: a placement's name, one mixer's name for every layer, or a name for each layer.
@@ -83,6 +90,10 @@ class RegraftForCausalLM(TeacherAdapters, PreTrainedModel, GenerationMixin):
         cache = past_key_values if cache is None else cache
         if cache is not None and not isinstance(cache, HybridCache):
             raise UserError(f"This model keeps its state in a regraft.model.HybridCache, not a {type(cache).__name__}.")
+        if use_cache is None:
+            use_cache = self.config.use_cache and not self.training
+        if output_hidden_states is None:
+            output_hidden_states = self.config.output_hidden_states
         if self.training and torch.is_grad_enabled() and any(block.gradient_checkpointing for block in self.blocks):
             if cache is not None:
                 raise UserError("Gradient checkpointing runs each block twice, so it cannot train through a cache.")
@@ -104,7 +115,7 @@ class RegraftForCausalLM(TeacherAdapters, PreTrainedModel, GenerationMixin):
             position_ids,
             cache,
             inputs_embeds,
-            use_cache=not self.training if use_cache is None else use_cache,
+            use_cache=use_cache,
             pixel_values=pixel_values,
             image_sizes=image_sizes,
             output_hidden_states=bool(output_hidden_states),

@@ -22,6 +22,16 @@ def encode(values: np.ndarray, dtype: str) -> np.ndarray:
     return ((bits + 0x7FFF + (bits >> 16 & 1)) >> 16).astype(np.uint16)
 
 
+def is_finite(raw: np.ndarray, dtype: str) -> bool:
+    """Whether a raw array has no infinity or NaN. It makes two passes over the bits, and no copy."""
+    infinity = encode(np.array([np.inf, -np.inf]), dtype)
+    # As signed integers, +inf and the positive NaNs are the largest. As unsigned ones, -inf and the negative NaNs are.
+    signed, unsigned = f"i{raw.itemsize}", f"u{raw.itemsize}"
+    below_positive = raw.view(signed).max(initial=0) < infinity.view(signed)[0]
+    below_negative = raw.view(unsigned).max(initial=0) < infinity.view(unsigned)[1]
+    return bool(below_positive and below_negative)
+
+
 def decode(raw: np.ndarray, dtype: str) -> np.ndarray:
     """A view of a raw array as the numbers that it holds."""
     if dtype != "bfloat16":

@@ -7,10 +7,11 @@ from dataclasses import replace
 
 import numpy as np
 
-from regraft.checkpoint.adapter import LoraConfig
-from regraft.checkpoint.reader import Stored
+from regraft.checkpoint.adapter import LoraConfig, ambiguous_adapter, named_base
+from regraft.checkpoint.location import Location
+from regraft.checkpoint.reader import Stored, stored_tensors
 from regraft.errors import UserError
-from regraft.plan.dtypes import RAW_DTYPES
+from regraft.plan.dtypes import RAW_DTYPES, decode, encode
 from regraft.plan.lora import Merged
 from regraft.plan.ranges import format_ranges
 from regraft.plan.weight import Shape, Weight, cast, concat, take
@@ -30,6 +31,8 @@ _ROLES = {
     r"(base_layer\.)?bias": "bias",
 }
 _NO_TEXT_LOGITS = re.compile(r"\b(v_head|value_head|score|vision_tower|multi_modal_projector)\b")
+# How many adapted weights are compared with the base's, to tell whether they include the adapter.
+_COMPARED = 4
 
 
 def merge_adapter(
@@ -71,6 +74,37 @@ def merge_adapter(
             "After resizing the vocabulary, both tables must be saved with it."
         )
     return plan
+
+
+def includes_adapter(location: Location, config: LoraConfig, merged: Mapping[str, Weight]) -> bool:
+    """Whether the weights that lie beside an adapter already include it. `merged` is what `merge_adapter` made of them.
+
+    A few of their rows are compared with the base that the adapter names. The difference should be either nothing or
+    the adapter's update. If it is neither, or that base is not at hand, the user is asked.
+    """
+    try:
+        original = stored_tensors(named_base(location, config))
+    except UserError:
+        raise ambiguous_adapter(location) from None
+    adapted = [each for each in merged.values() if isinstance(each, Merged)]
+    differences, updates = [], []
+    for weight in adapted[:: max(len(adapted) // _COMPARED, 1)]:
+        own = weight.whole
+        theirs = original.get(own.name) if isinstance(own, Stored) else None
+        if theirs and theirs.shape == own.shape and theirs.dtype in RAW_DTYPES:
+            before = theirs.first_rows()
+            # The base may have been cast before the merge, so it is rounded to the dtype of these weights.
+            rounded = decode(encode(before, own.dtype), own.dtype).astype(np.float64)
+            stored = own.rows(0, len(before)).astype(np.float64)
+            differences.append((stored - rounded).ravel())
+            updates.append((weight.applied_to(before) - before).ravel())
+    if differences:
+        difference, update = np.concatenate(differences), np.concatenate(updates)
+        if not difference.any():
+            return False
+        if np.linalg.norm(difference - update) < 0.5 * np.linalg.norm(update):
+            return True
+    raise ambiguous_adapter(location)
 
 
 def _merge_module(plan: dict[str, Weight], name: str, parts: Mapping[str, Stored], config: LoraConfig) -> None:

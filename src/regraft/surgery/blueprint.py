@@ -3,7 +3,7 @@
 import hashlib
 import json
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -14,13 +14,25 @@ from regraft.checkpoint.digest import Fingerprint, file_digest
 from regraft.checkpoint.location import Location, locate
 from regraft.checkpoint.output import staged
 from regraft.checkpoint.reader import Shard, Stored
-from regraft.checkpoint.side_files import copy_side_files, write_shim
+from regraft.checkpoint.side_files import (
+    GENERATION_CONFIG,
+    TOKEN_IDS,
+    copy_side_files,
+    read_generation_config,
+    without_local_settings,
+    write_shim,
+)
 from regraft.checkpoint.writer import MAX_SHARD_SIZE, write_json, write_weights
+from regraft.mixers.attention.spec import SCORER, AttentionSpec
+from regraft.mixers.per_head.spec import PerHeadSpec
+from regraft.mixers.spec import MixerSpec
+from regraft.mixers.stochastic.spec import StochasticSpec
 from regraft.plan.initialiser import Drawn
 from regraft.plan.tree import format_tree
 from regraft.plan.weight import Weight
 from regraft.schema import Settings, as_document
 from regraft.surgery.architecture import EMBEDDING, Architecture
+from regraft.surgery.blocks import within
 from regraft.surgery.operation import operate
 from regraft.surgery.source import read_source
 
@@ -34,6 +46,8 @@ class Blueprint:
     location: Location
     chat_templates: Mapping[str, str] | None = None
     """Templates, by name, that replace those at `location`. `with_template_options` sets them."""
+    token_ids: Mapping[str, Any] = field(default_factory=dict)
+    """The special tokens' ids that surgeries have changed. They replace those in the generation config."""
 
     def __repr__(self) -> str:
         return f"<Blueprint from {self.location}: {self.architecture.decoder.num_blocks} layers, {self.dtype}>"
@@ -47,6 +61,22 @@ class Blueprint:
     def inputs(self) -> list[Path]:
         """The folders that it is read from, which no output may change. An adapter and its base are two."""
         return [self.folder, *{leaf.shard.location.folder for leaf in self._stored()}]
+
+    @property
+    def generation_config(self) -> dict[str, Any]:
+        """The model's sampling settings and special tokens, under the keys of generation_config.json."""
+        stated = self.architecture.model_dump(include=set(TOKEN_IDS))
+        settings = {key: value for key, value in read_generation_config(self.folder).items() if value is not None}
+        return {key: value for key, value in {**stated, **settings, **self.token_ids}.items() if value is not None}
+
+    @property
+    def effective_architecture(self) -> Architecture:
+        """The architecture as it behaves, for showing to a user. A scorer of zeros makes a plain window."""
+        mixers = [
+            _effective(mixer, within(f"model.decoder.blocks.{layer}.mixer.", self.plan))
+            for layer, mixer in enumerate(self.architecture.mixers)
+        ]
+        return self.architecture.with_mixers(mixers).model_copy(update={"placements": self.architecture.placements})
 
     @property
     def dtype(self) -> str:
@@ -74,7 +104,19 @@ class Blueprint:
         document = as_document(surgery, "surgery")
         with document.blamed():
             architecture, plan = operate(self.architecture, self.plan, document.data, seed)
-        return replace(self, architecture=architecture, plan=plan)
+        token_ids = dict(self.token_ids)
+        for key in TOKEN_IDS:
+            if getattr(architecture, key) != getattr(self.architecture, key):
+                token_ids[key] = getattr(architecture, key)
+        return replace(self, architecture=architecture, plan=plan, token_ids=token_ids)
+
+    def layer_map(self) -> str:
+        """Return, as text, which mixer each layer has."""
+        effective = self.effective_architecture
+        if effective.mixers == self.architecture.mixers:
+            return effective.layer_map()
+        note = "Until `regraft distill` fits their scorers, kept tokens only lengthen their window, as shown."
+        return f"{effective.layer_map()}\n{note}"
 
     def tree(self) -> str:
         return format_tree(self.plan)
@@ -109,6 +151,8 @@ class Blueprint:
         copy_side_files(self.folder, folder)
         if self.chat_templates:
             write_templates(folder, self.chat_templates)
+        if self.token_ids:
+            write_json(folder / GENERATION_CONFIG, without_local_settings(self.generation_config))
         write_weights(folder, self.plan, max_shard_size)
         write_json(folder / "config.json", config or self.architecture.to_config() | {"dtype": self.dtype})
         if config is None:
@@ -116,6 +160,27 @@ class Blueprint:
 
     def _stored(self) -> Iterator[Stored]:
         return (leaf for weight in self.plan.values() for leaf in weight.leaves() if isinstance(leaf, Stored))
+
+
+def _effective(spec: MixerSpec, weights: Mapping[str, Weight]) -> MixerSpec:
+    if isinstance(spec, StochasticSpec):
+        choices = {name: _effective(each, within(spec.prefix(name), weights)) for name, each in spec.mixers.items()}
+        return spec.model_copy(update={"mixers": choices})
+    if isinstance(spec, PerHeadSpec):
+        groups = {
+            heads: _effective(each, within(spec.group_prefix(index), weights))
+            for index, (heads, each) in enumerate(spec.kv_heads.items())
+        }
+        return spec.model_copy(update={"kv_heads": groups})
+    if isinstance(spec, AttentionSpec) and spec.window_size and spec.kept_tokens and _is_zero(weights[SCORER]):
+        plain = {"window_size": spec.window_size + spec.kept_tokens, "kept_tokens": None, "half_life": None}
+        return spec.model_copy(update=plain)
+    return spec
+
+
+def _is_zero(weight: Weight) -> bool:
+    """Whether a small tensor is all zeros. A file on the Hub is not downloaded for this."""
+    return not any((leaf.first_rows() if isinstance(leaf, Stored) else leaf.read()).any() for leaf in weight.leaves())
 
 
 ModelSource = str | Path | Blueprint

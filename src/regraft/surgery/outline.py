@@ -1,28 +1,62 @@
-"""A model from its config alone, for whatever needs its shapes but not its weights."""
+"""A model's shapes without its weights, for a forecast or a preview."""
 
+from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 
-from regraft.checkpoint.adapter import locate_base, read_adapter
-from regraft.checkpoint.location import locate
+from regraft.checkpoint.adapter import ADAPTER_WEIGHTS, locate_base, read_adapter
+from regraft.checkpoint.location import Folder, Location, Unreachable, locate, read_json
+from regraft.checkpoint.reader import has_weights, stored_tensors
+from regraft.errors import UserError
 from regraft.plan.dtypes import RAW_DTYPES
 from regraft.plan.initialiser import filled
 from regraft.schema import Document
-from regraft.surgery.blueprint import Blueprint, open_model
+from regraft.surgery.blueprint import Blueprint
 from regraft.surgery.formats import read_architecture
-from regraft.surgery.source import read_config
+from regraft.surgery.source import read_config, read_source
+
+# ModelOpt, AutoGPTQ and AutoAWQ may describe their quantisation only in these files.
+_QUANTISATION_FILES = ("hf_quant_config.json", "quantize_config.json", "quant_config.json")
 
 
 def outline(source: str | Path) -> Blueprint:
-    """`source` is a folder, a Hub id or a config.json. Every weight is zero."""
+    """Return the model in a folder, a Hub id or a config.json, with every weight zero. No weights are downloaded.
+
+    It is checked as `open_model` checks it. If the weights' headers are not at hand, only its configs are checked.
+    """
     path = Path(source).expanduser()
     location = locate(path.parent if path.name == "config.json" and path.is_file() else source)
     adapter = read_adapter(location)
-    config, format = read_config(base := locate_base(location, adapter) if adapter else location, None)
-    if format == "apriel2":  # its configs leave out what the names of its tensors show
-        return open_model(source)
+    base = locate_base(location, adapter) if adapter else location
+    if not isinstance(base, Folder) or has_weights(base):
+        with suppress(Unreachable):  # offline, a cached config still gives a forecast
+            model = Blueprint(*read_source(location, None))
+            return replace(model, plan={name: filled(each.shape, each.dtype, 0.0) for name, each in model.plan.items()})
+    elif adapter and isinstance(location, Folder) and has_weights(location, "adapter_model"):
+        stored_tensors(location, ADAPTER_WEIGHTS)
+    return _from_config(location, base)
+
+
+def _from_config(location: Location, base: Location) -> Blueprint:
+    config, format = read_config(base, None)
+    if format == "apriel2":  # its configs leave out what only the names of its tensors show
+        return Blueprint(*read_source(location, None))
+    if isinstance(base, Folder):
+        _refuse_quantised(base)
     with Document(config, f"{base}/config.json").blamed():
         architecture = read_architecture(config, {}, format)
     stated = (each.get(key) for each in (config, config.get("text_config") or {}) for key in ("dtype", "torch_dtype"))
     dtype = next((name for name in stated if isinstance(name, str) and name in RAW_DTYPES), "bfloat16")
     plan = {name: filled(shape, dtype, 0.0) for name, shape in architecture.shapes().items()}
     return Blueprint(architecture, plan, location)
+
+
+def _refuse_quantised(folder: Folder) -> None:
+    for path in filter(None, map(folder.file, _QUANTISATION_FILES)):
+        modelopt = read_json(path).get("quantization")
+        only_kv_cache = isinstance(modelopt, dict) and not modelopt.get("quant_algo")
+        if not only_kv_cache:
+            raise UserError(
+                f"{folder} has {path.name}, and regraft cannot read quantised weights. "
+                "Start from the model in bf16, fp16 or fp32."
+            )

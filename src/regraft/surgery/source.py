@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from regraft.checkpoint.adapter import Overlay, locate_base, read_adapter
+from regraft.checkpoint.adapter import ADAPTER_WEIGHTS, Overlay, locate_base, read_adapter
 from regraft.checkpoint.header import WEIGHTS_FILE
 from regraft.checkpoint.location import Location, read_json
 from regraft.checkpoint.reader import Stored, stored_tensors
@@ -16,7 +16,7 @@ from regraft.plan.dtypes import RAW_DTYPES
 from regraft.plan.initialiser import filled
 from regraft.plan.weight import Weight
 from regraft.schema import Document
-from regraft.surgery.adapter import merge_adapter
+from regraft.surgery.adapter import includes_adapter, merge_adapter
 from regraft.surgery.architecture import EMBEDDING, HEAD, Architecture
 from regraft.surgery.families import FAMILIES
 from regraft.surgery.families.family import NameMap, listed, name_map, our_name, unwrapped
@@ -38,18 +38,16 @@ def read_source(location: Location, format: str | None) -> tuple[Architecture, d
     names = name_map(family, stored)
     found = _renamed(stored, names, base)
     tied = architecture.tie_word_embeddings and _tie(found, base)
-    changes: dict[str, int] = {"tie_word_embeddings": tied}
     if adapter and EMBEDDING in found:
-        found = merge_adapter(found, tied, adapter, stored_tensors(location, "adapter_model.safetensors"), family)
-        say_once(
-            f"Merging the LoRA adapter in {location} into {'the weights beside it' if base is location else base}."
-        )
-        if tied and found[HEAD] == found[EMBEDDING]:
-            del found[HEAD]
-        elif tied:
-            say_once("The adapter treats the embedding and the head separately, so they are no longer tied.")
-        changes = {"tie_word_embeddings": tied and HEAD not in found, "vocab_size": found[EMBEDDING].shape[0]}
-    architecture = architecture.model_copy(update=changes)
+        merged = merge_adapter(found, tied, adapter, stored_tensors(location, ADAPTER_WEIGHTS), family)
+        if base is location and includes_adapter(location, adapter, merged):
+            say_once(f"The weights in {location} already include the adapter beside them, so it is not merged again.")
+        else:
+            target = "the weights beside it" if base is location else base
+            say_once(f"Merging the LoRA adapter in {location} into {target}.")
+            found, tied = merged, tied and _tie_merged(merged)
+            architecture = architecture.model_copy(update={"vocab_size": found[EMBEDDING].shape[0]})
+    architecture = architecture.model_copy(update={"tie_word_embeddings": tied})
     # Only under its own model_type does transformers show what a tensor too many or too few should mean.
     strict = format != detect_format(config) or format in OWN_SCHEMAS
     plan = _checked(architecture, family.rearranged(architecture, found), names, base, strict)
@@ -98,12 +96,27 @@ def _tie(found: dict[str, Weight], location: Location) -> bool:
     return True
 
 
+def _tie_merged(merged: dict[str, Weight]) -> bool:
+    """Leave one table in `merged`, unless the adapter has made the two differ. Return whether they are tied."""
+    if merged[HEAD] != merged[EMBEDDING]:
+        say_once("The adapter treats the embedding and the head separately, so they are no longer tied.")
+        return False
+    del merged[HEAD]
+    return True
+
+
 def _checked(
     architecture: Architecture, made: dict[str, Weight], names: NameMap, location: Location, strict: bool
 ) -> dict[str, Weight]:
     shapes = architecture.shapes()
     missing = [name for name in shapes if name not in made]
     theirs = [names.theirs(name) or name for name in missing]
+    # GPTQ and AWQ store packed integers under other names, so their weights would only seem to be missing.
+    for name, tensor in made.items():
+        if tensor.dtype not in RAW_DTYPES and (name in shapes or name.endswith((".qweight", ".weight_packed"))):
+            raise UserError(
+                f"{location}: {_stored_name(tensor)} is {tensor.dtype}. regraft cannot read quantised weights."
+            )
     if missing and (strict or not all(name.endswith(".bias") for name in missing)):
         raise UserError(f"{location} lacks {listed(theirs)}, which its config calls for.")
     if missing:
@@ -111,10 +124,6 @@ def _checked(
         made |= {name: filled(shapes[name], made[EMBEDDING].dtype, 0.0) for name in missing}
     for name, shape in shapes.items():
         tensor = made[name]
-        if tensor.dtype not in RAW_DTYPES:
-            raise UserError(
-                f"{location}: {_stored_name(tensor)} is {tensor.dtype}. regraft cannot read quantised weights."
-            )
         if tensor.shape != shape:
             raise UserError(
                 f"{location}: {_stored_name(tensor)} has shape {list(tensor.shape)}, "

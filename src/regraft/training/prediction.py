@@ -75,6 +75,7 @@ def roll_out(pair: Pair, stream: TokenStream, stage: OnPolicyStage, seed: str) -
             temperature=stage.sampling_temperature,
             seed=random.Random(f"{seed} {index(mesh)}").getrandbits(63),
             stop=stop_tokens(pair.student, stream.tokenizer),
+            unfiltered=True,  # the loss is an expectation under the student's own distribution
         )
     rows = []
     for prompt, reply in zip(prompts, gather_lists(mesh, replies), strict=True):
