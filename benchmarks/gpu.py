@@ -15,8 +15,7 @@ import torch
 
 import regraft
 from regraft.perf.display import format_bench
-from regraft.plan.dtypes import encode
-from regraft.plan.weight import Weight
+from regraft.plan.weight import Weight, encode
 from regraft.selection.config import keeping
 from regraft.surgery.blueprint import Blueprint
 from regraft.surgery.outline import outline

@@ -135,10 +135,15 @@ def test_the_teacher_answers_the_same_messages(cli, hybrid, tiny_llama, stdin):
 
 def test_a_terminal_shows_the_replies_side_by_side(monkeypatch, capsys):
     from regraft.cli.conversation import show_beside
-    from regraft.execution.replies import Piece
+    from regraft.execution.replies import ReplyText
 
     monkeypatch.setattr("sys.stdout.isatty", lambda: True)
-    pieces = [Piece("[red]"), Piece("\n", ends_reply=True), Piece("blue", True), Piece("\n", True, True)]
+    pieces = [
+        ReplyText("[red]"),
+        ReplyText("\n", ends_reply=True),
+        ReplyText("blue", True),
+        ReplyText("\n", True, True),
+    ]
     show_beside(iter(pieces), "ours", "theirs")
     assert any("[red]" in line and "blue" in line for line in capsys.readouterr().out.splitlines())
 

@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from regraft.kernels.cpu import pointwise
-from regraft.mixers.norms import RMSNorm
+from regraft.mixers.layer import RMSNorm
 from regraft.model.blocks import Mlp
 from regraft.surgery import blocks
 

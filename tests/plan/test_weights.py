@@ -6,11 +6,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from regraft.plan.dtypes import decode, encode
 from regraft.plan.initialiser import Initialiser
 from regraft.plan.ranges import format_ranges, parse_ranges
 from regraft.plan.tree import format_tree
-from regraft.plan.weight import BLOCK_BYTES, Source, concat, take
+from regraft.plan.weight import BLOCK_BYTES, Source, concat, decode, encode, take
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 import regraft
-from regraft.plan.dtypes import RAW_DTYPES, encode, is_finite
+from regraft.plan.weight import RAW_DTYPES, encode, is_finite
 from regraft.surgery.blueprint import open_model
 from regraft.surgery.outline import outline
 from tests.surgery.test_adapters import save_adapter

@@ -9,7 +9,7 @@ import yaml
 
 from regraft.errors import UserError
 from regraft.surgery.blueprint import open_model
-from regraft.surgery.placement import extract, per_layer
+from regraft.surgery.placement import per_layer
 
 EXAMPLES = Path(__file__).parents[2] / "examples/surgery"
 GDN = {"type": "gdn"}
@@ -119,7 +119,7 @@ def test_extraction_equals_apriel2s_two_step_pruning(supernet):
     unwrap = {"blocks": {name: {"mixer": {"type": kind}} for name, kind in types.items()}}
     pruned = supernet.apply({"decoder": choose}).apply({"decoder": unwrap})
     assert labels(pruned) == ["window 4", "gdn", "attention", "gdn"]
-    assert_same_model(supernet.apply(extract(supernet.architecture, names)), pruned)
+    assert_same_model(supernet.apply({"extract": supernet.architecture.placement(names)}), pruned)
     assert_same_model(supernet.apply({"placements": {"fast": names}}).apply({"extract": "fast"}), pruned)
 
 

@@ -12,8 +12,8 @@ from typing import Any, Literal
 from pydantic import BaseModel, model_validator
 
 from regraft.checkpoint.header import ADAPTER_CONFIG
-from regraft.checkpoint.location import Folder, Location, locate, read_json
-from regraft.checkpoint.reader import has_weights
+from regraft.checkpoint.location import Folder, Location, read_json
+from regraft.checkpoint.reader import has_weights, locate
 from regraft.checkpoint.side_files import OTHER_FILES, SIDE_FILES, copy_side_files
 from regraft.checkpoint.tokenizer_files import vocabulary_file
 from regraft.errors import UserError

@@ -7,8 +7,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from regraft.errors import UserError
-from regraft.plan.dtypes import RAW_DTYPES
-from regraft.plan.weight import Shape
+from regraft.plan.weight import RAW_DTYPES, Shape
 
 WEIGHTS_FILE = "model.safetensors"
 INDEX_FILE = "model.safetensors.index.json"

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any, Protocol
 
 from regraft.checkpoint.header import Entry, read_header
-from regraft.errors import UserError, check_name
+from regraft.errors import UserError
 
 
 class Unreachable(UserError):
@@ -54,21 +54,6 @@ class Folder:
     def version(self, name: str) -> str:
         status = (self.folder / name).stat()
         return f"{status.st_size} {status.st_mtime_ns}"
-
-
-def locate(source: str | Path) -> Location:
-    """A folder if there is one of this name, and otherwise a Hub id, as `NAME` or `NAME@REVISION`."""
-    check_name(path := Path(source).expanduser())
-    if path.is_dir():
-        check_name(path.resolve())
-        return Folder(path)
-    if path.exists():
-        raise UserError(f"{source} is a file. Give the folder that holds config.json and the weights.")
-    if path.is_absolute() or str(source).startswith("."):
-        raise UserError(f"there is no folder {source}.")
-    from regraft.checkpoint.hub import HubModel  # slow to import
-
-    return HubModel(str(source))
 
 
 def read_json(path: Path) -> dict[str, Any]:

@@ -1,4 +1,4 @@
-"""The tensors of a checkpoint, known from its headers and read by byte range."""
+"""Finding a checkpoint, and its tensors. They are known from its headers and read by byte range."""
 
 import re
 from dataclasses import dataclass
@@ -9,11 +9,25 @@ import numpy as np
 
 from regraft.checkpoint.header import WEIGHTS_FILE, read_header
 from regraft.checkpoint.location import Folder, Location, read_json
-from regraft.errors import UserError
-from regraft.plan.dtypes import RAW_DTYPES, decode, is_finite
-from regraft.plan.weight import Source
+from regraft.errors import UserError, check_name
+from regraft.plan.weight import RAW_DTYPES, Source, decode, is_finite
 
 _SAMPLE_BYTES = 2**18
+
+
+def locate(source: str | Path) -> Location:
+    """A folder if there is one of this name, and otherwise a Hub id, as `NAME` or `NAME@REVISION`."""
+    check_name(path := Path(source).expanduser())
+    if path.is_dir():
+        check_name(path.resolve())
+        return Folder(path)
+    if path.exists():
+        raise UserError(f"{source} is a file. Give the folder that holds config.json and the weights.")
+    if path.is_absolute() or str(source).startswith("."):
+        raise UserError(f"there is no folder {source}.")
+    from regraft.checkpoint.hub import HubModel  # slow to import
+
+    return HubModel(str(source))
 
 
 @dataclass(frozen=True)

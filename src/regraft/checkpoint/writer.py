@@ -14,8 +14,7 @@ import numpy as np
 
 from regraft.checkpoint.header import INDEX_FILE, WEIGHTS_FILE, Entry, encode_header
 from regraft.checkpoint.sizes import format_size
-from regraft.plan.dtypes import RAW_DTYPES
-from regraft.plan.weight import Weight
+from regraft.plan.weight import RAW_DTYPES, Weight
 from regraft.terminal import progress
 
 MAX_SHARD_SIZE = 5 * 2**30

@@ -11,7 +11,7 @@ from rich.table import Column, Table
 from rich.text import Text
 
 from regraft.cli.output import show
-from regraft.execution.replies import Piece
+from regraft.execution.replies import ReplyText
 from regraft.terminal import printable, say
 
 STANDARD_INPUT = "standard input"
@@ -27,31 +27,31 @@ def typed_lines() -> Iterator[bytes]:
         yield line
 
 
-def show_replies(pieces: Iterator[Piece], chat: bool) -> None:
+def show_replies(pieces: Iterator[ReplyText], chat: bool) -> None:
     """A chat's replies come with their line ends."""
     silent = True
-    for piece in pieces if chat else chain(pieces, [Piece("\n", ends_reply=True)]):
+    for piece in pieces if chat else chain(pieces, [ReplyText("\n", ends_reply=True)]):
         if piece.ends_reply and silent:
             say("The reply has no text.")
         silent = piece.ends_reply
         show(piece, end="")
 
 
-def show_beside(pieces: Iterator[Piece], *names: str) -> None:
+def show_beside(pieces: Iterator[ReplyText], *names: str) -> None:
     """In two columns on a terminal. Elsewhere one reply follows the other, so that no line is broken."""
     for first in pieces:
         turn = _one_turn(chain([first], pieces))
         (_in_columns if sys.stdout.isatty() else _in_sequence)(turn, names)
 
 
-def _one_turn(pieces: Iterator[Piece]) -> Iterator[Piece]:
+def _one_turn(pieces: Iterator[ReplyText]) -> Iterator[ReplyText]:
     for piece in pieces:
         yield piece
         if piece.ends_reply and piece.from_teacher:
             return
 
 
-def _in_sequence(turn: Iterator[Piece], names: tuple[str, ...]) -> None:
+def _in_sequence(turn: Iterator[ReplyText], names: tuple[str, ...]) -> None:
     begins = True
     for piece in turn:
         if begins:
@@ -60,7 +60,7 @@ def _in_sequence(turn: Iterator[Piece], names: tuple[str, ...]) -> None:
         show(piece, end="")
 
 
-def _in_columns(turn: Iterator[Piece], names: tuple[str, ...]) -> None:
+def _in_columns(turn: Iterator[ReplyText], names: tuple[str, ...]) -> None:
     columns = (Column(Text(printable(name)), ratio=1, overflow="fold") for name in names)
     table, replies = Table(*columns, box=box.MINIMAL, expand=True, show_edge=False), (Text(), Text())
     table.add_row(*replies)

@@ -59,8 +59,7 @@ def generate(
 ) -> None:
     """Stream a reply, or hold a chat."""
     from regraft.cli.conversation import STANDARD_INPUT, show_beside, show_replies, typed_lines
-    from regraft.execution.prompts import read_prompt, read_turns
-    from regraft.execution.replies import generate
+    from regraft.execution.replies import generate, read_prompt, read_turns
 
     if prompt is None and prompt_file == Path("-"):
         prompt, prompt_file = "-", None

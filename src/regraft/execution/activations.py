@@ -13,12 +13,12 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.utils.checkpoint import checkpoint
 
 from regraft.execution.ranks import Result, all_columns, own_columns, rank, share, world_size
-from regraft.execution.streaming import resident
+from regraft.execution.weights import resident
 from regraft.mixers.span import Span
 from regraft.mixers.state import MixerState
 from regraft.model import RegraftForCausalLM
-from regraft.model.allocator import keep_freed_pages
 from regraft.model.blocks import Block
+from regraft.model.device import keep_freed_pages
 
 
 class MixerCall(NamedTuple):

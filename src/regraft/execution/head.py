@@ -11,7 +11,7 @@ from typing import Self
 import torch
 from torch import Tensor
 
-from regraft.execution.streaming import resident
+from regraft.execution.weights import resident
 from regraft.model import RegraftForCausalLM
 
 # Logits in a chunk: enough rows that reading the head does not dominate. A CPU's 32 MB are the most that glibc reuses.

@@ -1,4 +1,4 @@
-"""Text in, text out."""
+"""`regraft generate`: reading a user's prompts, and streaming a model's replies."""
 
 from collections.abc import Iterable, Iterator, Sequence
 from functools import cached_property
@@ -7,11 +7,11 @@ from pathlib import Path
 from typing import Self
 
 import torch
+from jinja2 import TemplateError
 from tokenizers.decoders import DecodeStream
 from transformers import PreTrainedTokenizerBase
 
 from regraft.errors import UserError, check_seed
-from regraft.execution.prompts import Message, encode_chat, message, read_prompt
 from regraft.execution.weights import load_model
 from regraft.model.cache import HybridCache
 from regraft.model.causal_lm import RegraftForCausalLM
@@ -21,8 +21,10 @@ from regraft.model.template_options import TemplateOptions, share_options, with_
 from regraft.model.tokenizer import load_tokenizer
 from regraft.surgery.blueprint import ModelSource, as_blueprint
 
+Message = dict[str, str]
 
-class Piece(str):
+
+class ReplyText(str):
     """Some of a reply's text."""
 
     from_teacher: bool
@@ -49,7 +51,7 @@ def generate(
     raw: bool = False,
     placement: str | Sequence[str] | None = None,
     template_options: TemplateOptions = (),
-) -> Iterator[Piece]:
+) -> Iterator[ReplyText]:
     """Stream the model's reply to `prompt`, piece by piece.
 
     The prompt is a user's turn in the model's chat template. With `raw`, or with no template, it is text to continue.
@@ -81,7 +83,7 @@ def generate(
     for speaker in speakers:
         speaker.model  # noqa: B018
 
-    def pieces() -> Iterator[Piece]:
+    def pieces() -> Iterator[ReplyText]:
         for number, turn in enumerate(chain(first, (message("user", text) for text in chat or ()))):
             messages.append(turn)
             said: list[str] = []
@@ -89,9 +91,9 @@ def generate(
                 from_teacher = speaker is not speakers[0]
                 for text in speaker.reply(messages, max_new_tokens, temperature, seed + number, chat is not None):
                     said += [] if from_teacher else [text]
-                    yield Piece(text, from_teacher)
+                    yield ReplyText(text, from_teacher)
                 if chat is not None or teacher is not None:
-                    yield Piece("\n", from_teacher, ends_reply=True)
+                    yield ReplyText("\n", from_teacher, ends_reply=True)
             messages.append({"role": "assistant", "content": "".join(said)})
 
     return pieces()
@@ -169,3 +171,46 @@ def _read(path: Path) -> str:
         return read_prompt(path.read_bytes(), path)
     except OSError as error:
         raise UserError(f"cannot read {path}: {error.strerror}.") from None
+
+
+def read_prompt(content: bytes, origin: object) -> str:
+    """Without the line ends that close a file, as a shell's `$(cat FILE)` is."""
+    try:
+        text = content.decode("utf-8-sig")
+    except UnicodeDecodeError:
+        text = None
+    if text is None or "\0" in text:  # UTF-16 without a byte-order mark passes for UTF-8 with NULs
+        raise UserError(f"{origin} is not UTF-8 text. Save it as UTF-8.")
+    return text.replace("\r\n", "\n").replace("\r", "\n").rstrip("\n")
+
+
+def read_turns(lines: Iterable[bytes], origin: object) -> Iterator[str]:
+    """A turn a line, read only when it is wanted. Blank lines are skipped."""
+    for line in lines:
+        yield from filter(str.strip, read_prompt(line, origin).split("\n"))
+
+
+def message(role: str, text: str) -> Message:
+    name = "system prompt" if role == "system" else "prompt"
+    if not text.strip():
+        raise UserError(f"The {name} is empty.")
+    try:
+        text.encode()
+    except UnicodeEncodeError:
+        raise UserError(f"The {name} is not UTF-8 text.") from None
+    return {"role": role, "content": text}
+
+
+def encode_chat(tokenizer: PreTrainedTokenizerBase, messages: Sequence[Message], opening: bool = True) -> list[int]:
+    """With the `opening` of the next reply, or without."""
+
+    def render(messages: Sequence[Message]) -> str:
+        try:
+            return tokenizer.apply_chat_template(list(messages), tokenize=False, add_generation_prompt=opening)
+        except (TemplateError, TypeError) as error:
+            raise UserError(f"The model's chat template rejects these messages: {error}") from None
+
+    text = render(messages)
+    if messages[0]["role"] == "system" and text == render(messages[1:]) and messages[0]["content"].strip() not in text:
+        raise UserError("The model's chat template drops the system prompt. Put its words in the prompt.")
+    return tokenizer(text, add_special_tokens=False, verbose=False).input_ids

@@ -1,8 +1,8 @@
-"""The holder of device, dtype, ranks and weights. Every model in memory comes from here."""
+"""Loading models: their device, dtype and weights. Every model in memory comes from here."""
 
 import gc
-from collections.abc import Sequence
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import partial
 from typing import Any
 from weakref import WeakValueDictionary
@@ -14,11 +14,9 @@ from transformers import GenerationConfig
 from regraft.checkpoint.sizes import format_size
 from regraft.errors import UserError
 from regraft.execution.ranks import Ranks, join_ranks, world_size
-from regraft.execution.streaming import Streamed, assign
 from regraft.model import RegraftConfig, RegraftForCausalLM
-from regraft.model.allocator import release_freed_memory
 from regraft.model.causal_lm import FP32_PARAMETERS
-from regraft.model.device import compute_dtype, decoding_dtype, default_device, device_memory
+from regraft.model.device import compute_dtype, decoding_dtype, default_device, device_memory, release_freed_memory
 from regraft.plan.weight import Weight
 from regraft.surgery.architecture import EMBEDDING, HEAD
 from regraft.surgery.blueprint import Blueprint, ModelSource, as_blueprint
@@ -147,3 +145,45 @@ def read_tensor(weight: Weight, dtype: torch.dtype, device: torch.device) -> Ten
 def dtype_of(name: str, dtype: torch.dtype) -> torch.dtype:
     """The dtype that this parameter has in a model of `dtype`."""
     return torch.promote_types(dtype, torch.float32) if name.endswith(FP32_PARAMETERS) else dtype
+
+
+class Streamed:
+    """Makes `module` fetch each parameter by name when it is called, and drop them all when it returns."""
+
+    def __init__(
+        self, module: nn.Module, fetch: Callable[[str], nn.Parameter], dtype: torch.dtype, device: torch.device
+    ) -> None:
+        self._module, self._fetch, self._users = module, fetch, 0
+        # Stand-ins that take no memory, and that spoil any result which reads them by mistake.
+        nan = torch.full((), torch.nan, dtype=dtype, device=device)
+        self._absent = {key: nn.Parameter(nan.expand(each.shape), False) for key, each in module.named_parameters()}
+        assign(module, self._absent)
+        vars(module)["streamed"] = self
+        module.register_forward_pre_hook(self.__enter__)
+        module.register_forward_hook(self.__exit__, always_call=True)
+
+    def __enter__(self, *_: object) -> None:
+        self._users += 1
+        if self._users == 1:
+            assign(self._module, {key: self._fetch(key) for key in self._absent})
+
+    def __exit__(self, *_: object) -> None:
+        self._users -= 1
+        if not self._users:
+            assign(self._module, self._absent)
+
+
+@contextmanager
+def resident(module: nn.Module) -> Iterator[None]:
+    """Hold whatever is streamed within `module`, so that many calls read it once."""
+    with ExitStack() as stack:
+        for each in module.modules():
+            if streamed := vars(each).get("streamed"):
+                stack.enter_context(streamed)
+        yield
+
+
+def assign(module: nn.Module, parameters: Mapping[str, nn.Parameter]) -> None:
+    for name, parameter in parameters.items():
+        owner, _, key = name.rpartition(".")
+        module.get_submodule(owner).register_parameter(key, parameter)

@@ -14,8 +14,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, loggin
 
 from regraft.errors import UserError
 from regraft.execution.head import kl_divergence
-from regraft.execution.streaming import Streamed
-from regraft.execution.weights import Loader
+from regraft.execution.weights import Loader, Streamed
 from regraft.exporters.obstacles import running
 from regraft.mixers.attention.spec import AttentionSpec
 from regraft.surgery.architecture import EMBEDDING, HEAD

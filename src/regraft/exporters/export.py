@@ -8,9 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from regraft.checkpoint.location import locate
 from regraft.checkpoint.output import staged, staged_file
-from regraft.checkpoint.reader import stored_tensors
+from regraft.checkpoint.reader import locate, stored_tensors
 from regraft.errors import UserError, import_extra, suggest
 from regraft.exporters.apriel2 import apriel2_config
 from regraft.exporters.obstacles import running
@@ -22,7 +21,6 @@ from regraft.plan.ranges import format_ranges
 from regraft.plan.weight import Weight, cast
 from regraft.schema import Record
 from regraft.surgery.blueprint import Blueprint, ModelSource, as_blueprint, open_model
-from regraft.surgery.placement import extract
 from regraft.terminal import say
 
 _FLOATS = ("float32", "bfloat16", "float16")
@@ -61,7 +59,7 @@ def export(
         raise UserError(f"the {format} format has no dtype '{dtype}'. Choose from: {', '.join(_DTYPES[format])}.")
     source = as_blueprint(model)
     if placement is not None:
-        source = source.apply(extract(source.architecture, placement))
+        source = source.apply({"extract": source.architecture.placement(placement)})
     require(source.architecture, format)
     if format != "apriel2":
         source = _servable(source, dtype)
@@ -79,7 +77,7 @@ def _servable(source: Blueprint, dtype: str | None) -> Blueprint:
         )
     if architecture.is_supernet:
         say("This is a supernet, so its main mixers are exported. --placement picks others.")
-        return source.apply(extract(architecture, architecture.main_placement))
+        return source.apply({"extract": architecture.main_placement})
     return source
 
 

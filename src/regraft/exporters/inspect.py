@@ -8,7 +8,7 @@ from typing import Any
 from regraft.checkpoint.sizes import format_size
 from regraft.exporters.runtimes import format_survey, survey
 from regraft.mixers.per_head.spec import PerHeadSpec
-from regraft.plan.dtypes import RAW_DTYPES
+from regraft.plan.weight import RAW_DTYPES
 from regraft.surgery.architecture import Architecture
 from regraft.surgery.blueprint import ModelSource, as_blueprint
 

@@ -1,11 +1,16 @@
-"""What the model, the trainer and the search ask of a mixer's module."""
+"""The interface of a mixer's module, and the layers that mixers are built from."""
 
 import torch
 from torch import Tensor, nn
 
+from regraft.kernels import gated_rms_norm
+from regraft.kernels import step as fused
+from regraft.kernels.cpu import pointwise
+from regraft.kernels.reference import Activation
 from regraft.mixers.span import Span
 from regraft.mixers.spec import MixerSpec
 from regraft.mixers.state import MixerState, RecurrentState
+from regraft.mixers.step import DecodeStep
 
 # Adam's rates for aligning a mixer with its teacher. A projection's is a share of its weights' spread, so that it
 # suits any model. The other parameters start from constants, whose scale is known.
@@ -75,3 +80,38 @@ class Mixer(nn.Module):
 def depthwise_convolution(channels: int, kernel_size: int, bias: bool = False) -> nn.Conv1d:
     """Holds the weights [C, 1, K] that `convolve` applies."""
     return nn.Conv1d(channels, channels, kernel_size, groups=channels, bias=bias)
+
+
+class RMSNorm(nn.Module):
+    """Computes in fp32, whatever the dtype of its weight."""
+
+    def __init__(self, size: int, epsilon: float) -> None:
+        super().__init__()
+        self.weight = nn.Parameter(torch.ones(size))
+        self.epsilon = epsilon
+
+    def forward(self, x: Tensor) -> Tensor:
+        if pointwise.suits(x, self.weight):
+            return pointwise.rms_norm(x, self.weight, self.epsilon)
+        wide = x.float()
+        scale = torch.rsqrt(torch.linalg.vector_norm(wide, dim=-1, keepdim=True).square() / x.shape[-1] + self.epsilon)
+        return (wide * scale).to(x.dtype) * self.weight
+
+    def record(self, step: DecodeStep, x: Tensor) -> Tensor:
+        return fused.rms_norm(step, x, self.weight, self.epsilon)
+
+
+class GatedRMSNorm(nn.Module):
+    """rms(x) ⊙ activation(gate), over each head."""
+
+    def __init__(self, size: int, epsilon: float, activation: Activation = "silu") -> None:
+        super().__init__()
+        self.weight = nn.Parameter(torch.ones(size))
+        self.epsilon, self.activation = epsilon, activation
+
+    def forward(self, x: Tensor, gate: Tensor) -> Tensor:
+        return gated_rms_norm(x, gate, self.weight, self.epsilon, self.activation)
+
+    def record(self, step: DecodeStep, x: Tensor, gate: Tensor) -> Tensor:
+        normed = fused.rms_norm(step, x, self.weight, self.epsilon)
+        return fused.combine(step, fused.Formula[self.activation.upper()], normed, gate)

@@ -8,30 +8,16 @@ from typing import Annotated, Any, TypeVar
 from pydantic import BeforeValidator, SerializeAsAny
 
 from regraft.errors import UserError, suggest
-from regraft.mixers.attention.spec import AttentionSpec
-from regraft.mixers.gdn.spec import GdnSpec
-from regraft.mixers.kda.spec import KdaSpec
-from regraft.mixers.mamba.spec import MambaSpec
-from regraft.mixers.mamba2.spec import Mamba2Spec
-from regraft.mixers.per_head.spec import PerHeadSpec
 from regraft.mixers.spec import MixerSpec
-from regraft.mixers.stochastic.spec import StochasticSpec
 from regraft.schema import Invalid, validated
 
 Spec = TypeVar("Spec", bound=MixerSpec)
 
-BUILT_IN: dict[str, type[MixerSpec]] = {
-    "attention": AttentionSpec,
-    "gdn": GdnSpec,
-    "kda": KdaSpec,
-    "mamba": MambaSpec,
-    "mamba2": Mamba2Spec,
-    "per_head": PerHeadSpec,
-    "stochastic": StochasticSpec,
-}
+BUILT_IN: dict[str, type[MixerSpec]] = {}
+"""The package's `__init__` fills this, since the mixers that hold other mixers import this module."""
 _ENTRY_POINTS = "regraft.mixers"
 _OLDER_NAMES = {"sliding_window": "attention", "gated_delta_net": "gdn", "kimi_linear_attention": "kda"}
-_RESERVED = {"auto", "window", "swa", *_OLDER_NAMES, *BUILT_IN}
+_RESERVED = {"auto", "window", "swa", *_OLDER_NAMES}
 
 _registered: dict[str, type[MixerSpec]] = {}
 
@@ -41,7 +27,7 @@ def register_mixer(spec: type[Spec]) -> type[Spec]:
     name = spec.model_fields["type"].default
     if not (isinstance(name, str) and re.fullmatch(r"[a-z][a-z0-9_]*", name)):
         raise UserError(f'{spec.__name__} needs a name in lower case, as in: type: Literal["mine"] = "mine"')
-    if name in _RESERVED:
+    if name in _RESERVED or name in BUILT_IN:
         raise UserError(f"'{name}' is one of regraft's own names. Give {spec.__name__} another type.")
     # A notebook cell that is run again defines the same class anew.
     if (earlier := _registered.get(name, spec)).__module__ != spec.__module__:

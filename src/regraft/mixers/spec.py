@@ -17,10 +17,6 @@ from regraft.schema import Invalid, Size, Strict, merged
 if TYPE_CHECKING:
     from torch import Tensor
 
-    from regraft.mixers.attention.donor import Donor
-    from regraft.mixers.attention.spec import AttentionSpec
-    from regraft.mixers.layer import Mixer
-
 STATE_ITEMSIZE = 4  # recurrent state is float32 whatever the weights are
 
 KernelSize = Annotated[Size, Field(le=256)]
@@ -108,7 +104,8 @@ class MixerSpec(Strict):
         """What the tensor names of one of `choices` start with."""
         return ""
 
-    def build(self, hidden: int) -> "Mixer":
+    def build(self, hidden: int) -> Any:
+        """Return the `Mixer` that `layer` names, with its parameters not yet filled."""
         mixer = pkgutil.resolve_name(self.layer)(self, hidden)
         # Models are built without memory and then filled from `shapes`, so any other tensor would stay empty.
         held = {name: tuple(tensor.shape) for name, tensor in mixer.named_parameters()}
@@ -179,8 +176,8 @@ class MixerSpec(Strict):
         return merged(self.model_dump(), fields)
 
     @classmethod
-    def derived(cls, fields: Mapping[str, Any], attention: "AttentionSpec", host: Host) -> dict[str, Any]:
-        """`fields`, with the sizes that they leave out taken from the attention that this mixer replaces."""
+    def derived(cls, fields: Mapping[str, Any], attention: Any, host: Host) -> dict[str, Any]:
+        """Return `fields`, with missing sizes taken from `attention`, the `AttentionSpec` that this mixer replaces."""
         return dict(fields)
 
     @classmethod
@@ -191,8 +188,8 @@ class MixerSpec(Strict):
     def random_weights(self, new: Initialiser) -> dict[str, Weight]:
         return new.defaults()
 
-    def transferred_weights(self, donor: "Donor", new: Initialiser) -> dict[str, Weight]:
-        """The tensors that start differently from `random_weights` when this mixer replaces attention."""
+    def transferred_weights(self, donor: Any, new: Initialiser) -> dict[str, Weight]:
+        """Return the tensors that start from those of `donor`, a `Donor`. The others start as in `random_weights`."""
         raise Invalid(f"{self.type} cannot start from attention's weights. Add 'init: random'.")
 
     @classmethod

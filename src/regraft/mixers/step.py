@@ -17,7 +17,7 @@ from regraft.mixers.state import MixerState
 from regraft.terminal import say_once
 
 
-class Step(Program):
+class DecodeStep(Program):
     """It is run with the token's `Span`."""
 
     def __init__(self, past: Tensor, dtype: torch.dtype) -> None:

@@ -12,14 +12,12 @@ from transformers.modeling_outputs import BaseModelOutputWithPast
 from regraft.errors import UserError
 from regraft.kernels import step as fused
 from regraft.mixers.attention.rotary import LongRotary
-from regraft.mixers.span import Span
-from regraft.mixers.step import Step
+from regraft.mixers.span import Padding, Span
+from regraft.mixers.step import DecodeStep
 from regraft.mixers.stochastic.layer import Stochastic
-from regraft.model.allocator import keep_freed_pages
 from regraft.model.blocks import Block, BlockSequence, build_norm, multiplied
 from regraft.model.cache import HybridCache
-from regraft.model.device import fastest_products
-from regraft.model.padding import Padding
+from regraft.model.device import fastest_products, keep_freed_pages
 from regraft.model.rollback import Columns
 from regraft.model.vision import VisionEncoder
 from regraft.surgery.architecture import Architecture
@@ -60,7 +58,7 @@ class Backbone(nn.Module):
         """From the last block's output, what `lm_head.weight` multiplies to give the logits."""
         return multiplied(self.norm(hidden), self._logits_multiplier)
 
-    def record_head_input(self, step: Step, hidden: Tensor) -> Tensor:
+    def record_head_input(self, step: DecodeStep, hidden: Tensor) -> Tensor:
         return fused.scale(step, step.apply(self.norm, hidden), self._logits_multiplier)
 
     @torch.no_grad()

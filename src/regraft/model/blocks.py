@@ -2,18 +2,18 @@
 
 from collections.abc import Sequence
 
+import torch
 from torch import Tensor, nn
+from torch.nn.functional import linear
 from transformers.activations import ACT2FN, GELUTanh, NewGELUActivation, SiLUActivation
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 from regraft.kernels import step as fused
 from regraft.kernels.cpu import pointwise
-from regraft.mixers.layer import Mixer
-from regraft.mixers.norms import RMSNorm
+from regraft.mixers.layer import Mixer, RMSNorm
 from regraft.mixers.span import Span
 from regraft.mixers.state import MixerState
-from regraft.mixers.step import Step
-from regraft.model.experts import Moe
+from regraft.mixers.step import DecodeStep
 from regraft.surgery import blocks as specs
 
 _FORMULAS: dict[type, fused.Formula] = {
@@ -56,11 +56,54 @@ class Mlp(nn.Module):
             return self.down_proj(pointwise.swiglu(gate, up))
         return self.down_proj(self.activation(gate) * up)
 
-    def record(self, step: Step, hidden: Tensor) -> Tensor:
+    def record(self, step: DecodeStep, hidden: Tensor) -> Tensor:
         if self.gate_proj is None or self._formula is None:
             raise fused.Unfusable
         gate, up = step.fuse(self.gate_proj, hidden), step.fuse(self.up_proj, hidden)
         return step.fuse(self.down_proj, fused.combine(step, self._formula, up, gate))
+
+
+class Moe(nn.Module):
+    """A mixture of experts in place of a block's MLP."""
+
+    output = None
+    """No single projection comes last."""
+
+    def __init__(self, spec: specs.Moe, size: int) -> None:
+        super().__init__()
+        self.spec = spec
+        self.gate = nn.Linear(size, spec.experts, bias=False)
+        self.experts = Experts(spec, size)
+
+    def forward(self, hidden: Tensor) -> Tensor:
+        tokens = hidden.flatten(0, -2)
+        weights, picked = self.gate(tokens).float().softmax(dim=-1).topk(self.spec.experts_per_token)
+        if self.spec.renormalize:
+            weights = weights / weights.sum(dim=-1, keepdim=True)
+        return self.experts(tokens, picked, weights).view_as(hidden)
+
+
+class Experts(nn.Module):
+    def __init__(self, spec: specs.Moe, size: int) -> None:
+        super().__init__()
+        inner = spec.intermediate_size
+        self.gate_up_proj = nn.Parameter(torch.randn(spec.experts, 2 * inner, size) / size**0.5)
+        self.down_proj = nn.Parameter(torch.randn(spec.experts, size, inner) / inner**0.5)
+        self.activation = ACT2FN[spec.activation]
+
+    def forward(self, tokens: Tensor, picked: Tensor, weights: Tensor) -> Tensor:
+        """The sum over each of `tokens` [N, D]'s experts `picked` [N, k], by `weights` [N, k]. No other is read."""
+        experts, order = picked.flatten().sort(stable=True)
+        experts, counts = experts.unique_consecutive(return_counts=True)
+        rows = (order // picked.shape[1]).split(counts.tolist())
+        shares = weights.flatten()[order, None].split(counts.tolist())
+        # Indexing a stack would make a gradient of its whole size for each expert.
+        gate_up, down = (w.unbind() if torch.is_grad_enabled() else w for w in (self.gate_up_proj, self.down_proj))
+        total = torch.zeros_like(tokens, dtype=torch.promote_types(tokens.dtype, weights.dtype))
+        for expert, mine, share in zip(experts.tolist(), rows, shares, strict=True):
+            gate, up = linear(tokens[mine], gate_up[expert]).chunk(2, dim=-1)
+            total.index_add_(0, mine, linear(self.activation(gate) * up, down[expert]) * share)
+        return total.to(tokens.dtype)
 
 
 def build_mlp(spec: specs.Mlp | specs.Moe, size: int) -> Mlp | Moe:
@@ -101,7 +144,7 @@ class Block(GradientCheckpointingLayer):
         update = self.mlp_output_layernorm(self.mlp(self.post_attention_layernorm(hidden)))
         return hidden + multiplied(update, self.residual_multiplier)
 
-    def record(self, step: Step, hidden: Tensor, state: MixerState) -> Tensor:
+    def record(self, step: DecodeStep, hidden: Tensor, state: MixerState) -> Tensor:
         """`hidden` is updated in place."""
         update = step.apply(self.mixer, step.apply(self.input_layernorm, hidden), state)
         update = step.apply(self.mixer_output_layernorm, update)

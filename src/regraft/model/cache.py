@@ -38,7 +38,7 @@ class HybridCache(Cache):
         """For LongRoPE: the embeddings and positions that each row was fed; None once it is past the switch."""
         self.step: Any = None
         """The fast decode step, which `regraft.model.stepping` ties to the addresses of the states' tensors."""
-        self.history: History | None = None
+        self.history: History[HybridCache] | None = None
         """What `crop` needs; None unless the past is being recorded."""
         self.forked = False
         """Whether another cache may share the append-only states."""

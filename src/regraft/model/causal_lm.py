@@ -13,13 +13,13 @@ from transformers.utils import can_return_tuple
 
 from regraft.checkpoint.side_files import write_shim
 from regraft.errors import UserError
+from regraft.mixers.span import Padding
 from regraft.mixers.stochastic.layer import Stochastic
 from regraft.model.adapters import TeacherAdapters
 from regraft.model.backbone import Backbone
 from regraft.model.blocks import Block
 from regraft.model.cache import HybridCache
 from regraft.model.config import RegraftConfig
-from regraft.model.padding import Padding
 from regraft.model.stepping import decode
 
 # Decays compound over thousands of tokens, and bf16 keeps under three digits of them.

@@ -1,18 +1,23 @@
 """Where to compute, in what precision, and in how much memory."""
 
+import ctypes
 import functools
 import os
+import platform
 import resource
 from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from regraft.checkpoint.sizes import parse_size
 from regraft.errors import UserError, suggest
+
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3  # glibc's codes for mallopt
 
 DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16}
 # With fewer, widening the weights takes longer than it saves. Without oneDNN's kernels, as on AVX2, torch multiplies
@@ -98,3 +103,26 @@ def container_limits(root: Path = Path("/")) -> list[int]:
         path = Path(group.lstrip("/"))
         files += [root / "sys/fs/cgroup" / controllers / each / name for each in (path, *path.parents)]
     return [int(text) for file in files if file.is_file() and (text := file.read_text().strip()).isdecimal()]
+
+
+@functools.cache
+def keep_freed_pages() -> None:
+    """glibc keeps free memory up to twice the largest block it has freed, if that is under 32 MiB.
+
+    Past that, each layer's activations go back to the system, and the next layer spends a fifth of its time faulting
+    them in again. So free one such block. It is never touched, and costs nothing.
+    """
+    np.empty(31 << 20, np.uint8)
+
+
+def keep_freed_memory() -> None:
+    """For training, whose steps free gigabytes. It changes the whole process, which a mere forward pass must not."""
+    if platform.libc_ver()[0] == "glibc":
+        libc = ctypes.CDLL(None)
+        libc.mallopt(_M_TRIM_THRESHOLD, 2**31 - 1)
+        libc.mallopt(_M_MMAP_THRESHOLD, 32 << 20)  # the most that it allows
+
+
+def release_freed_memory() -> None:
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(0)

@@ -7,23 +7,31 @@ itself. It goes back to a copy, its `fork`, and its mixer replays the tokens fro
 import copy
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Self
+from typing import Any, Generic, Protocol, Self, TypeVar
 
 import torch
 from torch import Tensor
 
 from regraft.errors import UserError
-from regraft.mixers.span import Span
-from regraft.mixers.state import copied
-from regraft.model.padding import Padding
-
-if TYPE_CHECKING:
-    from regraft.model.cache import HybridCache
+from regraft.mixers.span import Padding, Span
+from regraft.mixers.state import MixerState, copied
 
 LEAST_DEPTH = 32
 
 
-def fork(cache: "HybridCache") -> "HybridCache":
+class Forkable(Protocol):
+    """What a rollback needs of a `HybridCache`."""
+
+    columns: int
+    states: list[MixerState]
+    inputs: list[Any]
+    forked: bool
+
+
+Cache = TypeVar("Cache", bound=Forkable)
+
+
+def fork(cache: Cache) -> Cache:
     """A copy that shares the keys and values of full attention, which are most of a long cache.
 
     Go on with only one of the two. The other keeps its place, to be forked again or given to `restore`.
@@ -61,15 +69,12 @@ class Columns:
         return padding, Span(padding.to_right(self.positions), padding.lengths)
 
 
-Replay = Callable[[Columns, "HybridCache"], None]
-
-
 @dataclass
-class Segment:
+class Segment(Generic[Cache]):
     """A fork, and the columns that followed it."""
 
-    start: "HybridCache"
-    replay: Replay
+    start: Cache
+    replay: Callable[[Columns, Cache], None]
     runs: list[Columns] = field(default_factory=list)
     open: bool = True
 
@@ -79,13 +84,13 @@ class Segment:
 
 
 @dataclass
-class History:
+class History(Generic[Cache]):
     """Reaches `depth` columns back, or to the last rollback. It holds at most a few times as many."""
 
     depth: int = LEAST_DEPTH
-    segments: list[Segment] = field(default_factory=list)
+    segments: list[Segment[Cache]] = field(default_factory=list)
 
-    def begin(self, cache: "HybridCache", replay: Replay) -> None:
+    def begin(self, cache: Cache, replay: Callable[[Columns, Cache], None]) -> None:
         """Before a pass that is to be recorded."""
         last = self.segments[-1] if self.segments else None
         if not (last and last.open and last.end == cache.columns < last.start.columns + self.depth):
@@ -101,7 +106,7 @@ class History:
         if self.segments:
             self.segments[-1].open = False
 
-    def rewind(self, column: int) -> Segment:
+    def rewind(self, column: int) -> Segment[Cache]:
         """An empty segment that starts at `column`. It is made of one of ours, so the others are then of no use."""
         for segment in reversed(self.segments):
             if segment.start.columns <= column <= segment.end:

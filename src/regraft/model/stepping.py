@@ -4,8 +4,9 @@ Both work on fixed addresses. A step belongs to its cache, which drops it when i
 before each token that the model's have not.
 """
 
+from collections.abc import Iterator
 from contextlib import AbstractContextManager
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor, nn
@@ -13,17 +14,33 @@ from torch import Tensor, nn
 from regraft.kernels.cpu.tensors import empty
 from regraft.kernels.step import Formula, Unfusable, combine
 from regraft.mixers.span import Span
-from regraft.mixers.step import Step
+from regraft.mixers.step import DecodeStep
+from regraft.model.backbone import Backbone
+from regraft.model.blocks import Moe
 from regraft.model.cache import HybridCache
-from regraft.model.experts import Moe
 from regraft.model.rollback import Columns
+from regraft.surgery.architecture import Architecture
 from regraft.terminal import say_once
 
-if TYPE_CHECKING:
-    from regraft.model.causal_lm import RegraftForCausalLM
+
+class CausalLM(Protocol):
+    """What a step needs of a `RegraftForCausalLM`."""
+
+    architecture: Architecture
+    config: Any
+    model: Backbone
+    lm_head: nn.Linear
+
+    @property
+    def device(self) -> torch.device: ...
+
+    @property
+    def dtype(self) -> torch.dtype: ...
+
+    def modules(self) -> Iterator[nn.Module]: ...
 
 
-def decode(model: "RegraftForCausalLM", cache: HybridCache, ids: Tensor, positions: Tensor | None) -> Tensor | None:
+def decode(model: CausalLM, cache: HybridCache, ids: Tensor, positions: Tensor | None) -> Tensor | None:
     """The logits [B, 1, V] after `ids` [B, 1], or None, with the cache untouched, if this takes the ordinary path."""
     if cache.lengths is None or len(ids) != len(cache.lengths) or model.model.placement != cache.placement:
         return None
@@ -46,7 +63,7 @@ def decode(model: "RegraftForCausalLM", cache: HybridCache, ids: Tensor, positio
     return logits
 
 
-def _build(model: "RegraftForCausalLM", cache: HybridCache) -> "FusedStep | GraphedStep | None":
+def _build(model: CausalLM, cache: HybridCache) -> "FusedStep | GraphedStep | None":
     watch = Watch(model)
     if watch.hooked():
         say_once("This model has hooks on its modules, so it decodes by the slower, ordinary path.")
@@ -62,9 +79,9 @@ def _build(model: "RegraftForCausalLM", cache: HybridCache) -> "FusedStep | Grap
         return None
 
 
-def _room_for_inputs(model: "RegraftForCausalLM", cache: HybridCache, dtype: torch.dtype) -> Tensor:
+def _room_for_inputs(model: CausalLM, cache: HybridCache, dtype: torch.dtype) -> Tensor:
     """[blocks, B, 1, D], where a step leaves each block's input for the cache's history. Without one it is empty."""
-    shape = len(model.blocks) if cache.history else 0, cache.batch_size, 1, model.architecture.hidden_size
+    shape = len(model.model.blocks) if cache.history else 0, cache.batch_size, 1, model.architecture.hidden_size
     with torch.inference_mode(False):
         return torch.zeros(shape, dtype=dtype, device=model.device)
 
@@ -72,7 +89,7 @@ def _room_for_inputs(model: "RegraftForCausalLM", cache: HybridCache, dtype: tor
 class Watch:
     """Notices a module or weight that is replaced, moved or hooked. One that is trained in place needs no notice."""
 
-    def __init__(self, model: nn.Module) -> None:
+    def __init__(self, model: CausalLM) -> None:
         self._model = model
         # Walking the model takes a tenth of a small model's step, so these keep its modules' own dictionaries.
         modules = list(model.modules())
@@ -87,7 +104,7 @@ class Watch:
         # accelerate's hooks replace a module's `forward`.
         return any(self._hooks) or any("forward" in attributes for attributes in self._attributes)
 
-    def unchanged(self, model: nn.Module) -> bool:
+    def unchanged(self, model: CausalLM) -> bool:
         return model is self._model and not self.hooked() and self._look() == self._seen
 
     def _look(self) -> tuple[list[Any], ...]:
@@ -97,14 +114,14 @@ class Watch:
 
 
 class FusedStep:
-    def __init__(self, model: "RegraftForCausalLM", cache: HybridCache, watch: Watch) -> None:
+    def __init__(self, model: CausalLM, cache: HybridCache, watch: Watch) -> None:
         if model.device.type != "cpu" or model.dtype not in (torch.float32, torch.bfloat16):
             raise Unfusable
         self.watch, self._embed, self._dtype = watch, model.model.embed, model.dtype
         self._hidden = empty(cache.batch_size, model.architecture.hidden_size)
-        self._step = step = Step(torch.zeros(cache.batch_size, dtype=torch.long, device="cpu"), model.dtype)
+        self._step = step = DecodeStep(torch.zeros(cache.batch_size, dtype=torch.long, device="cpu"), model.dtype)
         self.block_inputs = _room_for_inputs(model, cache, torch.float32)
-        for layer, (block, state) in enumerate(zip(model.blocks, cache.states, strict=True)):
+        for layer, (block, state) in enumerate(zip(model.model.blocks, cache.states, strict=True)):
             if cache.history:  # a sum onto zeros, as no kernel copies
                 combine(step, Formula.SUM, self.block_inputs[layer, :, 0], self._hidden)
             step.fuse(block, self._hidden, state)
@@ -130,7 +147,7 @@ def _restoring_stream() -> AbstractContextManager[object]:
 class GraphedStep:
     """The ordinary layers, made to run the same operations on the same memory for every token."""
 
-    def __init__(self, model: "RegraftForCausalLM", cache: HybridCache, watch: Watch) -> None:
+    def __init__(self, model: CausalLM, cache: HybridCache, watch: Watch) -> None:
         self.watch, self._model, self._states = watch, model, cache.states
         with torch.inference_mode(False):
             self.inputs = torch.zeros(3, cache.batch_size, 1, dtype=torch.long, device=model.device)
@@ -139,7 +156,7 @@ class GraphedStep:
         self._graph: torch.cuda.CUDAGraph | None = None
         self._calls = 0
         # Which experts run is decided on the host, and a graph would repeat one token's choice.
-        self._capturable = not any(isinstance(block.mlp, Moe) for block in model.blocks)
+        self._capturable = not any(isinstance(block.mlp, Moe) for block in model.model.blocks)
         if not self._capturable:
             say_once("A mixture of experts decodes without CUDA graphs, which is slower.")
 
@@ -159,7 +176,7 @@ class GraphedStep:
         ids, positions, past = self.inputs
         span = Span(positions, past=past[:, 0], longest_past=self._room - 1)
         hidden = self._model.model.embed(ids)
-        for layer, (block, state) in enumerate(zip(self._model.blocks, self._states, strict=True)):
+        for layer, (block, state) in enumerate(zip(self._model.model.blocks, self._states, strict=True)):
             if len(self.block_inputs):
                 self.block_inputs[layer] = hidden
             with state.in_place():

@@ -7,8 +7,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from regraft.plan.dtypes import encode
-from regraft.plan.weight import Shape, Weight
+from regraft.plan.weight import Shape, Weight, encode
 
 
 @dataclass(frozen=True)

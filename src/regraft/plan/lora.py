@@ -5,8 +5,7 @@ from functools import cached_property, lru_cache
 
 import numpy as np
 
-from regraft.plan.dtypes import encode
-from regraft.plan.weight import Weight
+from regraft.plan.weight import Weight, encode
 
 _ROWS = 256  # at a time, which bounds the float64 copies
 

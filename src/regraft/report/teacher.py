@@ -7,7 +7,8 @@ from typing import Any, NamedTuple
 import yaml
 
 from regraft.checkpoint.adapter import locate_base, read_adapter
-from regraft.checkpoint.location import Location, locate
+from regraft.checkpoint.location import Location
+from regraft.checkpoint.reader import locate
 from regraft.terminal import say
 
 TEACHER = "TEACHER"

@@ -1,4 +1,4 @@
-"""The base of every config, and pydantic's findings put into plain words."""
+"""The base classes of configs and results, and pydantic's errors put into plain words."""
 
 import re
 import reprlib
@@ -59,6 +59,14 @@ class Strict(BaseModel):
                 if key not in known:
                     raise Invalid(f"unknown key. {suggest(str(key), known)}", key)
         return data
+
+
+class Record(BaseModel):
+    """The base of what a command returns."""
+
+    def to_json(self) -> dict[str, Any]:
+        """What the command prints with `--json`."""
+        return self.model_dump(mode="json")
 
 
 def validated(cls: type[Config], data: Any) -> Config:

@@ -16,7 +16,7 @@ from regraft.selection.config import MixerSurgery
 from regraft.selection.optimiser import Layout
 from regraft.surgery.architecture import Architecture
 from regraft.surgery.blueprint import Blueprint
-from regraft.surgery.placement import extract, per_layer
+from regraft.surgery.placement import per_layer
 
 _LONG_WINDOW = 4096
 
@@ -202,4 +202,4 @@ class Placements(Menu):
         super().__init__(model, [dict(spec.choices) for spec in specs], tuple(model.architecture.main_placement), reach)
 
     def surgery(self, layout: Layout) -> dict[str, Any]:
-        return extract(self.model.architecture, layout)
+        return {"extract": self.model.architecture.placement(layout)}

@@ -11,10 +11,9 @@ from regraft.checkpoint.adapter import LoraConfig, ambiguous_adapter, named_base
 from regraft.checkpoint.location import Location
 from regraft.checkpoint.reader import Stored, stored_tensors
 from regraft.errors import UserError
-from regraft.plan.dtypes import RAW_DTYPES, decode, encode
 from regraft.plan.lora import Merged
 from regraft.plan.ranges import format_ranges
-from regraft.plan.weight import Shape, Weight, cast, concat, take
+from regraft.plan.weight import RAW_DTYPES, Shape, Weight, cast, concat, decode, encode, take
 from regraft.surgery.architecture import EMBEDDING, HEAD
 from regraft.surgery.families.family import Family, listed, name_map, our_name, unwrapped
 from regraft.terminal import say_once

@@ -14,7 +14,7 @@ from regraft.plan.weight import Shape
 from regraft.schema import Count, Invalid, Positive, Size, Strict, parse_config, under
 from regraft.surgery.blocks import BlockSequence, Normalization, prefixed
 from regraft.surgery.fields import VERSION_1, unknown_settings
-from regraft.surgery.layer_map import layer_map
+from regraft.surgery.placement import layer_map
 from regraft.surgery.vision import VisionEncoder
 
 MODEL_TYPE = "regraft"

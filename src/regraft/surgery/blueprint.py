@@ -11,9 +11,9 @@ import numpy as np
 
 from regraft.checkpoint.chat_templates import write_templates
 from regraft.checkpoint.digest import Fingerprint, file_digest
-from regraft.checkpoint.location import Location, locate
+from regraft.checkpoint.location import Location
 from regraft.checkpoint.output import staged
-from regraft.checkpoint.reader import Shard, Stored
+from regraft.checkpoint.reader import Shard, Stored, locate
 from regraft.checkpoint.side_files import (
     GENERATION_CONFIG,
     TOKEN_IDS,

@@ -18,7 +18,7 @@ from regraft.surgery.heads import regrouped
 from regraft.terminal import say_once
 
 Init = Literal["transfer", "apriel2", "random"]
-Part = TypeVar("Part", bound=Strict)
+Config = TypeVar("Config", bound=Strict)
 
 
 class BlockSurgery(Strict):
@@ -42,10 +42,10 @@ class DecoderSurgery(Strict):
 
 
 @dataclass(frozen=True)
-class Change(Generic[Part]):
+class Change(Generic[Config]):
     """What a part of a block becomes, how it starts, and where in the surgery that was asked for."""
 
-    config: Part
+    config: Config
     init: Init
     path: KeyPath
     groups: tuple["Change[MixerSpec]", ...] = ()
@@ -139,7 +139,7 @@ def change_block(source: Block, surgery: BlockSurgery | None, hidden: int, path:
     return BlockChange(mixer, choices, mlp, normalization, source)
 
 
-def _change_part(source: Part, surgery: Mapping[str, Any], path: KeyPath) -> Change[Part]:
+def _change_part(source: Config, surgery: Mapping[str, Any], path: KeyPath) -> Change[Config]:
     with under(*path):
         init, fields = _split_init(surgery, "transfer", type(source))
         return Change(validated(type(source), merged(source.model_dump(), fields)), init, path)

@@ -5,11 +5,11 @@ from dataclasses import replace
 from pathlib import Path
 
 from regraft.checkpoint.adapter import ADAPTER_WEIGHTS, locate_base, read_adapter
-from regraft.checkpoint.location import Folder, Location, Unreachable, locate, read_json
-from regraft.checkpoint.reader import has_weights, stored_tensors
+from regraft.checkpoint.location import Folder, Location, Unreachable, read_json
+from regraft.checkpoint.reader import has_weights, locate, stored_tensors
 from regraft.errors import UserError
-from regraft.plan.dtypes import RAW_DTYPES
 from regraft.plan.initialiser import filled
+from regraft.plan.weight import RAW_DTYPES
 from regraft.schema import Document
 from regraft.surgery.blueprint import Blueprint
 from regraft.surgery.formats import read_architecture

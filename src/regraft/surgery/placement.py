@@ -1,10 +1,17 @@
-"""Surgeries that a program writes: a mixer for each layer."""
+"""Which mixer stands in which layer, written as a surgery or drawn as text."""
 
+from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
+from string import ascii_lowercase, ascii_uppercase
 from typing import Any
 
+from regraft.mixers.attention.spec import AttentionSpec
+from regraft.mixers.per_head.spec import PerHeadSpec
+from regraft.mixers.spec import MixerSpec
 from regraft.plan.ranges import format_ranges
-from regraft.surgery.architecture import Architecture
+from regraft.surgery.heads import groups_of
+
+_LETTERS = ascii_uppercase + ascii_lowercase
 
 
 def per_layer(mixers: Sequence[Mapping[str, Any] | None]) -> dict[str, Any]:
@@ -17,6 +24,37 @@ def per_layer(mixers: Sequence[Mapping[str, Any] | None]) -> dict[str, Any]:
     return {"decoder": {"layers": layers}}
 
 
-def extract(architecture: Architecture, placement: str | Sequence[str]) -> dict[str, Any]:
-    """The surgery that prunes a supernet to one placement, in any form that `Architecture.placement` takes."""
-    return {"extract": architecture.placement(placement)}
+def layer_map(mixers: Sequence[MixerSpec]) -> str:
+    """A line for each kind of layer or, if some layer's KV heads differ, a grid with a letter for each of them."""
+    counts = [sum(len(group.kv_heads) for group in each.groups) for each in mixers if isinstance(each, PerHeadSpec)]
+    if counts:
+        columns = [_by_kv_head(mixer, max(counts)) for mixer in mixers]
+        if len({spec.label for column in columns for spec in column}) <= len(_LETTERS):
+            return _grid(columns)
+    layers = defaultdict(list)
+    for index, mixer in enumerate(mixers):
+        layers[mixer.label].append(index)
+    width = max(map(len, layers))
+    return "\n".join(f"{label:<{width}}  {len(found):>3} × [{format_ranges(found)}]" for label, found in layers.items())
+
+
+def _by_kv_head(mixer: MixerSpec, usual_count: int) -> list[MixerSpec]:
+    """A mixer that has no KV heads of its own stands for as many as the other layers have."""
+    if not isinstance(mixer, AttentionSpec | PerHeadSpec):
+        return [mixer] * usual_count
+    specs = {head: group.mixer for group in groups_of(mixer) for head in group.kv_heads}
+    return [specs[head] for head in sorted(specs)]
+
+
+def _grid(columns: Sequence[Sequence[MixerSpec]]) -> str:
+    """A column for each layer, in tens, and a row for each KV head. Letters go from the longest reach down."""
+    specs = sorted((spec for column in columns for spec in column), key=lambda spec: (-spec.reach, spec.label))
+    counts = Counter(spec.label for spec in specs)
+    letters, width = dict(zip(counts, _LETTERS, strict=False)), max(map(len, counts))
+    legend = [f"{letters[label]}  {label:<{width}}  {n:>4} of {len(specs)} KV heads" for label, n in counts.items()]
+    tens = range(0, len(columns), 10)
+    rows = {"layer": [f"{first:<10}" for first in tens]}
+    for head in range(max(map(len, columns))):
+        cells = "".join(letters[column[head].label] if head < len(column) else " " for column in columns)
+        rows[f"KV head {head}"] = [cells[first : first + 10] for first in tens]
+    return "\n".join([*legend, "", *(f"{name:<12}{' '.join(row)}".rstrip() for name, row in rows.items())])

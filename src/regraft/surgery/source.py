@@ -12,9 +12,8 @@ from regraft.checkpoint.header import WEIGHTS_FILE
 from regraft.checkpoint.location import Location, read_json
 from regraft.checkpoint.reader import Stored, stored_tensors
 from regraft.errors import UserError
-from regraft.plan.dtypes import RAW_DTYPES
 from regraft.plan.initialiser import filled
-from regraft.plan.weight import Weight
+from regraft.plan.weight import RAW_DTYPES, Weight
 from regraft.schema import Document
 from regraft.surgery.adapter import includes_adapter, merge_adapter
 from regraft.surgery.architecture import EMBEDDING, HEAD, Architecture

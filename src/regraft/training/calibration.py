@@ -11,8 +11,7 @@ from regraft.checkpoint.reader import file_tensors
 from regraft.execution.activations import MixerCall, each_layer
 from regraft.execution.journal import Journal
 from regraft.execution.ranks import on_first_rank
-from regraft.execution.streaming import resident
-from regraft.execution.weights import Loader
+from regraft.execution.weights import Loader, resident
 from regraft.mixers.span import Span
 from regraft.plan import weight as plans
 from regraft.surgery.blueprint import Blueprint

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from regraft.execution.ranks import share, world_size
-from regraft.model.allocator import keep_freed_memory
+from regraft.model.device import keep_freed_memory
 from regraft.plan.weight import Weight
 from regraft.surgery.blueprint import Blueprint
 from regraft.surgery.parts import Part

@@ -11,8 +11,7 @@ import torch
 from torch import Tensor
 
 from regraft.execution.journal import Journal
-from regraft.execution.streaming import resident
-from regraft.execution.weights import Loader
+from regraft.execution.weights import Loader, resident
 from regraft.mixers.layer import Mixer
 from regraft.mixers.span import Span
 from regraft.surgery.blueprint import Blueprint

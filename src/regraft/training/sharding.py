@@ -18,8 +18,7 @@ from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distrib
 
 from regraft.errors import UserError
 from regraft.execution.ranks import Ranks, index, size, sum_over
-from regraft.execution.streaming import assign
-from regraft.execution.weights import dtype_of, read_tensor
+from regraft.execution.weights import assign, dtype_of, read_tensor
 from regraft.mixers.spec import MixerSpec, Split
 from regraft.model.blocks import build_mlp
 from regraft.surgery.architecture import Architecture

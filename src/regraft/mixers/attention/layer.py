@@ -12,11 +12,10 @@ from regraft.mixers.attention.kept import KeptKeyValues, TokenScorer, expiries
 from regraft.mixers.attention.rotary import LongRotary, Rotary
 from regraft.mixers.attention.spec import NO_SINK, SINK_LOGITS, AttentionSpec
 from regraft.mixers.attention.state import KeyValues
-from regraft.mixers.layer import Mixer
-from regraft.mixers.norms import RMSNorm
+from regraft.mixers.layer import Mixer, RMSNorm
 from regraft.mixers.span import Span
 from regraft.mixers.state import MixerState
-from regraft.mixers.step import Step
+from regraft.mixers.step import DecodeStep
 
 # Transferred attention starts at its teacher's weights, and a recurrent mixer's rates would shake it off them.
 _SHARE_OF_RATES = 0.1
@@ -90,7 +89,7 @@ class Attention(Mixer):
             q = q * self._query_scales(span)[..., None, None].to(q.dtype)
         return q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2)
 
-    def record(self, step: Step, hidden: Tensor, state: KeyValues) -> Tensor:
+    def record(self, step: DecodeStep, hidden: Tensor, state: KeyValues) -> Tensor:
         assert state.keys is not None and state.values is not None
         size, rotated = self.spec.head_size, self.spec.rotated
         q, k, v = (step.fuse(layer, hidden) for layer in (self.q_proj, self.k_proj, self.v_proj))

@@ -7,11 +7,10 @@ from torch.nn.functional import softplus
 from regraft.kernels import delta_rule
 from regraft.kernels import step as fused
 from regraft.mixers.gdn.spec import GdnSpec
-from regraft.mixers.layer import DECAY_RATE, GATE_RATE, OPEN_GATE, Mixer, depthwise_convolution
-from regraft.mixers.norms import GatedRMSNorm
+from regraft.mixers.layer import DECAY_RATE, GATE_RATE, OPEN_GATE, GatedRMSNorm, Mixer, depthwise_convolution
 from regraft.mixers.span import Span
 from regraft.mixers.state import MixerState, RecurrentState, convolve, recur
-from regraft.mixers.step import Step
+from regraft.mixers.step import DecodeStep
 
 _PROJECTION_SCALE = 0.4  # at the other mixers' rate, the delta rule's projections align a tenth worse
 
@@ -49,7 +48,7 @@ class GatedDeltaNet(Mixer):
         mixed = recur(delta_rule, q, k, v, log_decay, span.zero_pads(b.sigmoid()), span=span, state=state)
         return self.norm(mixed, z.unflatten(-1, value_heads)).flatten(2)
 
-    def record(self, step: Step, hidden: Tensor, state: RecurrentState) -> Tensor:
+    def record(self, step: DecodeStep, hidden: Tensor, state: RecurrentState) -> Tensor:
         assert state.history is not None and state.memory is not None
         qkv, z = step.fuse(self.in_proj_qkvz, hidden).split([2 * self.keys + self.values, self.values], dim=-1)
         qkv = fused.causal_conv(step, qkv, self.convolution.weight[:, 0], None, state.history)

@@ -7,11 +7,10 @@ from torch.nn.functional import softplus
 from regraft.kernels import delta_rule
 from regraft.kernels import step as fused
 from regraft.mixers.kda.spec import KdaSpec
-from regraft.mixers.layer import DECAY_RATE, LOW_RANK_RATE, OPEN_GATE, Mixer, depthwise_convolution
-from regraft.mixers.norms import GatedRMSNorm
+from regraft.mixers.layer import DECAY_RATE, LOW_RANK_RATE, OPEN_GATE, GatedRMSNorm, Mixer, depthwise_convolution
 from regraft.mixers.span import Span
 from regraft.mixers.state import MixerState, RecurrentState, convolve, recur
-from regraft.mixers.step import Step
+from regraft.mixers.step import DecodeStep
 
 _GATES = ("f_a_proj", "f_b_proj", "g_a_proj", "g_b_proj", "beta_proj")
 
@@ -54,7 +53,7 @@ class KimiDeltaAttention(Mixer):
         mixed = recur(delta_rule, q, k, v, log_decay, beta, span=span, state=state)
         return self.norm(mixed, self.g_b_proj(self.g_a_proj(hidden)).unflatten(-1, heads)).flatten(2)
 
-    def record(self, step: Step, hidden: Tensor, state: RecurrentState) -> Tensor:
+    def record(self, step: DecodeStep, hidden: Tensor, state: RecurrentState) -> Tensor:
         assert state.history is not None and state.memory is not None
         inputs = (self.q_proj, self.q_conv), (self.k_proj, self.k_conv), (self.v_proj, self.v_conv)
         q, k, v = (

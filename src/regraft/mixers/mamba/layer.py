@@ -10,7 +10,7 @@ from regraft.mixers.layer import CONVOLUTION_RATE, DECAY_RATE, LOW_RANK_RATE, OP
 from regraft.mixers.mamba.spec import MambaSpec
 from regraft.mixers.span import Span
 from regraft.mixers.state import MixerState, RecurrentState, convolve, recur
-from regraft.mixers.step import Step
+from regraft.mixers.step import DecodeStep
 
 
 class Mamba(Mixer):
@@ -50,7 +50,7 @@ class Mamba(Mixer):
         mixed = recur(selective_scan, x, step, rates, b, c, span=span, state=state)
         return torch.addcmul(mixed, x, self.D.to(x.dtype)) * silu(z)
 
-    def record(self, step: Step, hidden: Tensor, state: RecurrentState) -> Tensor:
+    def record(self, step: DecodeStep, hidden: Tensor, state: RecurrentState) -> Tensor:
         assert state.history is not None and state.memory is not None
         spec = self.spec
         z, x, b, c = step.fuse(self.in_proj, hidden).split([spec.d_inner, spec.d_xb, spec.d_xb, spec.d_inner], dim=-1)

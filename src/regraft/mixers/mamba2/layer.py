@@ -10,7 +10,7 @@ from regraft.mixers.layer import CONVOLUTION_RATE, DECAY_RATE, GATE_RATE, OPEN_G
 from regraft.mixers.mamba2.spec import Mamba2Spec
 from regraft.mixers.span import Span
 from regraft.mixers.state import MixerState, RecurrentState, convolve, recur
-from regraft.mixers.step import Step
+from regraft.mixers.step import DecodeStep
 
 
 class Mamba2(Mixer):
@@ -46,7 +46,7 @@ class Mamba2(Mixer):
         gated = ((mixed.float() + x * self.D[:, None]).flatten(2) * silu(z)).unflatten(-1, groups)
         return (rms_norm(gated, gated.shape[-1:], eps=spec.norm_eps).flatten(2) * self.norm_weight).to(x.dtype)
 
-    def record(self, step: Step, hidden: Tensor, state: RecurrentState) -> Tensor:
+    def record(self, step: DecodeStep, hidden: Tensor, state: RecurrentState) -> Tensor:
         assert state.history is not None and state.memory is not None
         spec = self.spec
         z, xbc = step.fuse(self.in_proj, hidden).split([spec.width, self.channels], dim=-1)

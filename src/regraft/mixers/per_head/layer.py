@@ -12,7 +12,7 @@ from regraft.mixers.layer import GATE_INPUT_NORM, Mixer
 from regraft.mixers.per_head.spec import PerHeadSpec
 from regraft.mixers.span import Span
 from regraft.mixers.state import MixerState
-from regraft.mixers.step import Step
+from regraft.mixers.step import DecodeStep
 
 
 @dataclass
@@ -44,7 +44,7 @@ class PerHead(Mixer):
         for member, own in zip(self.members, state.groups, strict=True):
             member.replay(hidden, span, own)
 
-    def record(self, step: Step, hidden: Tensor, state: PerHeadState) -> Tensor:
+    def record(self, step: DecodeStep, hidden: Tensor, state: PerHeadState) -> Tensor:
         outputs = (step.apply(group, hidden, own) for group, own in zip(self.groups, state.groups, strict=True))
         return reduce(partial(fused.combine, step, fused.Formula.SUM), outputs)
 

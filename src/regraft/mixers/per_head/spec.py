@@ -7,6 +7,7 @@ from typing import Annotated, Any, ClassVar, Literal, NamedTuple, Self, TypeVar
 from pydantic import BeforeValidator, SerializeAsAny, field_validator
 
 from regraft.errors import UserError
+from regraft.mixers.registry import parse_mixer
 from regraft.mixers.spec import MixerSpec, Split
 from regraft.plan.ranges import format_ranges, parse_disjoint_ranges, parse_ranges
 from regraft.plan.weight import Shape
@@ -32,8 +33,6 @@ def require_plain(kind: object) -> None:
 
 
 def _parse_member(fields: Any) -> MixerSpec:
-    from regraft.mixers.registry import parse_mixer  # the registry imports this module
-
     spec = parse_mixer(fields)
     require_plain(spec.type)
     return spec

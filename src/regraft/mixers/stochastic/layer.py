@@ -7,7 +7,7 @@ from torch import Tensor, nn
 from regraft.mixers.layer import Mixer
 from regraft.mixers.span import Span
 from regraft.mixers.state import MixerState
-from regraft.mixers.step import Step
+from regraft.mixers.step import DecodeStep
 from regraft.mixers.stochastic.spec import StochasticSpec
 
 
@@ -41,7 +41,7 @@ class Stochastic(Mixer):
     def replay(self, hidden: Tensor, span: Span, state: MixerState) -> None:
         self.chosen.replay(hidden, span, state)
 
-    def record(self, step: Step, hidden: Tensor, state: MixerState) -> Tensor:
+    def record(self, step: DecodeStep, hidden: Tensor, state: MixerState) -> Tensor:
         return step.apply(self.chosen, hidden, state)
 
     def new_state(self) -> MixerState:

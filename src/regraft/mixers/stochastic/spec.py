@@ -7,6 +7,7 @@ from typing import Annotated, Any, ClassVar, Literal, Self, TypeVar
 from pydantic import BeforeValidator, Field, SerializeAsAny, model_validator
 
 from regraft.errors import suggest
+from regraft.mixers.registry import parse_mixer
 from regraft.mixers.spec import MixerSpec, Split
 from regraft.plan.weight import Shape
 from regraft.schema import Invalid
@@ -19,8 +20,6 @@ _TAKEN_NAMES |= {"half", "float", "double", "bfloat16", "cpu", "cuda", "to", "ap
 
 
 def _parse_choice(fields: Any) -> MixerSpec:
-    from regraft.mixers.registry import parse_mixer  # the registry imports this module
-
     spec = parse_mixer(fields)
     if isinstance(spec, StochasticSpec):
         raise Invalid("a stochastic mixer cannot hold another. List all the mixers side by side.", "type")

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from regraft.execution.streaming import resident
+from regraft.execution.weights import resident
 from regraft.mixers.attention.layer import Attention
 from regraft.mixers.attention.spec import AttentionSpec
 from regraft.mixers.layer import Mixer

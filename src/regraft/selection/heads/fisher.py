@@ -19,7 +19,7 @@ from torch import Tensor
 
 from regraft.execution.activations import Activations
 from regraft.execution.head import Logits
-from regraft.execution.streaming import resident
+from regraft.execution.weights import resident
 from regraft.kernels.attention import outputs_along, window_expiry
 from regraft.mixers.attention.kept import expiries
 from regraft.mixers.attention.layer import Attention

@@ -1,20 +1,25 @@
 """Every source format, by the name that `convert --source-format` takes."""
 
 from regraft.surgery.architecture import MODEL_TYPE, Architecture
-from regraft.surgery.families.apriel2 import read_apriel2
-from regraft.surgery.families.apriel_h1 import APRIEL_H1_NAMES, AprielH1Config
-from regraft.surgery.families.family import Family, NameMap
-from regraft.surgery.families.gemma import GEMMA3_BLOCK, Gemma3TextConfig
-from regraft.surgery.families.granite import GRANITE_HYBRID_NAMES, GraniteConfig, GraniteHybridConfig
-from regraft.surgery.families.layouts import offset_norms, split_projections, stack_experts
-from regraft.surgery.families.llava import LlavaConfig, llava_names
-from regraft.surgery.families.ministral import Ministral3Config
-from regraft.surgery.families.moe import MIXTRAL_NAMES, MixtralConfig, Qwen3MoeConfig
-from regraft.surgery.families.multimodal import text_model
-from regraft.surgery.families.olmo import OLMO2_NAMES, Olmo2Config
-from regraft.surgery.families.phi import Phi3Config
-from regraft.surgery.families.smollm import SmolLM3Config
+from regraft.surgery.families.apriel import APRIEL_H1_NAMES, AprielH1Config, read_apriel2
+from regraft.surgery.families.family import Family, NameMap, offset_norms, split_projections, stack_experts
+from regraft.surgery.families.multimodal import LlavaConfig, llava_names, text_model
 from regraft.surgery.families.stock import LlamaConfig, MistralConfig, Qwen2Config, Qwen3Config, decoder_names
+from regraft.surgery.families.variants import (
+    GEMMA3_BLOCK,
+    GRANITE_HYBRID_NAMES,
+    MIXTRAL_NAMES,
+    OLMO2_NAMES,
+    Gemma3TextConfig,
+    GraniteConfig,
+    GraniteHybridConfig,
+    Ministral3Config,
+    MixtralConfig,
+    Olmo2Config,
+    Phi3Config,
+    Qwen3MoeConfig,
+    SmolLM3Config,
+)
 
 _UNCHANGED = NameMap({"": ""})
 

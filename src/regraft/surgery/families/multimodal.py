@@ -1,13 +1,17 @@
-"""The text model inside a multimodal checkpoint."""
+"""Checkpoints with a vision tower: Llava with Pixtral is read whole, and of the others only the text model."""
 
 from collections.abc import Callable, Mapping
 from typing import Any
 
+from pydantic import AliasChoices, Field, model_validator
+
 from regraft.plan.weight import Shape, Weight
-from regraft.schema import Invalid, under, validated
+from regraft.schema import Count, Invalid, Positive, Size, under, validated
 from regraft.surgery.architecture import Architecture
-from regraft.surgery.families.family import Family
-from regraft.surgery.families.stock import ForeignConfig, StockConfig, decoder_names
+from regraft.surgery.blocks import Activation, Depth
+from regraft.surgery.families.family import Family, NameMap
+from regraft.surgery.families.rope import RopeParameters
+from regraft.surgery.families.stock import STOCK_CONFIGS, ForeignConfig, StockConfig, decoder_names
 from regraft.terminal import say_once
 
 _VISION = ("vision_tower.", "multi_modal_projector.")
@@ -56,3 +60,101 @@ def text_model(
         decoder_names("model.language_model.", "lm_head.", within_blocks),
     )
     return Family((model_type,), read, layouts, without_vision)
+
+
+def llava_names(text: str, head: str, vision: str) -> NameMap:
+    ours, theirs = "model.vision_encoder.encoder.blocks.{}.", vision + "vision_tower.transformer.layers.{}."
+    return NameMap(
+        {
+            **decoder_names(text, head).rules,
+            "model.vision_encoder.embeddings.patch_embeddings.": vision + "vision_tower.patch_conv.",
+            "model.vision_encoder.embeddings.normalization.": vision + "vision_tower.ln_pre.",
+            ours + "mixer.": theirs + "attention.",
+            ours + "mlp.": theirs + "feed_forward.",
+            ours + "input_layernorm.": theirs + "attention_norm.",
+            ours + "post_attention_layernorm.": theirs + "ffn_norm.",
+            "model.vision_encoder.adapter.": vision + "multi_modal_projector.",
+        }
+    )
+
+
+class PixtralConfig(ForeignConfig):
+    hidden_size: Size = 1024
+    intermediate_size: Size = 4096
+    num_hidden_layers: Depth = 24
+    num_attention_heads: Size = 16
+    num_channels: Size = 3
+    image_size: Size = 1024
+    patch_size: Size = 16
+    hidden_act: Activation = "gelu"
+    rope_theta: Positive = 10000.0
+    rope_parameters: RopeParameters | None = None
+
+    def described(self) -> dict[str, Any]:
+        rope = self.rope_parameters or RopeParameters()
+        if rope.rope_type not in ("default", "axial"):
+            raise Invalid(f"regraft cannot represent '{rope.rope_type}' RoPE for images.", "rope_parameters")
+        mixer = {
+            "heads": self.num_attention_heads,
+            "head_size": self.hidden_size // self.num_attention_heads,
+            "causal": False,
+            "cross_document_attention": False,
+            "rotary": {
+                "type": "pixtral_2d",
+                "theta": rope.rope_theta or self.rope_theta,
+                "patch_size": self.patch_size,
+                "max_image_size": self.image_size,
+            },
+        }
+        norm = {"type": "rms_norm", "epsilon": 1e-5}  # fixed in Pixtral's code
+        mlp = {"intermediate_size": self.intermediate_size, "activation": self.hidden_act}
+        patches = {"patch_height": self.patch_size, "patch_width": self.patch_size, "input_channels": self.num_channels}
+        return {
+            "hidden_size": self.hidden_size,
+            "embeddings": {**patches, "normalization": norm},
+            "encoder": {
+                "num_blocks": self.num_hidden_layers,
+                "block": {"mixer": mixer, "mlp": mlp, "normalization": norm},
+            },
+        }
+
+
+class LlavaConfig(MultimodalConfig):
+    """Llava with a Pixtral vision tower."""
+
+    vision_config: PixtralConfig
+    image_token_index: Count = Field(32000, validation_alias=AliasChoices("image_token_index", "image_token_id"))
+    projector_hidden_act: Activation = "gelu"
+    multimodal_projector_bias: bool = True
+    vision_feature_layer: int | list[int] = -2
+    vision_feature_select_strategy: str = "default"
+    tie_word_embeddings: bool = False
+
+    @model_validator(mode="before")
+    @classmethod
+    def _require_pixtral(cls, data: Mapping[str, Any]) -> Any:
+        vision = data.get("vision_config")
+        tower = vision.get("model_type", "clip_vision_model") if isinstance(vision, Mapping) else "clip_vision_model"
+        if tower != "pixtral":
+            raise Invalid(f"regraft cannot represent a {tower} tower, only pixtral.", "vision_config", "model_type")
+        return data
+
+    def described(self) -> dict[str, Any]:
+        if self.vision_feature_layer not in (-1, [-1], self.vision_config.num_hidden_layers):
+            raise Invalid("regraft takes image features from the last layer only (-1).", "vision_feature_layer")
+        if self.vision_feature_select_strategy != "full":
+            raise Invalid("regraft keeps every patch, as 'full' does.", "vision_feature_select_strategy")
+        text = self.text(STOCK_CONFIGS)
+        with under("vision_config"):
+            vision = self.vision_config.described()
+        adapter = {
+            "intermediate_size": text["hidden_size"],
+            "activation": self.projector_hidden_act,
+            "add_linear_biases": self.multimodal_projector_bias,
+        }
+        return {
+            **text,
+            "tie_word_embeddings": self.tie_word_embeddings or text["tie_word_embeddings"],
+            "image_token_index": self.image_token_index,
+            "vision_encoder": {**vision, "adapter": adapter},
+        }

@@ -1,19 +1,25 @@
-"""Apriel 2, whose schema is ours. Its converter, model and trainer differ on defaults, so the tensors decide."""
+"""Apriel 2 and Apriel-H1."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Self
 
+from pydantic import model_validator
+
+from regraft.mixers.mamba.spec import MambaSpec
 from regraft.mixers.registry import mixer_class
 from regraft.plan.weight import Shape
 from regraft.schema import Invalid, under, validated
 from regraft.surgery.architecture import Architecture, Head
 from regraft.surgery.blocks import Mlp
+from regraft.surgery.families.family import NameMap
+from regraft.surgery.families.stock import MistralConfig, decoder_names
 
 _DEFAULTS = {"hidden_size": 4096, "vocab_size": 32000, "bos_token_id": 1, "eos_token_id": 2}
 
 
 def read_apriel2(config: Mapping[str, Any], shapes: Mapping[str, Shape]) -> Architecture:
+    """Its schema is ours. Its converter, model and trainer differ on defaults, so the stored tensors decide those."""
     if config.get("quantization_config"):
         raise Invalid("regraft cannot represent quantised weights.", "quantization_config")
     given = _DEFAULTS | {key: config[key] for key in Architecture.model_fields if key in config}
@@ -94,3 +100,42 @@ def _table(value: Any) -> dict[str, Any]:
     if not isinstance(value, Mapping):
         raise Invalid("this key is required." if value is None else "should hold keys and values.")
     return dict(value)
+
+
+_BLOCK, _LAYER = "model.decoder.blocks.{}.", "model.layers.{}."
+APRIEL_H1_NAMES = NameMap(
+    {f"{_BLOCK}mixer.{name}_proj.": f"{_LAYER}self_attn.{name}_proj." for name in "qkvo"}
+    | {ours: theirs for ours, theirs in decoder_names().rules.items() if "self_attn" not in theirs}
+)
+
+_SSM_DEFAULTS = {"d_state": 64, "d_inner": 4096, "expand": 1}
+_IGNORED_BY_M2 = ("n_v_heads", "n_qk_heads", "chunk_size", "activation")
+
+
+class AprielH1Config(MistralConfig):
+    """Mistral with Mamba in some layers."""
+
+    hybrid_block_layout: list[str]
+    ssm_cfg: dict[str, Any] | None = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _drop_keys_derived_for_vllm(cls, data: dict[str, Any]) -> Any:
+        return {key: value for key, value in data.items() if key != "layer_types"}
+
+    @model_validator(mode="after")
+    def _check_layout(self) -> Self:
+        if len(self.hybrid_block_layout) != self.num_hidden_layers:
+            raise Invalid(f"should have one code for each of {self.num_hidden_layers} layers.", "hybrid_block_layout")
+        for layer, code in enumerate(self.hybrid_block_layout):
+            if code not in ("t", "m2"):
+                raise Invalid(f"regraft cannot represent '{code}' layers, only t and m2.", "hybrid_block_layout", layer)
+        return self
+
+    def mixer(self, layer: int) -> dict[str, Any]:
+        if self.hybrid_block_layout[layer] == "t":
+            return super().mixer(layer)
+        fields = {key: value for key, value in (self.ssm_cfg or {}).items() if key not in _IGNORED_BY_M2}
+        fields["add_linear_biases"] = fields.pop("bias", False)
+        with under("ssm_cfg"):
+            return validated(MambaSpec, MambaSpec.resolved(_SSM_DEFAULTS | fields, self.hidden_size)).model_dump()
