@@ -12,4 +12,4 @@ def tokenizer():
 def either_size(request, monkeypatch):
     """Runs a test twice: as small files are read, from memory, and as huge ones are, block by block."""
     if request.param == "streamed":
-        monkeypatch.setattr("regraft.data.corpus._KEPT_BYTES", 0)
+        monkeypatch.setattr("regraft.data.corpus.KEPT_BYTES", 0)

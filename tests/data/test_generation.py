@@ -131,20 +131,20 @@ def test_generations_are_reused_and_other_files_are_left_alone(teacher, tokenize
 def test_a_stopped_run_leaves_no_file_and_resumes_to_the_same_one(teacher, tokenizer, tmp_path, monkeypatch):
     monkeypatch.setattr(generation, "rows_at_once", lambda model, context: 2)
     generate_data(teacher, tokenizer, tmp_path / "unbroken.jsonl", tokens=300)
-    write_round, started = generation._Author.write_round, []
+    stream, first_round = generation.stream, Journal.beside(tmp_path / "resumed.jsonl", "work").folder / "round-0.json"
 
-    def stop_once(author, number, wanted):
-        started.append(number)
-        if started == [0, 1]:
+    def stop_after_a_round(*arguments, **options):
+        if first_round.exists():
             raise KeyboardInterrupt
-        return write_round(author, number, wanted)
+        return stream(*arguments, **options)
 
-    monkeypatch.setattr(generation._Author, "write_round", stop_once)
-    with pytest.raises(KeyboardInterrupt):
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(generation, "stream", stop_after_a_round)
         generate_data(teacher, tokenizer, tmp_path / "resumed.jsonl", tokens=300)
     assert not (tmp_path / "resumed.jsonl").exists()
+    written = first_round.stat().st_mtime_ns
     generate_data(teacher, tokenizer, tmp_path / "resumed.jsonl", tokens=300)
-    assert started[:3] == [0, 1, 1]
+    assert first_round.stat().st_mtime_ns == written
     assert rows_of(tmp_path / "resumed.jsonl") == rows_of(tmp_path / "unbroken.jsonl")
 
 

@@ -136,12 +136,13 @@ def test_compressed_files(tmp_path, either_size, suffix):
     assert read_all(path) == SUMS
 
 
-@pytest.mark.parametrize("format", ["zip", "gztar"])
+@pytest.mark.parametrize("format", ["zip", "gztar", "tgz"])
 def test_an_archive_is_read_as_a_folder_is(tmp_path, format):
     (folder := tmp_path / "set").mkdir()
     write_jsonl(folder / "train.jsonl", sums(50))
     write_jsonl(folder / "test.jsonl", sums(2, 99))
-    assert read_all(shutil.make_archive(tmp_path / "packed", format, folder)) == SUMS
+    path = shutil.make_archive(tmp_path / "packed", format.replace("tgz", "gztar"), folder)
+    assert read_all(shutil.move(path, tmp_path / "packed.tgz") if format == "tgz" else path) == SUMS
 
 
 def test_a_file_that_unpacks_past_the_limit_is_refused(tmp_path, monkeypatch):
@@ -202,7 +203,7 @@ def test_one_pass_gives_all_of_every_long_row_and_resumes_anywhere(tmp_path, tok
 
 
 def test_bad_rows_are_counted_and_only_the_first_are_located(tmp_path, monkeypatch, capsys):
-    monkeypatch.setattr("regraft.data.corpus._KEPT_BYTES", 0)
+    monkeypatch.setattr("regraft.data.corpus.KEPT_BYTES", 0)
     monkeypatch.setattr("regraft.data.readers.json_rows.MAX_ROW_BYTES", 1000)
     path = write_jsonl(tmp_path / "a.jsonl", [*sums(200), *[7] * 5000, {"text": "long " * 4000}, *sums(1)])
     assert [len(read_all(path)), len(read_all(path))] == [201, 201]

@@ -76,6 +76,38 @@ def test_a_data_set_folder_is_streamed_by_subset_and_split(tmp_path, monkeypatch
         check_sources([f"{folder}:other"])
 
 
+def data_set(folder, monkeypatch):
+    monkeypatch.setattr("datasets.config.HF_DATASETS_CACHE", folder.parent / "cache")
+    folder.mkdir()
+    write_jsonl(folder / "a.jsonl", ROWS[:3])
+    (folder / "README.md").write_text("---\nconfigs: [{config_name: main, data_files: a.jsonl}]\n---")
+    return folder
+
+
+@pytest.mark.parametrize("name", ["json", "pandas"])
+def test_a_data_set_named_like_a_loader_is_read_from_its_own_folder(tmp_path, monkeypatch, name):
+    data_set(tmp_path / name, monkeypatch)
+    write_jsonl(tmp_path / "train.jsonl", ROWS[5:7])
+    monkeypatch.chdir(tmp_path)
+    assert read_all(name) == CHATS[:3]
+
+
+def test_a_data_sets_loading_script_is_not_run(tmp_path, monkeypatch):
+    folder = data_set(tmp_path / "scripted", monkeypatch)
+    (folder / "scripted.py").write_text(f"open({str(tmp_path / 'ran')!r}, 'w')")
+    with pytest.raises(UserError, match="scripts are no longer supported"):
+        check_sources([folder])
+    assert not (tmp_path / "ran").exists()
+
+
+def test_parquet_with_a_damaged_page_is_refused_by_name(tmp_path):
+    path = tmp_path / "rows.parquet"
+    pyarrow.parquet.write_table(pyarrow.Table.from_pylist(ROWS), path)
+    path.write_bytes(b"PAR1" + bytes(60) + path.read_bytes()[64:])
+    with pytest.raises(UserError, match=r"rows\.parquet is not a readable Parquet file"):
+        check_sources([path])
+
+
 def test_a_folder_gives_its_training_files_alone(tmp_path):
     write_jsonl(tmp_path / "train.jsonl", ROWS[:2])
     write_jsonl(tmp_path / "test.jsonl", ROWS[2:4])
@@ -157,7 +189,7 @@ def test_a_mistyped_path_is_not_taken_for_a_hub_data_set(tmp_path, monkeypatch, 
 
 
 def test_a_bad_row_past_the_checked_part_is_reported_and_skipped(tmp_path, monkeypatch, capsys):
-    monkeypatch.setattr("regraft.data.corpus._KEPT_BYTES", 0)
+    monkeypatch.setattr("regraft.data.corpus.KEPT_BYTES", 0)
     (tmp_path / "big.jsonl").write_text("\n".join([*LINES[:300], "{oops}", *LINES[300:]]))
     assert read_all(tmp_path / "big.jsonl") == CHATS
     assert "big.jsonl, line 301: this is not valid JSON" in capsys.readouterr().err
@@ -165,7 +197,7 @@ def test_a_bad_row_past_the_checked_part_is_reported_and_skipped(tmp_path, monke
 
 @pytest.mark.parametrize("suffix", ["txt", "jsonl", "json", "csv"])
 def test_memory_is_flat_at_ten_times_the_data(tmp_path, tokenizer, monkeypatch, suffix):
-    monkeypatch.setattr("regraft.data.corpus._KEPT_BYTES", 0)
+    monkeypatch.setattr("regraft.data.corpus.KEPT_BYTES", 0)
 
     def peak(rows):
         texts = [f"{n} {'word ' * 400}" for n in range(rows)]

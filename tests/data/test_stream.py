@@ -10,8 +10,8 @@ from tokenizers.processors import TemplateProcessing
 from regraft.data.batches import IGNORED
 from regraft.data.feed import spread_order
 from regraft.data.stream import TokenStream
-from regraft.data.vocabulary import check_tokenizers, check_vocabularies
 from regraft.errors import UserError
+from regraft.model.tokenizer import check_tokenizers, check_vocabularies
 from tests.data.samples import chat, documents_in, sums, supervised, write_jsonl
 from tests.tiny import tiny_tokenizer
 

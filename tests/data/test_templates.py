@@ -6,8 +6,8 @@ import pytest
 from tokenizers import AddedToken
 
 from regraft.data.chat import ChatFormat
+from regraft.data.documents import after_trace
 from regraft.data.stream import TokenStream
-from regraft.data.traces import after_trace
 from regraft.errors import UserError
 from regraft.model.template_options import with_options
 from tests.data.samples import chat, documents_in, supervised, write_jsonl

@@ -26,7 +26,7 @@ def written(haystack, tokenizer, length=LENGTH, density=2, seed=0):
 def asked(tokenizer):
     """Each question with the text of its context. A byte is a token, so questions need more room than in use."""
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("regraft.evaluation.long.contexts._QUESTION_ROOM", 1024)
+        patch.setattr("regraft.evaluation.long.contexts.QUESTION_ROOM", 1024)
         contexts = [written(haystack, tokenizer) for haystack in HAYSTACKS]
     return [(prompt.question, tokenizer.decode(each.tokens)) for each in contexts for prompt in each.prompts]
 

@@ -14,10 +14,10 @@ import regraft
 from regraft.data.facts import Question
 from regraft.evaluation.estimates import clustered_ratio
 from regraft.evaluation.long import suite
-from regraft.evaluation.long.asking import fork, greedy, prefill
 from regraft.evaluation.long.contexts import Context, Prompt
 from regraft.evaluation.long.key_tokens import ScoredTail
 from regraft.evaluation.long.results import Item, Job, Outcome, summary
+from regraft.evaluation.long.suite import fork, greedy, prefill
 from regraft.evaluation.sizes import LongSuite
 from regraft.evaluation.summary import summarise
 from regraft.execution.weights import load_model
@@ -108,7 +108,7 @@ def test_a_window_loses_the_answers_that_have_left_it(tmp_path, tokenizer, monke
 
 
 def test_key_tokens_are_those_that_the_teacher_knows_only_from_far_back(student, tmp_path, monkeypatch):
-    monkeypatch.setattr("regraft.evaluation.long.key_tokens._BLOCK", 16)
+    monkeypatch.setattr("regraft.evaluation.long.key_tokens.BLOCK_TOKENS", 16)
     teacher = load_model(save_tiny_llama(tmp_path, initializer_range=0.5), dtype=torch.float32)
     text = tokens(96, 0)
     text += complete(teacher, [text], 32, temperature=1.0, stop=())[0]

@@ -6,7 +6,7 @@ import torch
 import regraft
 from regraft.evaluation.answering import Reply
 from regraft.evaluation.tasks import own
-from regraft.evaluation.tasks.matching import contains, is_exactly
+from regraft.evaluation.tasks.marks import contains, is_exactly
 from regraft.evaluation.tasks.own import OwnTask, score_endings
 from tests.data.samples import chat, sums, write_jsonl
 

@@ -9,7 +9,7 @@ import torch
 from regraft.errors import UserError
 from regraft.evaluation.answering import Reply
 from regraft.evaluation.tasks import load_task, problems
-from regraft.evaluation.tasks.choices import ChoiceTask, Question
+from regraft.evaluation.tasks.choices import ChoiceQuestion, ChoiceTask
 from regraft.evaluation.tasks.problems import final_answer, same_answer
 from tests.data.samples import write_jsonl
 
@@ -66,9 +66,9 @@ def test_final_answers(reply, right, expected):
     assert same_answer(final_answer(reply), right) == expected
 
 
-MMLU = Question("Which, if any?\nA. w\nB. x\nC. y\nD. z\nAnswer:", ["A", "B", "C", "D"], 2, "world history")
-ARC = Question("Question: Why?\nAnswer:", ["one", "two", "three"], 1)
-PIQA = Question("Question: Open it\nAnswer:", ["push", "pull"], 1)
+MMLU = ChoiceQuestion("Which, if any?\nA. w\nB. x\nC. y\nD. z\nAnswer:", ["A", "B", "C", "D"], 2, "world history")
+ARC = ChoiceQuestion("Question: Why?\nAnswer:", ["one", "two", "three"], 1)
+PIQA = ChoiceQuestion("Question: Open it\nAnswer:", ["push", "pull"], 1)
 
 
 @pytest.mark.parametrize(
@@ -147,8 +147,8 @@ def test_a_choice_is_made_by_likelihood_per_character_after_the_subjects_example
     totals = [total(choice) for choice in choices]
     best = max(range(3), key=lambda index: totals[index] / len(choices[index]))
     assert best != totals.index(max(totals))
-    solved = [Question("Other:", ["a", "b"], 0, "law"), Question("First:", ["a", "b"], 1, "art")]
-    marks = ChoiceTask("quiz", [Question("Second:", choices, right, "art") for right in range(3)], solved, 1).run(
+    solved = [ChoiceQuestion("Other:", ["a", "b"], 0, "law"), ChoiceQuestion("First:", ["a", "b"], 1, "art")]
+    marks = ChoiceTask("quiz", [ChoiceQuestion("Second:", choices, right, "art") for right in range(3)], solved, 1).run(
         teacher, tokenizer
     )
     assert marks.correct == [index == best for index in range(3)]

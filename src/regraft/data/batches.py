@@ -67,7 +67,7 @@ class Batch:
         return Span.packed(torch.where(self.real, self.position_ids, columns))
 
     def after_lone_tokens(self, ids: Tensor) -> Self:
-        """Each row begins with its `ids` [rows, n], every one a document of its own, and loses as many at its end."""
+        """Put `ids` [rows, n] before the rows, each as a document of one token. The rows lose their last n tokens."""
         lone = ids, torch.zeros_like(ids), torch.full_like(ids, IGNORED), torch.ones_like(ids, dtype=torch.bool)
         pairs = zip(lone, vars(self).values(), strict=True)
         return type(self)(*(torch.cat(pair, dim=1)[:, : self.real.shape[1]] for pair in pairs))

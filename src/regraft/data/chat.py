@@ -1,8 +1,9 @@
 """Chats as a model meets them.
 
-A training text is the prompt that the template writes for a turn, and then the reply as the model would write it. The
-template's finished chat need not be that: it may drop a trace, add an empty one, move the system prompt or leave the
-last turn open. So it only shows what surrounds a reply, and turns share a text where each prompt extends the last text.
+A training text is the prompt that the template writes for a turn, followed by the reply as the model would write it.
+The template's own rendering of a finished chat can differ from that: it may drop a trace, add an empty one, move the
+system prompt or leave the last turn open. So we use that rendering only to learn what surrounds a reply. Turns share
+one text as long as each prompt extends the text before it.
 """
 
 import os
@@ -13,9 +14,8 @@ from typing import Any, NamedTuple
 from jinja2 import TemplateError, TemplateSyntaxError
 from transformers import PreTrainedTokenizerBase
 
-from regraft.data.documents import BadRow, Message, is_learnt
+from regraft.data.documents import KNOWN_MARKERS, THINK, BadRow, Markers, Message, is_learnt, split_trace
 from regraft.data.tool_use import find_tool_form, spelled_out
-from regraft.data.traces import KNOWN_MARKERS, THINK, Markers, split_trace
 from regraft.errors import UserError
 from regraft.terminal import say_once
 
@@ -41,9 +41,9 @@ Options = Mapping[str, Any] | None
 class Rendered(NamedTuple):
     text: str
     replies: list[range]
-    """Characters, each with the token that ends its turn."""
+    """The characters of each reply, including the token that ends its turn."""
     repeated: int = 0
-    """The characters at its start that the chat's previous text has too."""
+    """How many characters at its start repeat the chat's previous text."""
 
 
 def opening_tokens(tokenizer: PreTrainedTokenizerBase) -> list[int]:
@@ -82,13 +82,14 @@ class ChatFormat:
         self._ends_last_turn = bool(ending.strip())
         if not self._ends_last_turn:
             ending = self._after_question([_ANSWERED, _ASKED], True).partition(_ANSWER)[2].partition(_QUESTION)[0]
-        self._end_of_turn = match[0] if (match := _FIRST_TAG.match(ending)) else ""
+        first_tag = _FIRST_TAG.match(ending)
+        self._end_of_turn = first_tag[0] if first_tag else ""
 
         self._own_markers = self._find_markers()
         self._markers = self._own_markers or THINK
         self.thinks = self._own_markers is not None and not self._has_closed(prompt)
         """Whether a reply may begin with a reasoning trace."""
-        self.without_trace = self._before_plain_answer(prompt) * self.thinks
+        self.without_trace = self._before_plain_answer(prompt) if self.thinks else ""
         """What follows a prompt where the model is to answer at once."""
 
     def prompt(self, messages: Sequence[Message], tools: Sequence[Any] = (), options: Options = None) -> list[int]:
@@ -115,7 +116,7 @@ class ChatFormat:
         texts: list[Rendered] = []
 
         def add(prompt: str, reply: str = "", rest: str = "") -> None:
-            replies = [range(len(prompt), len(prompt) + len(reply))] * bool(reply)
+            replies = [range(len(prompt), len(prompt) + len(reply))] if reply else []
             last = texts[-1] if texts else Rendered("", [])
             if last.replies and prompt.startswith(last.text[: last.replies[-1].stop]):
                 texts[-1] = Rendered(prompt + reply + rest, last.replies + replies, last.repeated)
@@ -140,20 +141,23 @@ class ChatFormat:
             slotted = answer.replace(core, _ANSWER, 1) if core else message["content"] and ""
             written = self._after_question([message | {"content": slotted}])
             written = written[len(_common_start(self._header, written)) :]
-            written += self._end_of_turn * (not self._ends_last_turn)
+            if not self._ends_last_turn:
+                written += self._end_of_turn
             if core and _ANSWER not in written:
                 say_once("The text beside a tool call is left out, since the chat template has no place for it.")
 
         space = self._lead if self._lead.isspace() and (written.startswith(self._lead) or not finished) else ""
         if trace:
             start = space + trace.removeprefix(self._opened(prompt).strip()).lstrip()
+        elif finished and not space:
+            start = self._before_plain_answer(prompt)
         else:
-            start = space or self._before_plain_answer(prompt) * finished
+            start = space
         body, end, rest = written.removeprefix(self._lead).partition(self._end_of_turn.strip() or _QUESTION)
         return start + body.replace(_ANSWER, core) + end, rest
 
     def _split(self, content: str) -> tuple[str, str]:
-        """A trace in the model's own markers, with those, and the rest."""
+        """Split a reply into its trace, including the model's own markers, and its answer."""
         if not self._own_markers or self._markers.split(content) is None:
             return "", content
         opening, closing = self._markers.opening, self._markers.closing.strip()
@@ -179,7 +183,7 @@ class ChatFormat:
         return "" if self._has_closed(prompt) or self._lead.isspace() else self._lead
 
     def _find_markers(self) -> Markers | None:
-        """Those that the template names, or else those that it writes around a trace that is given apart."""
+        """The model's markers for a trace: known ones that its template names, or those it puts around `thinking`."""
         for markers in KNOWN_MARKERS:
             if markers.closing.strip() in self._template:
                 return markers if markers.after_answer.strip() in self._template else markers._replace(after_answer="")
@@ -188,7 +192,7 @@ class ChatFormat:
         return match and Markers(match[1], match[2])
 
     def _adapted(self, messages: Sequence[Message], tools: Sequence[Any]) -> tuple[list[Message], list[Any]]:
-        """With traces in the model's own markers, and tool calls in the template's form."""
+        """The messages and tools, with traces in the model's own markers and tool calls in the template's form."""
 
         def with_own_markers(message: Message) -> Message:
             found = split_trace(message["content"]) if self._own_markers and message["role"] == "assistant" else None
@@ -205,7 +209,7 @@ class ChatFormat:
         return self._apply([_ASKED, *messages], [], prompting).partition(_QUESTION)[2]
 
     def _trial(self, messages: list[Message], tools: Sequence[Any] = ()) -> str:
-        """What the template writes for a made-up chat, or nothing if it rejects it."""
+        """What the template writes for a sample chat, or nothing if it rejects it."""
         try:
             return self._apply(messages, list(tools))
         except BadRow:

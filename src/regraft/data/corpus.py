@@ -10,8 +10,8 @@ from typing import Literal, NamedTuple
 
 from regraft.data.documents import BadRow, Document, SkippedRow, at_place
 from regraft.data.layouts import CONTENT_COLUMNS, parse_document, row_fields
+from regraft.data.readers.arrow_rows import HubDataset
 from regraft.data.readers.files import TEXT_SUFFIXES, all_files, is_dataset, open_rows, training_files
-from regraft.data.readers.hub_rows import HubDataset
 from regraft.data.readers.rows import Reader, Row, all_rows
 from regraft.data.readers.running_text import TextFile, count_excerpts
 from regraft.data.tally import Tally
@@ -20,13 +20,15 @@ from regraft.errors import UserError
 Split = Literal["train", "held_out", "all"]
 
 # This much of a source is checked whole and kept in memory. The rest is read as it is needed.
-_KEPT_BYTES = 16 << 20
+KEPT_BYTES = 16 << 20
 _CHECKED_ROWS = 200  # at the start of each file that is not kept
 _HELD_OUT_KEYS = 2**64 // 20
 _MANY_TEXTS = 20  # with so many text files, whole files are held out instead of stretches of each
 
 
 class Blocks(NamedTuple):
+    """Documents in `size` groups, any of which can be read without the others."""
+
     size: int
     read: Callable[[int], Iterable[Document]]
 
@@ -50,17 +52,19 @@ class Corpus:
         self._kept: list[Document] = []
         self._streamed: list[Reader] = []
         self._first_streamed: list[Document] = []
-        room = _KEPT_BYTES
+        room = KEPT_BYTES
         for path in files.values():
             # Parquet is compressed, to about a quarter.
             size = path.stat().st_size * (4 if path.suffix.lower() == ".parquet" else 1)
             keep = size <= room
-            room -= size * keep
+            if keep:
+                room -= size
             if path.suffix.lower() not in TEXT_SUFFIXES:
                 wanted = {name.strip().lower() for name in columns.values()} or CONTENT_COLUMNS
                 self._add(open_rows(path, wanted), keep)
-            elif (text := TextFile(path, keep)).size:
-                self.texts.append(text)
+            else:
+                self.texts.append(TextFile(path, keep))
+        self.texts = [text for text in self.texts if text.size]
         if not files:
             self._add(HubDataset(name, "train"), keep=False)
         if not (self.texts or self.checked):
@@ -88,7 +92,7 @@ class Corpus:
         return not self.texts and 2 * sum(each.is_prompt for each in documents) > len(documents)
 
     def keys_to_move(self) -> set[int]:
-        """Keys that must change sides for a small source to have both splits or, failing that, a training split."""
+        """The key to move if all of a small source hashes to one split. A lone document goes to training."""
         keys = {document.key for document in self.checked}
         if len(self.texts) >= _MANY_TEXTS:
             keys |= {text.key for text in self.texts}
@@ -137,11 +141,13 @@ class Corpus:
             self.tally.checked_all = False
 
     def _document(self, row: Row, checking: bool) -> Document | None:
-        """A mistake stops a command at its start. Later, one row must not end a long run."""
+        """Parse a row. A bad one stops the command while `checking`; later it is skipped, so as not to end a run."""
         tally = self.tally
-        tally.rows += checking
+        if checking:
+            tally.rows += 1
         try:
-            document = parse_document(fields := row_fields(row.value(), self._columns), row.place)
+            fields = row_fields(row.value(), self._columns)
+            document = parse_document(fields, row.place)
         except BadRow as error:
             if checking and not isinstance(error, SkippedRow):
                 raise UserError(at_place(row.place, error)) from error
@@ -157,12 +163,12 @@ def is_held_out(key: int, moved: AbstractSet[int]) -> bool:
 
 
 def moved_keys(corpora: Iterable[Corpus]) -> set[int]:
-    """For `Corpus.blocks`. Sources that are read together share them, so that a document's copies stay in one split."""
+    """The keys that change splits. Sources that are read together share them, so that copies stay in one split."""
     return {key for corpus in corpora for key in corpus.keys_to_move()}
 
 
 def open_corpus(name: str, columns: tuple[tuple[str, str], ...]) -> Corpus:
-    """Every stage of a job opens the same sources, so one is read again only if its files have changed."""
+    """Open a source, or return the open one if its files have not changed. Every stage of a job opens the same."""
     stats = ((path, path.stat()) for path in ([] if is_dataset(name) else all_files(name).values()))
     return _open(name, columns, tuple((path.resolve(), stat.st_size, stat.st_mtime_ns) for path, stat in stats))
 

@@ -1,11 +1,11 @@
-"""What a row of data becomes: a text, or a chat as chat templates take it."""
+"""What a row of data becomes: a text, or a chat as chat templates take it, with any reasoning traces."""
 
 import hashlib
 import json
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 from regraft.errors import UserError
 
@@ -95,3 +95,50 @@ class Document:
             self.key = int.from_bytes(hashlib.blake2b(content.encode(), digest_size=8).digest())
         except UnicodeEncodeError as error:
             raise BadRow(f"it holds half of a character, {content[error.start]!a}") from error
+
+
+class Markers(NamedTuple):
+    """The markers around a reasoning trace, with the white space that goes with them."""
+
+    opening: str
+    closing: str
+    after_answer: str = ""
+
+    @property
+    def opens_with_tag(self) -> bool:
+        return self.opening.startswith(("<", "["))
+
+    def around(self, trace: str, answer: str | None) -> str:
+        """Write a reply with its trace. A trace with no answer was cut off, and stays open."""
+        if answer is None:
+            return self.opening + trace
+        ending = self.after_answer if answer else ""
+        return f"{self.opening}{trace.strip()}{self.closing}{answer}{ending}"
+
+    def split(self, reply: str) -> tuple[str, str | None] | None:
+        """The inverse of `around`, if the reply has these markers. The prompt may have held the opening one."""
+        opening, text = self.opening.strip(), reply.lstrip()
+        trace, closed, answer = text.removeprefix(opening).partition(self.closing.strip())
+        if closed:
+            return trace, answer.strip().removesuffix(self.after_answer.strip()).rstrip()
+        return (trace.lstrip(), None) if opening and text.startswith(opening) else None
+
+
+THINK = Markers("<think>\n", "\n</think>\n\n")
+KNOWN_MARKERS = (
+    Markers("Here are my reasoning steps:\n", "\n[BEGIN FINAL RESPONSE]\n", "\n[END FINAL RESPONSE]"),  # Apriel
+    THINK,
+    Markers("[THINK]", "[/THINK]"),  # Mistral
+    Markers("<seed:think>", "</seed:think>"),
+)
+
+
+def split_trace(reply: str) -> tuple[Markers, str, str | None] | None:
+    """The markers that a reply uses, its trace and its answer."""
+    return next(((markers, *found) for markers in KNOWN_MARKERS if (found := markers.split(reply))), None)
+
+
+def after_trace(reply: str) -> str:
+    """What follows any reasoning trace: nothing, if the reply ran out of tokens while still thinking."""
+    found = split_trace(reply)
+    return (found[2] or "") if found else reply.strip()

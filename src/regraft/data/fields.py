@@ -5,8 +5,7 @@ import math
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from regraft.data.documents import BadRow
-from regraft.data.traces import THINK
+from regraft.data.documents import THINK, BadRow
 
 _TRUTHS = {"true": True, "yes": True, "false": False, "no": False}
 
@@ -22,19 +21,20 @@ class Fields:
         return name in self._sources and self._sources[name] in self._given
 
     def rename(self, columns: Mapping[str, str]) -> None:
-        """From now on it has only these fields, which are given as ours: theirs."""
+        """Keep only the fields in `columns`, which maps our names to the row's own."""
         self._sources = {ours: theirs.strip().lower() for ours, theirs in columns.items()}
 
     def peek(self, *names: str) -> Any:
-        """The first of them that has content, or None."""
+        """The value of the first of these fields that has content, or None."""
         return next((self._given[self._sources[name]] for name in names if name in self), None)
 
     def take(self, *names: str) -> Any:
+        """As `peek`, and count that field as read."""
         self._taken.update([self._sources[name] for name in names if name in self][:1])
         return self.peek(*names)
 
     def knows(self, names: Iterable[str]) -> bool:
-        """Whether it has one of them, even a blank one."""
+        """Whether the row has one of these fields, even if it is blank."""
         return any(self._sources.get(name) in self.named for name in names)
 
     def inner(self, row: Any, prefix: str) -> "Fields":
@@ -59,7 +59,7 @@ def normal_fields(row: Any) -> dict[str, Any]:
 
 
 def is_blank(value: Any) -> bool:
-    """pandas writes an empty cell as NaN."""
+    """Whether a value is empty. That includes NaN, which pandas writes for an empty cell."""
     if isinstance(value, str):
         return not value or value.isspace()
     return value is None or value in ([], {}) or (isinstance(value, float) and math.isnan(value))
@@ -76,13 +76,13 @@ def as_text(value: Any) -> str:
 
 
 def as_truth(value: Any) -> bool | None:
-    """None for anything but a yes or a no, however a table spells it."""
+    """Read a yes or a no, however a table spells it. Anything else gives None."""
     text = str(value).strip().lower().removesuffix(".0")
     return {"0": False, "1": True, **_TRUTHS}.get(text)
 
 
 def decoded(value: Any, what: str) -> Any:
-    """Tables and ShareGPT keep nested values as JSON in a string."""
+    """Parse a nested value if it is JSON in a string, as in tables and ShareGPT."""
     try:
         return json.loads(value) if isinstance(value, str) else value
     except (ValueError, RecursionError) as error:

@@ -22,7 +22,7 @@ CONTENT_COLUMNS = frozenset((*_CHAT, *_PROMPT, *_TEXT, *_CHOSEN, "user"))
 
 
 def row_fields(row: Any, columns: Mapping[str, str] | None = None) -> Fields:
-    """`columns` gives the row's own names for ours."""
+    """The fields of a row of any shape. `columns` maps our names to the row's own."""
     if isinstance(row, str | list):
         row = {"text" if isinstance(row, str) else "messages": row}
     elif isinstance(row, Mapping) and isinstance(row.get("input"), Mapping):  # OpenAI's preference files
@@ -58,7 +58,8 @@ def parse_document(fields: Fields, place: object) -> Document:
     if any("train" in message for message in messages) and not any(map(is_learnt, messages)):
         raise SkippedRow("all its replies are masked")
     has_system = messages[0]["role"] == "system"
-    messages[has_system:has_system] = _history(fields)
+    first_turn = 1 if has_system else 0
+    messages[first_turn:first_turn] = _history(fields)
     if not has_system and (system := fields.take("system", "system_prompt", "system_message")) is not None:
         messages.insert(0, {"role": "system", "content": as_text(system)})
     tools = parse_tools(fields.take("tools", "functions") or [])
@@ -88,13 +89,13 @@ def _prompt(fields: Fields) -> list[Message]:
         return parse_messages(fields.take(*_PROMPT), fields)
     names = [name for name in (*_CONTEXT, *_PROMPT) if name in fields]
     if not names or (names[-1] in _CONTEXT and fields.peek(*_REPLY, *_REPLIES) is None):
-        names = ["user"] * ("user" in fields and "assistant" in fields)
+        names = ["user"] if "user" in fields and "assistant" in fields else []
     parts = list(dict.fromkeys(_joined(fields.take(name), "\n\n") for name in names))
     if "prompt" in fields and all(part in as_text(fields.peek("prompt")) for part in parts):
         parts = [as_text(fields.peek("prompt"))]
     if parts and isinstance(fields.peek("choices", "options"), list):
         parts.append(_joined(fields.take("choices", "options"), "\n"))
-    return [{"role": "user", "content": "\n\n".join(parts)}] * bool(parts)
+    return [{"role": "user", "content": "\n\n".join(parts)}] if parts else []
 
 
 def _with_reply(prompt: list[Message], fields: Fields) -> list[Message]:
@@ -122,9 +123,12 @@ def _history(fields: Fields) -> list[Message]:
 
 
 def _is_rejected(fields: Fields) -> bool:
-    """KTO's tag, or the marks of a worked solution's steps. Outside TRL's layout, a `label` of 0 may be a class."""
+    """Whether KTO's tag, or the label of a solution's step, marks the reply as bad.
+
+    Outside TRL's layout a `label` of 0 may name a class, so there only "false" counts.
+    """
     is_tag = "completion" in fields or str(fields.peek("label")).strip().lower() in ("true", "false")
-    names = ["kto_tag", *["label"] * (is_tag and as_truth(fields.peek("label")) is not None)]
+    names = ["kto_tag", "label"] if is_tag and as_truth(fields.peek("label")) is not None else ["kto_tag"]
     steps = fields.take("labels") if "completions" in fields and isinstance(fields.peek("labels"), list) else []
     return False in map(as_truth, [fields.take(*names), *steps])
 

@@ -3,9 +3,8 @@
 from collections.abc import Mapping
 from typing import Any
 
-from regraft.data.documents import BadRow, Message
+from regraft.data.documents import THINK, BadRow, Message
 from regraft.data.fields import Fields, as_text, as_truth, decoded, normal_fields, shown
-from regraft.data.traces import THINK
 from regraft.errors import suggest
 
 TRACE = ("reasoning_content", "reasoning", "thinking", "reasoning_trace", "thought")
@@ -36,9 +35,11 @@ def with_trace(content: str, fields: Fields) -> str:
 
 
 def _message(fields: Fields) -> Message:
-    if not isinstance(speaker := fields.take("role", "from", "speaker"), str):
+    speaker = fields.take("role", "from", "speaker")
+    if not isinstance(speaker, str):
         raise BadRow("a message has no role")
-    if (speaker := speaker.strip().lower()) not in _ROLES:
+    speaker = speaker.strip().lower()
+    if speaker not in _ROLES:
         raise BadRow(f"unknown role {shown(speaker)}. {suggest(speaker, _ROLES).removesuffix('.')}")
 
     role, content, calls = _ROLES[speaker], fields.take(*_CONTENT), fields.take("tool_calls", "function_call")
@@ -75,7 +76,7 @@ def _function(tool: Any) -> dict[str, Any]:
 
 
 def _without_nulls(value: Any) -> Any:
-    """Arrow gives every object the keys of all the others in its column, as nulls."""
+    """Drop null values. Arrow gives every object the keys of all the others in its column, as nulls."""
     if isinstance(value, Mapping):
         return {key: _without_nulls(each) for key, each in value.items() if each is not None}
     return list(map(_without_nulls, value)) if isinstance(value, list) else value

@@ -94,7 +94,7 @@ def accounting_for(sources: Sources) -> Iterator[None]:
 
 
 def check_unseen(sources: Sources) -> None:
-    """A source of several splits gives its training split, which is not what an evaluation is after."""
+    """Check sources for an evaluation. One with several splits would give its training split."""
     for name in (source.path for source in as_sources(sources)):
         if is_dataset(name):
             if name.count(":") < 2:
@@ -105,7 +105,7 @@ def check_unseen(sources: Sources) -> None:
 
 
 def fingerprint(sources: Sources) -> dict[str, Fingerprint]:
-    """Of each source's content, by its path, so that a resumed run can name the one that changed."""
+    """A digest of each source's content, by its path, so that a resumed run can name the one that changed."""
     return {source.path: _fingerprint(source.path) for source in as_sources(sources)}
 
 

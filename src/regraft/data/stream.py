@@ -17,9 +17,9 @@ class TokenStream:
     """Rows of `length` tokens, the same for the same arguments, in memory that does not grow with the data.
 
     Each row comes from one source, and the sources' shares of tokens follow their weights. Which documents are held
-    out depends on neither `seed` nor `length`. The stream is endless, unless `repeat` is off: then it ends once each
-    document has been given. With `loss_on="replies"`, plain text still counts in full. With `whole_chats`, plain text
-    and any chat that is longer than a row are left out.
+    out depends on neither `seed` nor `length`. The stream is endless if `repeat` is set, and otherwise gives each
+    document once. With `loss_on="replies"`, plain text still counts in full. With `whole_chats`, plain text and any
+    chat that is longer than a row are left out.
     """
 
     def __init__(

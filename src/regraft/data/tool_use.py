@@ -21,13 +21,13 @@ _CHAT: list[Message] = [
 
 class ToolForm(NamedTuple):
     short_ids: bool
-    """Nine letters and digits, as Mistral's templates insist."""
+    """Whether an id must be nine letters and digits, as in Mistral's templates."""
     json_arguments: bool
     no_content: bool
-    """None, rather than an empty string, beside a call."""
+    """Whether the content beside a call must be None rather than an empty string."""
 
     def __call__(self, messages: Sequence[Message]) -> list[Message]:
-        """Every call gets an id, and a result that names none answers the oldest open call."""
+        """Write messages in this form. Every call gets an id; a result without one answers the oldest open call."""
         written, unanswered = [], list[str]()
         for turn, message in enumerate(messages):
             if calls := [self._call(call, f"{turn} {at}") for at, call in enumerate(message.get("tool_calls", ()))]:
@@ -62,7 +62,7 @@ def find_tool_form(render: Callable[[list[Message], list[Any]], str]) -> ToolFor
 
 
 def spelled_out(messages: Sequence[Message], tools: Sequence[Any]) -> list[Message]:
-    """For a template that would drop them: calls, results and the tools on offer as text, in Hermes's tags."""
+    """Write calls, results and the tools on offer as text in Hermes's tags, for a template that would drop them."""
 
     def as_text(message: Message) -> Message:
         if message["role"] == "tool":

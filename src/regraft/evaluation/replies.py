@@ -7,7 +7,7 @@ from typing import Any
 from transformers import PreTrainedTokenizerBase
 
 from regraft.data.chat import TRACE_TOKENS, ChatFormat
-from regraft.data.traces import after_trace
+from regraft.data.documents import after_trace
 from regraft.evaluation.answering import Reply, answer
 from regraft.evaluation.estimates import side_by_side
 from regraft.evaluation.memo import NO_MEMO, Memo

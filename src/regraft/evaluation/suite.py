@@ -12,7 +12,6 @@ from transformers import PreTrainedTokenizerBase
 from regraft.data.chat import TRACE_TOKENS, ChatFormat
 from regraft.data.corpus import Split
 from regraft.data.sources import DataSource, Sources, accounting_for, as_sources, check_sources, check_unseen
-from regraft.data.vocabulary import common_tokenizer
 from regraft.errors import UserError, check_seed, out_of_memory
 from regraft.evaluation.likelihood import check_replies, measure_likelihood
 from regraft.evaluation.long.suite import measure_long_suite
@@ -27,6 +26,7 @@ from regraft.evaluation.windows import mark_inside_windows
 from regraft.execution.weights import Loader
 from regraft.model import RegraftForCausalLM
 from regraft.model.template_options import TemplateOptions, with_options
+from regraft.model.tokenizer import common_tokenizer
 from regraft.schema import parse_config
 from regraft.surgery.architecture import Architecture
 from regraft.surgery.blueprint import Blueprint, ModelSource, as_blueprint

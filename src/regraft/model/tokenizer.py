@@ -68,3 +68,34 @@ def _within_embedding(tokenizer: PreTrainedTokenizerBase, model: Blueprint) -> P
     say_once(f"The {problem}. Where a text holds such a token, it is spelled in ordinary ones.")
     special = {role: token for role, token in tokenizer.special_tokens_map.items() if token not in past}
     return PreTrainedTokenizerFast(tokenizer_object=core, chat_template=tokenizer.chat_template, **special)
+
+
+def common_tokenizer(student: Blueprint, teacher: Blueprint | None) -> PreTrainedTokenizerBase:
+    """The student's tokenizer. Two models can be compared only if each token id means the same to both."""
+    tokenizer = load_tokenizer(student)
+    if teacher is not None:
+        check_tokenizers(load_tokenizer(teacher), tokenizer)
+        check_vocabularies(tokenizer, teacher.architecture.vocab_size, student.architecture.vocab_size)
+    return tokenizer
+
+
+def check_tokenizers(teacher: PreTrainedTokenizerBase, student: PreTrainedTokenizerBase) -> None:
+    """Refuse tokenizers that do not give every token the same id."""
+    theirs, ours = teacher.get_vocab(), student.get_vocab()
+    if theirs == ours:
+        return
+    _, token = min((index, token) for token, index in theirs.items() ^ ours.items())
+    in_teacher, in_student = (f"id {ids[token]}" if token in ids else "absent" for ids in (theirs, ours))
+    raise UserError(
+        f"The teacher and the student have different tokenizers: {token!r} is {in_teacher} in the teacher's "
+        f"and {in_student} in the student's. Use a teacher with the student's tokenizer, such as its source."
+    )
+
+
+def check_vocabularies(tokenizer: PreTrainedTokenizerBase, teacher_size: int, student_size: int) -> None:
+    """Refuse models whose common logits do not cover the tokens. One family often pads its heads to several sizes."""
+    if teacher_size != student_size and min(teacher_size, student_size) < len(tokenizer):
+        raise UserError(
+            f"The teacher's vocabulary has {teacher_size:,} entries and the student's {student_size:,}, "
+            f"but both must cover the tokenizer's {len(tokenizer):,} tokens."
+        )

@@ -11,14 +11,13 @@ from regraft.checkpoint.output import add_to_output, check_output, format_record
 from regraft.checkpoint.written import is_written_by
 from regraft.data.generation import generate_data
 from regraft.data.sources import Sources, accounting_for, as_sources, check_sources, fingerprint, mixed_in
-from regraft.data.vocabulary import common_tokenizer
 from regraft.errors import UserError, check_seed
 from regraft.execution.journal import Journal
 from regraft.execution.ranks import on_first_rank
 from regraft.execution.weights import Loader
 from regraft.exporters import runtimes
 from regraft.model.template_options import TemplateOptions, with_options
-from regraft.model.tokenizer import tokenizer_fingerprint
+from regraft.model.tokenizer import common_tokenizer, tokenizer_fingerprint
 from regraft.perf.goal import Goal
 from regraft.pipeline.migration import migrate
 from regraft.pipeline.timing import time_against_teacher

@@ -7,14 +7,13 @@ from regraft.checkpoint.output import check_output, write_record
 from regraft.checkpoint.written import is_written_by
 from regraft.data.chat import ChatFormat
 from regraft.data.sources import Sources, accounting_for, fingerprint
-from regraft.data.vocabulary import common_tokenizer
 from regraft.errors import UserError
 from regraft.execution.journal import METRICS, Journal
 from regraft.execution.ranks import join_ranks, on_first_rank
 from regraft.execution.weights import Loader
 from regraft.model.device import DTYPES, compute_dtype, default_device, dtype_name
 from regraft.model.template_options import TemplateOptions, with_options
-from regraft.model.tokenizer import tokenizer_fingerprint
+from regraft.model.tokenizer import common_tokenizer, tokenizer_fingerprint
 from regraft.pipeline.migration import migrate
 from regraft.schema import Settings
 from regraft.surgery.blueprint import Blueprint

@@ -1,4 +1,8 @@
-"""Compressed files and archives. Each is unpacked to a temporary folder, where it can be read in any order."""
+"""Compressed files and archives. Each is unpacked to a temporary folder, where it can be read in any order.
+
+fsspec supplies the codecs. Its file systems for archives are not used: they list members by name, and reading a
+compressed tar in that order decompresses it again for each one.
+"""
 
 import atexit
 import functools
@@ -27,6 +31,7 @@ def unpacked(name: str, path: Path) -> dict[str, Path]:
 
 @functools.cache
 def _unpack(path: Path, name: str, *stamp: int) -> dict[str, Path]:
+    """Unpack once in a process. `stamp` is part of the cache's key, so a file that changes is unpacked again."""
     folder, files = Path(tempfile.mkdtemp(prefix="regraft-")), dict[str, Path]()
     atexit.register(shutil.rmtree, folder, ignore_errors=True)
     room = min(MAX_UNPACKED_BYTES, shutil.disk_usage(folder).free * 9 // 10)
@@ -37,7 +42,8 @@ def _unpack(path: Path, name: str, *stamp: int) -> dict[str, Path]:
                 (target := folder / str(len(files)) / PurePosixPath(inside).name).parent.mkdir()
                 with target.open("wb") as copy:
                     while chunk := member.read(1 << 20):
-                        if (room := room - copy.write(chunk)) < 0:
+                        room -= copy.write(chunk)
+                        if room < 0:
                             raise UserError(
                                 f"{path} unpacks to more than {MAX_UNPACKED_BYTES >> 30} GiB, or than {folder.parent} "
                                 "has room for. Unpack it yourself, or set TMPDIR."
@@ -50,14 +56,16 @@ def _unpack(path: Path, name: str, *stamp: int) -> dict[str, Path]:
 
 
 def _members(name: PurePosixPath, file: IO[bytes], in_archive: bool = False) -> Iterator[tuple[str, IO[bytes]]]:
+    """Each file inside, by name. A member may be compressed too, but an archive within an archive is not opened."""
     import fsspec
 
     suffix = name.suffix.lower()
-    if codec := "gzip" if suffix == ".tgz" else _CODECS.get(suffix):
+    if suffix == ".tgz":
+        yield from _members(name.with_suffix(".tar.gz"), file, in_archive)
+    elif codec := _CODECS.get(suffix):
         if codec not in fsspec.available_compressions():
             raise UserError(f"Reading {name} needs the 'datasets' extra. Run: {install_command('datasets')}")
-        inner = name.with_suffix(".tar" if suffix == ".tgz" else "")
-        yield from _members(inner, fsspec.compression.compr[codec](file, mode="rb"), in_archive)
+        yield from _members(name.with_suffix(""), fsspec.compression.compr[codec](file, mode="rb"), in_archive)
     elif suffix == ".zip" and not in_archive:
         archive = zipfile.ZipFile(file)
         for entry in (entry for entry in archive.infolist() if not entry.is_dir()):

@@ -1,7 +1,11 @@
-"""Parquet and Arrow files, read by pyarrow."""
+"""What the `datasets` extra reads: Parquet and Arrow files through pyarrow, and data sets through `datasets`.
+
+Files do not go through `datasets`, which streams each from its start. A short run would see only the top of a file.
+"""
 
 import math
 from collections.abc import Iterator
+from contextlib import contextmanager
 from itertools import accumulate
 from pathlib import Path
 
@@ -17,10 +21,8 @@ class ParquetFile:
     def __init__(self, path: Path) -> None:
         self._path = path
         self._parquet = import_extra("pyarrow.parquet", "datasets", "Reading Parquet")
-        try:
+        with _reading(path, "Parquet"):
             self._metadata = self._parquet.read_metadata(path)
-        except (ValueError, OSError) as error:
-            raise UserError(f"{path} is not a readable Parquet file: {error}") from error
         sizes = (self._metadata.row_group(group).num_rows for group in range(self._metadata.num_row_groups))
         self._first_rows = list(accumulate(sizes, initial=0))
         self.blocks = self._metadata.num_row_groups * _SLICES_PER_GROUP
@@ -32,7 +34,10 @@ class ParquetFile:
         start, end = at + part * step, min(at + (part + 1) * step, group_end)
         if start >= end:
             return
-        with self._parquet.ParquetFile(self._path, metadata=self._metadata, buffer_size=1 << 20) as file:
+        with (
+            _reading(self._path, "Parquet"),
+            self._parquet.ParquetFile(self._path, metadata=self._metadata, buffer_size=1 << 20) as file,
+        ):
             for batch in file.iter_batches(batch_size=256, row_groups=[group], use_threads=False):
                 first = max(start, at)
                 for number, fields in enumerate(batch[first - at : end - at].to_pylist(), first + 1):
@@ -43,16 +48,14 @@ class ParquetFile:
 
 
 class ArrowFile:
-    """As `Dataset.save_to_disk` writes one, or in the file format. It is mapped, and so read only where it is used."""
+    """Arrow's stream format, which `save_to_disk` writes, or its file format. It is mapped, and read on demand."""
 
     def __init__(self, path: Path) -> None:
         self._path, arrow = path, import_extra("pyarrow", "datasets", "Reading Arrow")
-        try:
+        with _reading(path, "Arrow"):
             mapped = arrow.memory_map(str(path))
             is_file_format = mapped.read_at(6, 0) == b"ARROW1"
             self._table = (arrow.ipc.open_file if is_file_format else arrow.ipc.open_stream)(mapped).read_all()
-        except (ValueError, OSError) as error:
-            raise UserError(f"{path} is not a readable Arrow file: {error}") from error
         self._rows_a_block = max(len(self._table) * block_bytes(path) // path.stat().st_size, 1)
         self.blocks = math.ceil(len(self._table) / self._rows_a_block)
 
@@ -60,3 +63,43 @@ class ArrowFile:
         start = block * self._rows_a_block
         for number, fields in enumerate(self._table.slice(start, self._rows_a_block).to_pylist(), start + 1):
             yield Row(f"{self._path}, row {number}", fields)
+
+
+class HubDataset:
+    """`name` is `owner/name[@revision][:subset[:split]]`, or a folder in place of `owner/name`. A block is a shard."""
+
+    def __init__(self, name: str, default_split: str) -> None:
+        datasets = import_extra("datasets", "datasets", f"Reading the data set {name}")
+        self._name = name
+        repository, subset, split = [*name.split(":"), "", ""][:3]
+        if (folder := Path(repository).expanduser()).is_dir():
+            # Given a bare name such as "json" or "pandas", the library would run that loader on the current folder.
+            repository, revision = str(folder.resolve()), ""
+        else:
+            repository, _, revision = repository.partition("@")
+        try:
+            self._dataset = datasets.load_dataset(
+                repository, subset or None, split=split or default_split, revision=revision or None, streaming=True
+            )
+        except Exception as error:  # the library passes on whatever its transports and parsers raise
+            raise UserError(
+                f"{name} is not a file or folder of data, and cannot be opened as a data set "
+                f"(owner/name[:subset[:split]]): {error}"
+            ) from error
+        self.blocks = self._dataset.num_shards
+
+    def rows(self, block: int) -> Iterator[Row]:
+        number = 0
+        try:
+            for number, fields in enumerate(self._dataset.shard(self.blocks, block), 1):
+                yield Row(f"{self._name}, shard {block + 1}, row {number}", fields)
+        except Exception as error:
+            raise UserError(f"{self._name}, shard {block + 1}, cannot be read after row {number}: {error}") from error
+
+
+@contextmanager
+def _reading(path: Path, kind: str) -> Iterator[None]:
+    try:
+        yield
+    except (ValueError, OSError) as error:
+        raise UserError(f"{path} is not a readable {kind} file: {error}") from error

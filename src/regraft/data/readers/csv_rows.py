@@ -43,7 +43,7 @@ def records(
 
 
 def open_csv(path: Path, wanted: Collection[str]) -> IndexedFile:
-    """The header is the early row that names most of `wanted`."""
+    """Open a table. Its header is whichever of its first rows names most of the columns in `wanted`."""
     header, separator, names = _find_header(path, wanted)
     _, titles = next(records(path, separator, header, strict=False, padded=False))
     padded = any(title.startswith(" ") for title in titles[1:])
@@ -60,7 +60,7 @@ def open_csv(path: Path, wanted: Collection[str]) -> IndexedFile:
                     f"{Line(path, offset)}: it has {len(cells)} cells but the header has {len(names)}. "
                     f"Put quotation marks around text that contains {separator!r}."
                 )
-            if len(cells) == 1 < len([*filter(None, names)]):
+            if len(cells) == 1 and sum(map(bool, names)) > 1:
                 raise UserError(f"{Line(path, offset)}: it has one cell but the header has {len(names)}.")
             if offset > header:
                 yield offset, dict(zip(names, cells, strict=False))
@@ -69,12 +69,13 @@ def open_csv(path: Path, wanted: Collection[str]) -> IndexedFile:
 
 
 def _has_swallowed_rows(cells: list[str]) -> bool:
-    """Many programs write TSV with no quoting at all."""
+    """Whether a quoted cell holds lines that look like rows. Many programs write TSV with no quoting at all."""
     lines = [line.split("\t") for line in "\t".join(cells).splitlines()]
-    return len(lines) > 1 < len(cells) and all(len(line) == len(cells) and all(line) for line in lines)
+    return len(lines) > 1 and len(cells) > 1 and all(len(line) == len(cells) and all(line) for line in lines)
 
 
 def _find_header(path: Path, wanted: Collection[str]) -> tuple[int, str, list[str]]:
+    """The header's first byte, the separator, and the names of the columns."""
     early = [
         (offset, separator, [cell.strip().lower() for cell in cells])
         for separator in ("\t" + SEPARATORS if path.suffix.lower() == ".tsv" else SEPARATORS)

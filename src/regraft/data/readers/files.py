@@ -47,7 +47,7 @@ def all_files(name: str) -> dict[str, Path]:
 
 
 def data_files(name: str) -> dict[str, Path]:
-    """Of `all_files`, those that hold data. Compressed files and archives stand for what they hold."""
+    """The files of `all_files` that hold data. Compressed files and archives stand for what they hold."""
     return _sorted_out(name)[0]
 
 
@@ -59,7 +59,7 @@ def training_files(name: str) -> tuple[dict[str, Path], list[str]]:
 
 
 def held_out_files(names: Collection[str]) -> set[str]:
-    """A name marks a split only beside its training twin, as test_sft.jsonl does beside train_sft.jsonl.
+    """The names of test and validation files. Each needs a training twin, as test_sft.jsonl has in train_sft.jsonl.
 
     So `the_night_train.txt` and `test_pilot.txt` are stories. A bare `train` or `test` is the twin of any ending.
     """
@@ -80,7 +80,7 @@ def held_out_files(names: Collection[str]) -> set[str]:
 
 
 def files_of_split(files: dict[str, Path], split: str) -> list[Path]:
-    """Of a benchmark's, those that are named as in test.jsonl, test-00001.parquet, test/a.csv or logic_test.csv."""
+    """The files of one split, named as in test.jsonl, test-00001.parquet, test/a.csv or logic_test.csv."""
     named = re.compile(rf"(^|/){split}(/|\.|[-_]?\d)|[-_.]{split}\.")
     return [path for inside, path in files.items() if named.search(inside.lower())]
 
@@ -100,6 +100,7 @@ def open_rows(path: Path, wanted: Collection[str]) -> Reader:
 
 
 def _sorted_out(name: str) -> tuple[dict[str, Path], list[str]]:
+    """The files that hold data, and the names of the others."""
     given, files, others = all_files(name), {}, []
     for outer, file in given.items():
         for inside, path in unpacked(outer, file).items():

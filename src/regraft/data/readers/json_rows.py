@@ -21,7 +21,7 @@ _DECODER = json.JSONDecoder(strict=False)
 
 
 def open_json(path: Path) -> Reader:
-    """The layout is told by the content, since both go by both suffixes."""
+    """Open lines of JSON or an array. The content decides which, since either may have either suffix."""
     with path.open("rb") as file:
         head = file.read(1 << 16)
     if head.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):

@@ -28,6 +28,8 @@ class Line(NamedTuple):
 
 
 class Row(NamedTuple):
+    """One record of a data file."""
+
     place: object  # prints as the file and the line or row
     content: Any  # bytes are JSON that is yet to be parsed; a `BadRow` says why there is none
 
@@ -76,5 +78,5 @@ def all_rows(reader: Reader) -> Iterator[Row]:
 
 
 def block_bytes(path: Path) -> int:
-    """Small, so that a short run samples many places, yet such that no file has more than 2^18 blocks to index."""
+    """The size of a block. It is small so that a short run samples many places, but no file has over 2^18 blocks."""
     return max(8 << 10, path.stat().st_size >> 18)

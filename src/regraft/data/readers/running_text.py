@@ -29,7 +29,8 @@ class TextFile:
             if b"\0" in data:
                 line = Line(path, start + data.index(0))
                 raise UserError(f"{line}: text cannot hold a NUL byte. Save the file as UTF-8.")
-            digest.update(clean := _with_line_feeds(text.removeprefix("\ufeff")).strip().encode())
+            clean = _with_line_feeds(text.removeprefix("\ufeff")).strip().encode()
+            digest.update(clean)
             self._kept = clean if keep else None
         self.key = int.from_bytes(digest.digest())
         self.size = path.stat().st_size if self._kept is None else len(self._kept)
@@ -44,18 +45,18 @@ class TextFile:
         return [range(edges[at], edges[at + 1]) for at in range(held_out, len(edges) - 1, 2)]
 
     def excerpt(self, stretch: range, index: int, stride: int) -> Document:
-        """Number `index` of `count_excerpts(stretch, stride)`. They are evenly spaced, and each overlaps the next."""
-        reach = stride * 3 // 2
+        """Excerpt number `index` of a stretch. Its excerpts are evenly spaced, and each overlaps the next."""
+        size = stride * 3 // 2
         spare = max(len(stretch) - stride * 5 // 4, 0)
         start = stretch.start + spare * index // max(count_excerpts(stretch, stride) - 1, 1)
-        data = self.read(start, min(start + reach, stretch.stop))
+        data = self.read(start, min(start + size, stretch.stop))
         if start and (space := _SPACE.search(data, 0, len(data) // 16)):  # begin with a whole word
             data = data[space.end() :]
         try:
             text = _with_line_feeds(_decoded(data).removeprefix("\ufeff"))
         except UnicodeDecodeError as error:
             raise BadRow(NOT_UTF8) from error
-        return Document(self.path, text=text, finished=start + reach >= stretch.stop == self.size, excerpt=True)
+        return Document(self.path, text=text, finished=start + size >= stretch.stop == self.size, excerpt=True)
 
     def read(self, start: int, end: int) -> bytes:
         if self._kept is not None:
@@ -70,7 +71,7 @@ def count_excerpts(stretch: range, stride: int) -> int:
 
 
 def _decoded(data: bytes) -> str:
-    """Either edge may fall inside a character."""
+    """Decode bytes whose first and last characters may be cut."""
     whole = re.sub(rb"\A[\x80-\xbf]{1,3}", b"", data)
     return codecs.getincrementaldecoder("utf-8")().decode(whole, final=False)
 

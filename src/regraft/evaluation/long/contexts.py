@@ -11,7 +11,7 @@ from transformers import PreTrainedTokenizerBase
 from regraft.data.chat import ChatFormat, encode
 from regraft.data.facts import Fact, Question, plant, spread_evenly
 
-_QUESTION_ROOM = 256  # tokens of a length that are left for a question and its reply
+QUESTION_ROOM = 256  # tokens of a length that are left for a question and its reply
 _EXACT_SLACK = 8  # tokens for the punctuation that an exact answer may come with
 _FREE_TOKENS = 32  # for the words around answers that may stand anywhere
 _BETWEEN_TURNS = "Noted."
@@ -42,7 +42,7 @@ class ContextWriter:
         self.tokenizer, self.chat = tokenizer, ChatFormat(tokenizer)
         self.opening, self._next_turn, self._closing = _template_parts(self.chat)
         self._closing += self.encode(self.chat.without_trace)  # replies are begun for the model, or are short
-        self._question_room = min(_QUESTION_ROOM, length // 2)
+        self._question_room = min(QUESTION_ROOM, length // 2)
         self.room = length - self._question_room - len(self.opening)
 
     def encode(self, text: str) -> list[int]:

@@ -18,7 +18,7 @@ from regraft.evaluation.scoring import scored_logits
 from regraft.execution.head import Logits
 from regraft.model import RegraftForCausalLM
 
-_BLOCK = 512  # tokens; a short context is the block before a token's own, and its own up to there
+BLOCK_TOKENS = 512  # tokens; a short context is the block before a token's own, and its own up to there
 _LEAST_GAIN, _LEAST_LOG_PROBABILITY = 2.0, -2.0
 
 
@@ -34,7 +34,7 @@ class ScoredTail:
 
     def __init__(self, context: Context, blocks: int) -> None:
         self._tokens, end = context.tokens, len(context.tokens)
-        self._block = min(_BLOCK, end // 4)
+        self._block = min(BLOCK_TOKENS, end // 4)
         self._starts = range(end - min(blocks, end // 2 // self._block) * self._block, end, self._block)
         scored = [at for stretch in context.stretches for at in stretch if at >= self._starts[0]]
         self.positions = torch.tensor(scored, dtype=torch.long)

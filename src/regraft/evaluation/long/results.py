@@ -64,7 +64,7 @@ def _at_length(outcomes: Sequence[Outcome], length: int) -> dict[str, Any]:
 
 
 def _tally(items: Sequence[Item]) -> dict[str, Any]:
-    """A question scores the share of its answers that were found, and every question counts alike."""
+    """The scores of some questions. Each scores the share of its answers that were found, and all count alike."""
     contexts = [((item.job.haystack, item.job.length), item.job.round) for item in items]
 
     def score(found: list[list[bool]]) -> dict[str, Any]:

@@ -1,24 +1,32 @@
-"""The plan of the suite and its run. A job is one context, which each model reads once."""
+"""The plan of the suite and its run. A job is one context, which each model reads once.
+
+Every question goes on from that one prefill, so it sees only what the cache has kept.
+"""
 
 import math
 import random
+from collections.abc import Collection, Iterator, Sequence
 from typing import Any
 
+import torch
 from torch import Tensor
 from transformers import PreTrainedTokenizerBase
 
+from regraft.data.chat import ChatFormat, shared_start
 from regraft.data.long_texts import KINDS
-from regraft.evaluation.long.asking import ask, prefill
-from regraft.evaluation.long.contexts import ContextWriter
+from regraft.evaluation.long.contexts import Context, ContextWriter, Prompt
 from regraft.evaluation.long.haystacks import HAYSTACKS, questions_a_round
 from regraft.evaluation.long.key_tokens import ScoredTail
 from regraft.evaluation.long.questions import NeedleMaker
 from regraft.evaluation.long.results import Item, Job, Outcome, summary
 from regraft.evaluation.memo import NO_MEMO, Memo
+from regraft.evaluation.scoring import finite
 from regraft.evaluation.sizes import LongSuite
 from regraft.execution.ranks import share
 from regraft.model import RegraftForCausalLM
+from regraft.model.cache import HybridCache
 from regraft.model.decoding import stop_tokens
+from regraft.model.rollback import fork
 from regraft.terminal import progress, say
 
 # More needles would crowd out the text, and compete for a cache that keeps only some tokens.
@@ -47,7 +55,7 @@ def measure_long_suite(
 def run_jobs(
     jobs: list[Job], models: list[RegraftForCausalLM], tokenizer: PreTrainedTokenizerBase, seed: int, memo: Memo
 ) -> list[Outcome]:
-    """`models` are the model and then its teacher, if it has one."""
+    """Run each job on `models`: the model, and then its teacher if it has one."""
     outcomes = []
     with progress("Long-context suite", sum(job.length for job in jobs), "tokens") as shown:
         for outcome in share(jobs, lambda job: _run(job, models, tokenizer, seed, memo.within(job))):
@@ -101,3 +109,47 @@ def _run(
     items = [Item(job, prompt.question, *both) for prompt, *both in zip(context.prompts, *replies, strict=True)]
     longest = len(context.tokens) + max(len(prompt.tokens) + prompt.max_new_tokens for prompt in context.prompts)
     return Outcome(job, items, tail.figures(models, predicting, writer.opening, memo) if tail else None, longest)
+
+
+def prefill(model: RegraftForCausalLM, context: Context) -> tuple[HybridCache, Tensor]:
+    """Read a context. Return the cache, with room for any one question and its reply, and the head's input [T, D]."""
+    cache = HybridCache()
+    hidden = model.model(_ids(model, context.tokens), cache=cache).last_hidden_state[0]
+    cache.reserve(cache.longest + max((len(each.tokens) + each.max_new_tokens for each in context.prompts), default=0))
+    return cache, finite(hidden)
+
+
+def ask(model: RegraftForCausalLM, cache: HybridCache, prompt: Prompt, chat: ChatFormat, stop: Collection[int]) -> str:
+    """The greedy reply, as far as it takes to settle its marks."""
+    written: list[int] = []
+    for token in greedy(model, cache, prompt.tokens, prompt.draft):
+        written.append(token)
+        reply, ended = chat.reply_text(prompt.tokens, written, stop)
+        if ended or prompt.question.is_settled(reply) or len(written) == prompt.max_new_tokens:
+            break
+    return reply
+
+
+def greedy(model: RegraftForCausalLM, cache: HybridCache, prompt: list[int], draft: list[int]) -> Iterator[int]:
+    """The likeliest tokens after `cache` and `prompt`, without end. `cache` can be asked again afterwards.
+
+    As in speculative decoding, `draft` changes only the cost: one pass gives every token up to the first that differs
+    from it. That settles most exact questions, right or wrong.
+    """
+
+    def likeliest(tokens: list[int], branch: HybridCache, count: int = 1) -> list[int]:
+        return model(_ids(model, tokens), cache=branch, logits_to_keep=count).logits[0].argmax(-1).tolist()
+
+    if draft:
+        predicted = likeliest(prompt + draft[:-1], fork(cache), len(draft))
+        verified = predicted[: shared_start(draft, predicted) + 1]
+        yield from verified
+        prompt = prompt + verified
+    branch = fork(cache)
+    while True:
+        prompt = likeliest(prompt, branch)
+        yield from prompt
+
+
+def _ids(model: RegraftForCausalLM, tokens: Sequence[int]) -> Tensor:
+    return torch.tensor([tokens], device=model.device)

@@ -9,12 +9,12 @@ from typing import Any
 
 from regraft.data.documents import located
 from regraft.data.fields import normal_fields
+from regraft.data.readers.arrow_rows import HubDataset
 from regraft.data.readers.files import data_files, files_of_split, is_dataset
-from regraft.data.readers.hub_rows import HubDataset
 from regraft.data.readers.rows import Row, all_rows
 from regraft.errors import UserError, suggest
 from regraft.evaluation.tasks import forms
-from regraft.evaluation.tasks.choices import ChoiceTask, Question
+from regraft.evaluation.tasks.choices import ChoiceQuestion, ChoiceTask
 from regraft.evaluation.tasks.problems import ProblemTask
 
 Task = ChoiceTask | ProblemTask
@@ -24,7 +24,7 @@ _SCORED_SPLITS = ("test", "validation", "valid", "val")
 
 @dataclass(frozen=True)
 class Benchmark:
-    parse: Callable[[forms.Fields], Any]
+    parse: Callable[[forms.NamedValues], Any]
     hub: str  # owner/name:subset
     scored: str  # the split that has public answers
     solved: str | None  # the split from which examples are shown
@@ -59,13 +59,13 @@ def load_task(spec: str, *, limit: int = 200, shots: int = 0, answer_tokens: int
         where = f"its '{benchmark.solved}' split" if benchmark.solved else "a split that it does not have"
         raise UserError(f"{name} takes its {shots} examples from {where}, and {source} has {len(solved)} of them.")
     questions = random.Random(seed).sample(questions, min(limit, len(questions)))
-    if isinstance(questions[0], Question):
+    if isinstance(questions[0], ChoiceQuestion):
         return ChoiceTask(name, questions, solved, shots)
     return ProblemTask(name, questions, solved, shots, answer_tokens)
 
 
 def scored_rows(source: str, read: Callable[[Path], Iterator[Row]], scored: str = "test") -> Iterator[Row]:
-    """Of a folder, only the files that are named for a split with public answers, if it has such."""
+    """The rows to score. A folder gives its first split with public answers, or else all of its files."""
     if is_dataset(source):
         return all_rows(HubDataset(source, scored))
     files = data_files(source)

@@ -17,7 +17,7 @@ from regraft.terminal import progress
 _QUESTIONS_AT_ONCE = 64
 
 
-class Question(NamedTuple):
+class ChoiceQuestion(NamedTuple):
     prompt: str
     choices: list[str]
     right: int
@@ -29,8 +29,8 @@ class ChoiceTask:
     """Choices are compared by log-probability per character, so that a long one is at no disadvantage."""
 
     name: str
-    questions: Sequence[Question]
-    solved: Sequence[Question]
+    questions: Sequence[ChoiceQuestion]
+    solved: Sequence[ChoiceQuestion]
     shots: int
 
     def run(self, model: RegraftForCausalLM, tokenizer: PreTrainedTokenizerBase) -> Marks:
@@ -39,7 +39,7 @@ class ChoiceTask:
         starts = range(0, len(self.questions), _QUESTIONS_AT_ONCE)
         groups = [self.questions[start : start + _QUESTIONS_AT_ONCE] for start in starts]
 
-        def score(group: Sequence[Question]) -> tuple[Sequence[torch.Tensor], int]:
+        def score(group: Sequence[ChoiceQuestion]) -> tuple[Sequence[torch.Tensor], int]:
             spans = [span for question in group for span in self._spans(question, tokenizer, limit)]
             totals = score_spans(model, spans)[0].split([len(question.choices) for question in group])
             return totals, max(len(tokens) for tokens, _ in spans)
@@ -55,9 +55,9 @@ class ChoiceTask:
         return Marks(correct, longest, loss / len(correct))
 
     def _spans(
-        self, question: Question, tokenizer: PreTrainedTokenizerBase, limit: int
+        self, question: ChoiceQuestion, tokenizer: PreTrainedTokenizerBase, limit: int
     ) -> list[tuple[list[int], range]]:
-        """What is too long for the model loses its beginning."""
+        """The tokens of the question with each choice, and the choice's place. A long text loses its beginning."""
         examples = [example for example in self.solved if example.subject == question.subject][: self.shots]
         about = f"These are multiple-choice questions about {question.subject}.\n\n" if question.subject else ""
         context = about + "".join(f"{one.prompt} {one.choices[one.right]}\n\n" for one in examples) + question.prompt

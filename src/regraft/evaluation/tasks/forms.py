@@ -13,43 +13,45 @@ from regraft.data.readers.csv_rows import SEPARATORS, records
 from regraft.data.readers.files import open_rows
 from regraft.data.readers.rows import Line, Row, all_rows
 from regraft.errors import UserError
-from regraft.evaluation.tasks.choices import Question
+from regraft.evaluation.tasks.choices import ChoiceQuestion
 from regraft.evaluation.tasks.problems import Problem
 
-Fields = dict[str, Any]
+NamedValues = dict[str, Any]
 
 _COLUMNS = ("question", "query", "goal", "problem", "choices", "answer")
 _MMLU_CELLS = 6
 _TITLE_ROWS = 20
 
 
-def mmlu_question(fields: Fields) -> Question:
+def mmlu_question(fields: NamedValues) -> ChoiceQuestion:
     options = _choices(fields)
     listed = "".join(f"\n{letter}. {option}" for letter, option in zip(ascii_uppercase, options, strict=False))
     subject = str(fields.get("subject") or "").replace("_", " ")
     letters = list(ascii_uppercase[: len(options)])
-    return Question(f"{_text(fields, 'question')}{listed}\nAnswer:", letters, _right(fields, len(options)), subject)
+    return ChoiceQuestion(
+        f"{_text(fields, 'question')}{listed}\nAnswer:", letters, _right(fields, len(options)), subject
+    )
 
 
-def arc_question(fields: Fields) -> Question:
+def arc_question(fields: NamedValues) -> ChoiceQuestion:
     question, options = _text(fields, "question", "query").removeprefix("Question: "), _choices(fields)
     if isinstance(fields["choices"], dict):  # on the Hub, labelled by letters or by digits from 1
         labels, key = [str(label) for label in fields["choices"].get("label", ())], _text(fields, "answerkey")
         fields = {"answer": labels.index(key) if key in labels else key}
-    return Question(f"Question: {question}\nAnswer:", options, _right(fields, len(options)))
+    return ChoiceQuestion(f"Question: {question}\nAnswer:", options, _right(fields, len(options)))
 
 
-def piqa_question(fields: Fields) -> Question:
+def piqa_question(fields: NamedValues) -> ChoiceQuestion:
     options = [_text(fields, "sol1"), _text(fields, "sol2")]
-    return Question(f"Question: {_text(fields, 'goal')}\nAnswer:", options, _right(fields, len(options)))
+    return ChoiceQuestion(f"Question: {_text(fields, 'goal')}\nAnswer:", options, _right(fields, len(options)))
 
 
-def gsm8k_problem(fields: Fields) -> Problem:
+def gsm8k_problem(fields: NamedValues) -> Problem:
     working, _, result = _text(fields, "answer").rpartition("####")
     return Problem(_text(fields, "question"), result.strip(), re.sub(r"<<[^<>]*>>", "", working).strip())
 
 
-def math_problem(fields: Fields) -> Problem:
+def math_problem(fields: NamedValues) -> Problem:
     return Problem(_text(fields, "problem"), _text(fields, "answer"), str(fields.get("solution") or ""))
 
 
@@ -96,14 +98,14 @@ def piqa_rows(path: Path) -> Iterator[Row]:
         yield Row(row.place, fields | {"label": label})
 
 
-def _text(fields: Fields, *names: str) -> str:
+def _text(fields: NamedValues, *names: str) -> str:
     for name in names:
         if isinstance(value := fields.get(name), str | int | float) and str(value).strip():
             return str(value).replace("\r\n", "\n").strip()
     raise BadRow(f"it has no '{names[0]}'")
 
 
-def _choices(fields: Fields) -> list[str]:
+def _choices(fields: NamedValues) -> list[str]:
     choices = fields.get("choices")
     choices = choices.get("text") if isinstance(choices, dict) else choices
     if not isinstance(choices, list) or not 2 <= len(choices) <= len(ascii_uppercase):
@@ -111,7 +113,7 @@ def _choices(fields: Fields) -> list[str]:
     return [str(choice).replace("\r\n", "\n").strip() for choice in choices]
 
 
-def _right(fields: Fields, options: int) -> int:
+def _right(fields: NamedValues, options: int) -> int:
     given = _text(fields, "answer", "gold", "label").upper().removesuffix(".0")
     for names in (list(ascii_uppercase[:options]), [str(index) for index in range(options)]):
         if given in names:

@@ -9,14 +9,12 @@ import torch
 from transformers import PreTrainedTokenizerBase
 
 from regraft.data.chat import ChatFormat, shared_start
-from regraft.data.documents import BadRow, located
-from regraft.data.traces import after_trace, split_trace
+from regraft.data.documents import BadRow, after_trace, located, split_trace
 from regraft.errors import UserError
 from regraft.evaluation.answering import reply_to
 from regraft.evaluation.scoring import finite
 from regraft.evaluation.tasks.catalogue import scored_rows
-from regraft.evaluation.tasks.marks import Marks
-from regraft.evaluation.tasks.matching import MATCHERS
+from regraft.evaluation.tasks.marks import MATCHERS, Marks
 from regraft.evaluation.tasks.own_rows import OwnQuestion, own_rows, parse_questions
 from regraft.execution.head import Logits
 from regraft.execution.ranks import share
@@ -71,9 +69,9 @@ class OwnTask:
         chat, matches = ChatFormat(tokenizer), MATCHERS[self.match]
         prompts = [chat.prompt(each.chat, each.tools) for each in self.questions]
         replies = reply_to(model, tokenizer, prompts, self.answer_tokens, self.name)
-        if thinking := sum(
-            split_trace(reply.text) is not None and not (reply.ended or after_trace(reply.text)) for reply in replies
-        ):
+        unfinished = [reply.text for reply in replies if not reply.ended]
+        thinking = sum(split_trace(text) is not None and not after_trace(text) for text in unfinished)
+        if thinking:
             say(f"{self.name}: {thinking:,} replies ran out of tokens while reasoning. Raise --answer-tokens.")
         correct = [
             any(matches(after_trace(reply.text), answer) for answer in each.answers)
@@ -82,7 +80,10 @@ class OwnTask:
         return Marks(correct, max(reply.text_length for reply in replies), replies=[reply.text for reply in replies])
 
     def _choose(self, model: RegraftForCausalLM, tokenizer: PreTrainedTokenizerBase) -> Marks:
-        """The prompt lists the choices, so a long one costs little after its first tokens, and totals are compared."""
+        """Pick the choice with the highest total log-probability.
+
+        The prompt lists the choices, so a long one costs little after its first tokens.
+        """
         chat = ChatFormat(tokenizer)
 
         def choose(question: OwnQuestion) -> tuple[str, int]:

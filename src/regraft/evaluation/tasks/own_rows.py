@@ -10,13 +10,12 @@ from pathlib import Path
 from string import ascii_uppercase
 from typing import Any
 
-from regraft.data.documents import BadRow, Document, Message, located
+from regraft.data.documents import BadRow, Document, Message, after_trace, located
 from regraft.data.fields import is_blank, normal_fields
 from regraft.data.layouts import CONTENT_COLUMNS, parse_document, row_fields
 from regraft.data.readers.files import open_rows
 from regraft.data.readers.rows import Row, all_rows
-from regraft.data.traces import after_trace
-from regraft.evaluation.tasks.forms import Fields
+from regraft.evaluation.tasks.forms import NamedValues
 from regraft.terminal import say_once
 
 _ANSWER = ["answers", "answer", "answerkey", "reference", "target", "expected", "gold", "label"]
@@ -54,7 +53,7 @@ def parse_questions(rows: Iterable[Row]) -> list[OwnQuestion]:
     return _with_choices_spelled_out(questions)
 
 
-def _question(fields: Fields, row: int, place: object) -> OwnQuestion:
+def _question(fields: NamedValues, row: int, place: object) -> OwnQuestion:
     document = _document(fields, place)
     chat, answers = document.messages, _answers(fields)
     replies = [at for at, message in enumerate(chat) if message["role"] == "assistant"]
@@ -75,7 +74,7 @@ def _question(fields: Fields, row: int, place: object) -> OwnQuestion:
     return OwnQuestion(row, place, question, chat, document.tools, answers, choices)
 
 
-def _document(fields: Fields, place: object) -> Document:
+def _document(fields: NamedValues, place: object) -> Document:
     asked = {name: value for name, value in fields.items() if name in _QUESTION}
     beside = {name: fields[name] for name in ("system", "history", "tools") if name in fields}
     if not asked:
@@ -83,7 +82,7 @@ def _document(fields: Fields, place: object) -> Document:
     return parse_document(row_fields(asked | beside), place)
 
 
-def _answers(fields: Fields) -> list[str]:
+def _answers(fields: NamedValues) -> list[str]:
     given = _first(fields, _ANSWER)
     # A single answer may itself look like a list, or hold a "|".
     if "answers" in fields or isinstance(given, list | dict):
@@ -91,7 +90,7 @@ def _answers(fields: Fields) -> list[str]:
     return [] if given is None else [_text(given)]
 
 
-def _choices(fields: Fields) -> list[str]:
+def _choices(fields: NamedValues) -> list[str]:
     if (given := _first(fields, _CHOICES)) is not None:
         if len(set(choices := _texts(given))) < 2:
             raise BadRow("its choices must be two or more different ones, as a list or with | between them")
@@ -104,7 +103,10 @@ def _choices(fields: Fields) -> list[str]:
 
 
 def _with_choices_spelled_out(questions: list[OwnQuestion]) -> list[OwnQuestion]:
-    """An answer names a choice by its text, letter or index. Among numbers it could be two, so most rows decide."""
+    """Replace each answer by the choice that it names, by its text, its letter or its index.
+
+    Where the choices are numbers, an answer could be read in two ways. The way that fits most rows is tried first.
+    """
     chosen = [each for each in questions if each.choices]
     named = {
         way: [[_named(answer, each.choices, label) for answer in each.answers] for each in chosen]
@@ -172,5 +174,5 @@ def _text(value: Any) -> str:
     return str(value).replace("\r\n", "\n").strip()
 
 
-def _first(fields: Fields, names: Sequence[str]) -> Any:
+def _first(fields: NamedValues, names: Sequence[str]) -> Any:
     return next((fields[name] for name in names if name in fields), None)

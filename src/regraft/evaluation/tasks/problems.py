@@ -8,8 +8,7 @@ from typing import NamedTuple
 
 from transformers import PreTrainedTokenizerBase
 
-from regraft.data.documents import Message
-from regraft.data.traces import after_trace
+from regraft.data.documents import Message, after_trace
 from regraft.evaluation.answering import answer
 from regraft.evaluation.tasks.marks import Marks
 from regraft.model import RegraftForCausalLM
