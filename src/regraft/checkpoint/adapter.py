@@ -125,7 +125,7 @@ class Overlay(Folder):
 
 
 def _by_pattern(values: Mapping[str, Any] | None, module: str, default: float) -> Any:
-    """The first key that matches the end of the module's name counts."""
+    """Return the value of the first key that matches the end of the module's name."""
     try:
         return next((value for key, value in (values or {}).items() if re.match(rf"(.*\.)?({key})$", module)), default)
     except re.error as error:

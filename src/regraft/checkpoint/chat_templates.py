@@ -53,8 +53,8 @@ def write_templates(folder: Path, templates: Mapping[str, str]) -> None:
 
     # An image processor may have a template of its own.
     path = folder / "chat_template.json"
-    if path.is_file() and isinstance(template := read_json(path).get("chat_template"), str):
-        write_json(path, {"chat_template": with_defaults(template, saved_options(templates["default"]))})
+    if path.is_file() and isinstance(own := read_json(path).get("chat_template"), str):
+        write_json(path, {"chat_template": with_defaults(own, saved_options(templates["default"]))})
 
 
 def _split(template: str) -> tuple[dict[str, Any], str]:

@@ -26,7 +26,7 @@ _FAILURES = (
 
 
 class HubModel:
-    """`given` is `NAME` or `NAME@REVISION`. Every request is tried again after a 429 or a server's error."""
+    """A repository, given as `NAME` or `NAME@REVISION`. A request is retried after a 429 or a server's error."""
 
     def __init__(self, given: str) -> None:
         self._given = given
@@ -37,7 +37,8 @@ class HubModel:
         self._cache = Folder(Path(path).parent)
         self._commit = self._cache.folder.name  # so that every file comes from one commit
         self._ask(_check_listing, self._commit)
-        self._fetch(_CONFIGS)  # unlike a request for one file, this knows offline too that there is no adapter
+        # A snapshot shows, even offline, that there is no adapter. A request for the one file would fail.
+        self._fetch(_CONFIGS)
 
     def __str__(self) -> str:
         return self._given
@@ -76,7 +77,7 @@ class HubModel:
             self._ask(hub.snapshot_download, revision=self._commit, allow_patterns=list(patterns))
 
     def _ask(self, request: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
-        """`request(repository, ...)`, or None if there is no such file."""
+        """Return `request(repository, ...)`, or None if there is no such file."""
         for pause in (1, 2, 4, 8, None):
             try:
                 return request(self._name, *arguments, **options)
@@ -91,7 +92,7 @@ class HubModel:
 
 
 def _check_listing(repository: str, commit: str) -> None:
-    """If the Hub refuses to list the files, `snapshot_download` takes those in the cache for all that there are."""
+    """Raise if the Hub refuses to list the files, since `snapshot_download` would take the cached ones for all."""
     try:
         hub.get_cached_repo_tree(repository, revision=commit)
     except errors.CachedRepoTreeNotFoundError:

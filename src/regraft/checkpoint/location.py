@@ -13,20 +13,20 @@ class Unreachable(UserError):
 
 
 class Location(Protocol):
-    """Prints as the name that the user gave."""
+    """A checkpoint's files. It prints as the name that the user gave."""
 
     @property
     def folder(self) -> Path:
         """A local folder with the config and the side files."""
 
     def file(self, name: str) -> Path | None:
-        """The file's local path, fetched if need be, or None if there is no such file."""
+        """Return the file's local path, downloading it if need be, or None if there is no such file."""
 
     def entries(self, name: str) -> dict[str, Entry] | None:
-        """The tensors of a safetensors file, from its header alone, or None if there is no such file."""
+        """Return the tensors in a safetensors file's header, or None if there is no such file."""
 
     def span(self, name: str, start: int, size: int) -> bytes:
-        """A few bytes of a file, without fetching the rest."""
+        """Return a few bytes of a file, without downloading the rest."""
 
     def version(self, name: str) -> str:
         """Text that changes when the file does."""

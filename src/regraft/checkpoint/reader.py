@@ -16,7 +16,7 @@ _SAMPLE_BYTES = 2**18
 
 
 def locate(source: str | Path) -> Location:
-    """A folder if there is one of this name, and otherwise a Hub id, as `NAME` or `NAME@REVISION`."""
+    """Return the folder of this name if there is one, and otherwise the Hub's model `NAME` or `NAME@REVISION`."""
     check_name(path := Path(source).expanduser())
     if path.is_dir():
         check_name(path.resolve())
@@ -37,7 +37,7 @@ class Shard:
 
     @cached_property
     def opened(self) -> tuple[Path, int]:
-        """The local file, downloaded on first use, and where its tensors start."""
+        """The local file, which is downloaded on first use, and the offset at which its tensors start."""
         path = self.location.file(self.name)
         if path is None:
             raise UserError(f"{self.name} has gone from {self.location}.")
@@ -91,7 +91,7 @@ def has_weights(folder: Folder, stem: str = r"(?!adapter_model|training_args).*"
 
 
 def stored_tensors(location: Location, single: str = WEIGHTS_FILE) -> dict[str, Stored]:
-    """Every tensor, sharded or not. As in transformers, a single file wins over an index beside it."""
+    """Return every tensor, sharded or not. As in transformers, a single file wins over an index beside it."""
     if (entries := location.entries(single)) is not None:
         shards = {single: entries}
         homes = dict.fromkeys(entries, single)
@@ -114,7 +114,7 @@ def stored_tensors(location: Location, single: str = WEIGHTS_FILE) -> dict[str, 
 
 
 def file_tensors(path: Path) -> dict[str, Stored]:
-    """The tensors of one local safetensors file."""
+    """Return the tensors of one local safetensors file."""
     shard = Shard(Folder(path.parent), path.name)
     entries = read_header(path)[0].items()
     return {name: Stored(entry.shape, entry.dtype, name, shard, entry.start) for name, entry in entries}

@@ -28,18 +28,19 @@ TOKENIZER_FILES = (
 )
 
 _PLAIN = "PreTrainedTokenizerFast"  # reads tokenizer.json as it stands
-# The class that a model_type gets whichever its files name, and the one that it gets if they name none.
+# For these model types, transformers ignores the class that the files name.
 _IMPOSED = {"qwen2": "Qwen2Tokenizer"} | dict.fromkeys(
     "granite granitemoehybrid llava ministral ministral3 mistral mistral3 mixtral olmo2 phi3 pixtral".split(),  # noqa: SIM905
     _PLAIN,
 )
+# For these, it has a class to use if the files name none.
 _DEFAULT = {
     "qwen3": "Qwen2Tokenizer",
     "qwen3_moe": "Qwen2Tokenizer",
     "gemma3": "GemmaTokenizer",
     "gemma3_text": "GemmaTokenizer",
 }
-# What mistral-common knows without being told.
+# mistral-common assumes these settings, so no file states them.
 _TEKKEN = {"bos_token": "<s>", "eos_token": "</s>", "unk_token": "<unk>", "pad_token": "<pad>", "add_bos_token": True}
 
 
@@ -48,10 +49,11 @@ def vocabulary_file(folder: Path) -> Path | None:
 
 
 def implied_settings(folder: Path) -> dict[str, Any]:
-    """What tokenizer_config.json leaves to other files that AutoTokenizer does not read."""
+    """Return the settings that are only in files which AutoTokenizer does not read."""
     settings, vocabulary = _settings(folder / "tokenizer_config.json"), vocabulary_file(folder)
     implied = dict(_TEKKEN) if vocabulary and vocabulary.name == "tekken.json" else {}
-    if (path := folder / "chat_template.json").is_file() and not (folder / "chat_template.jinja").is_file():
+    path = folder / "chat_template.json"
+    if path.is_file() and not (folder / "chat_template.jinja").is_file():
         implied["chat_template"] = read_json(path).get("chat_template")
         if not isinstance(implied["chat_template"], str):
             raise UserError(f"{path} should have the template's text under the key chat_template.")
@@ -64,7 +66,7 @@ def pin_tokenizer(source: Path, copy: Path) -> None:
         return
     settings, config = _settings(source / "tokenizer_config.json"), _settings(source / "config.json")
     changes, named = implied_settings(source), settings.get("tokenizer_class")
-    if not settings.get("auto_map"):  # which transformers believes over the model_type
+    if not settings.get("auto_map"):  # with an auto_map, transformers ignores the model_type
         model_type = config.get("model_type", "")
         used = _IMPOSED.get(model_type) or named or config.get("tokenizer_class") or _DEFAULT.get(model_type, _PLAIN)
         if used in ("LlamaTokenizer", "LlamaTokenizerFast") and _is_byte_level(source / "tokenizer.json"):
@@ -76,7 +78,7 @@ def pin_tokenizer(source: Path, copy: Path) -> None:
 
 
 def _is_byte_level(path: Path) -> bool:
-    """Parsing the file would take more memory than converting the weights does."""
+    """Search the file's bytes, since parsing it would take more memory than converting the weights does."""
     return path.is_file() and re.search(rb'"type"\s*:\s*"ByteLevel"', path.read_bytes()) is not None
 
 

@@ -1,1 +1,1 @@
-"""What every stage runs on: one holder of weights, one iterator over blocks, one head, one journal, and the ranks."""
+"""Running models: loading their weights, walking their blocks, sharing work among ranks, and generating replies."""

@@ -30,7 +30,7 @@ class MixerCall(NamedTuple):
 
 @dataclass
 class Activations:
-    """Some batches' hidden states before layer `depth`. All pass a block before any goes on, so it is read once.
+    """The hidden states of some batches before layer `depth`. Each block runs on all of them, so it is read once.
 
     With a `mesh`, its ranks have the same batches and each holds some of the columns (sequence parallelism). Norms and
     MLPs work on those alone. A mixer needs whole rows, so every rank runs it on them and keeps its own columns.
@@ -51,7 +51,7 @@ class Activations:
             return cls([model.model.embed(own_columns(each, mesh)) for each in ids], spans, mesh)
 
     def walk(self, blocks: Sequence[Block], recompute: bool = False) -> Iterator[tuple[int, list[MixerCall]]]:
-        """Go on through a model's first `blocks`, and give each layer with its mixer's call on every batch.
+        """Run `blocks` from `depth` on, and yield each layer's index with its mixer's call on every batch.
 
         With `recompute`, the backward pass runs each block again, and autograd keeps only its input until then.
         """
@@ -69,13 +69,13 @@ class Activations:
             yield layer, calls
 
     def through(self, blocks: Sequence[Block]) -> Self:
-        """`walk`, for the hidden states alone."""
+        """Run `blocks` as `walk` does, keeping only the hidden states."""
         for _, calls in self.walk(blocks):
             calls.clear()
         return self
 
     def fork(self) -> Self:
-        """A copy that another model with the same first `depth` layers can go on from."""
+        """Return a copy that another model with the same first `depth` layers can continue from."""
         return replace(self, hidden=list(self.hidden))
 
     def _run_block(self, block: Block, hidden: Tensor, span: Span, *state: MixerState) -> tuple[Tensor, MixerCall]:
@@ -94,7 +94,7 @@ def each_layer(
     layers: Collection[int],
     work: Callable[[int, list[MixerCall]], Result],
 ) -> Iterator[Result]:
-    """`work(layer, calls)` for each of `layers` in order, where `calls` are its mixer's on all the batches.
+    """Yield `work(layer, calls)` for each of `layers` in order. `calls` are its mixer's on all the batches.
 
     The ranks share the batches while they run the model, and the layers for the work.
     """

@@ -53,7 +53,7 @@ def sum_over(mesh: DeviceMesh | None, tensor: Tensor) -> Tensor:
 
 
 def gather_lists(mesh: DeviceMesh | None, own: list[Result]) -> list[Result]:
-    """Every rank's list, end to end."""
+    """Return every rank's list, joined in rank order."""
     lists = [own] * size(mesh)
     if mesh is not None:
         dist.all_gather_object(lists, own, mesh.get_group())
@@ -61,7 +61,7 @@ def gather_lists(mesh: DeviceMesh | None, own: list[Result]) -> list[Result]:
 
 
 def own_columns(whole: Tensor, mesh: DeviceMesh | None) -> Tensor:
-    """This rank's columns of [B, T, ...]. They are dealt out in turn, so that pads and prompts fall on all alike."""
+    """Return this rank's columns of [B, T, ...]. They are interleaved, so that pads and prompts spread evenly."""
     return whole if mesh is None else whole[:, index(mesh) :: size(mesh)]
 
 
@@ -109,18 +109,26 @@ def share(jobs: Iterable[Job], work: Callable[[Job], Result]) -> Iterator[Result
     if world_size() == 1:
         yield from map(work, jobs)
         return
-    group, remaining = _connect(), iter(jobs)  # now, or the others would give up on the rendezvous
-    while own := [[job] * (turn == rank()) for turn, job in enumerate(islice(remaining, world_size()))]:
+    group, remaining = _connect(), iter(jobs)  # connect before any work, or the other ranks time out
+    while True:
+        own, dealt = [], 0
+        for job in islice(remaining, world_size()):
+            if dealt == rank():
+                own.append(job)
+            dealt += 1
+            del job  # a job may hold a layer's activations
+        if not dealt:
+            return
         outcomes: list[Any] = [None] * world_size()
-        dist.all_gather_object(outcomes, _attempt(work, own[rank()].pop()) if rank() < len(own) else None, group)
-        for result, failure in outcomes[: len(own)]:
+        dist.all_gather_object(outcomes, _attempt(work, own.pop()) if own else None, group)
+        for result, failure in outcomes[:dealt]:
             if failure is not None:
                 raise failure
             yield result
 
 
 def on_first_rank(work: Callable[[], Result]) -> Result:
-    """`share` for one job. No rank returns before all have called it."""
+    """Run `work` on the first rank, and return its result on all. No rank returns before all have called this."""
     return next(share([work], lambda job: job()))
 
 
@@ -136,8 +144,9 @@ def _attempt(work: Callable[[Job], Result], job: Job) -> tuple[Result | None, Ex
 
 @functools.cache
 def _connect() -> Any:
-    """A group for waiting in: the default one times out after minutes."""
-    if on_gpu := default_device().type == "cuda":
+    """Start the process group, and return a second one for long waits. The default one times out after minutes."""
+    on_gpu = default_device().type == "cuda"
+    if on_gpu:
         torch.cuda.set_device(default_device())
     if not dist.is_initialized():
         dist.init_process_group("cpu:gloo,cuda:nccl" if on_gpu else "gloo")
@@ -146,7 +155,7 @@ def _connect() -> Any:
 
 
 def _disconnect() -> None:
-    """A group's threads end with its last reference. One that outlives the interpreter can abort a finished run."""
+    """Destroy the groups and drop every reference. Their threads can abort a finished run as Python exits."""
     dist.destroy_process_group()
     join_ranks.cache_clear()
     _connect.cache_clear()

@@ -25,11 +25,11 @@ Message = dict[str, str]
 
 
 class ReplyText(str):
-    """Some of a reply's text."""
+    """A piece of a reply, as it is streamed."""
 
     from_teacher: bool
     ends_reply: bool
-    """True of the line end that follows each reply, where there can be more than one."""
+    """Whether this is the line end that follows each reply in a chat, or beside a teacher."""
 
     def __new__(cls, text: str, from_teacher: bool = False, ends_reply: bool = False) -> Self:
         piece = super().__new__(cls, text)
@@ -73,7 +73,9 @@ def generate(
     check_seed(seed)
     messages = [] if system is None else [message("system", system)]
     first = [] if prompt is None else [message("user", prompt)]
-    speakers = [Speaker(model, placement, raw), *([] if teacher is None else [Speaker(teacher, None, raw)])]
+    speakers = [Speaker(model, placement, raw)]
+    if teacher is not None:
+        speakers.append(Speaker(teacher, None, raw))
     with_options(speakers[0].tokenizer, template_options)
     for speaker in speakers:
         share_options(speakers[0].tokenizer, speaker.tokenizer)
@@ -81,7 +83,7 @@ def generate(
             raise UserError(f"{speaker.blueprint.location} has no chat template, which --system and --chat need.")
         speaker.encode([*messages, *(first or [message("user", "Hi")])])  # a mistake shows before any weight is read
     for speaker in speakers:
-        speaker.model  # noqa: B018
+        speaker.model  # noqa: B018  # load now, so that an error is raised by this call and not by the iterator
 
     def pieces() -> Iterator[ReplyText]:
         for number, turn in enumerate(chain(first, (message("user", text) for text in chat or ()))):
@@ -90,7 +92,8 @@ def generate(
             for speaker in speakers:
                 from_teacher = speaker is not speakers[0]
                 for text in speaker.reply(messages, max_new_tokens, temperature, seed + number, chat is not None):
-                    said += [] if from_teacher else [text]
+                    if not from_teacher:
+                        said.append(text)
                     yield ReplyText(text, from_teacher)
                 if chat is not None or teacher is not None:
                     yield ReplyText("\n", from_teacher, ends_reply=True)
@@ -143,7 +146,7 @@ class Speaker:
                 yield piece
 
     def _go_back(self, ids: list[int]) -> None:
-        """To as much of `ids` as is cached. A template may rewrite the last reply, as many do to drop its reasoning."""
+        """Roll the cache back until it holds a prefix of `ids`. Many templates drop the last reply's reasoning."""
 
         def begins_ids(cache: HybridCache) -> bool:
             return cache.columns < len(ids) and self._fed[: cache.columns] == ids[: cache.columns]
@@ -153,7 +156,7 @@ class Speaker:
 
     @torch.no_grad()
     def _mark(self, ids: list[int], closed: list[int]) -> None:
-        """Read up to the end of the user's turn, which `closed` stops at, and keep a way back there."""
+        """Prefill to the end of the user's turn, and fork the cache there. `closed` is the chat up to that point."""
         shared = next((at for at, (a, b) in enumerate(zip(ids, closed, strict=False)) if a != b), len(closed))
         if unread := ids[self._cache.columns : min(shared, len(ids) - 1)]:
             self.model.model(torch.tensor([unread], device=self.model.device), cache=self._cache)
@@ -174,7 +177,7 @@ def _read(path: Path) -> str:
 
 
 def read_prompt(content: bytes, origin: object) -> str:
-    """Without the line ends that close a file, as a shell's `$(cat FILE)` is."""
+    """Decode a prompt. The line ends that close a file are dropped, as a shell's `$(cat FILE)` drops them."""
     try:
         text = content.decode("utf-8-sig")
     except UnicodeDecodeError:
@@ -185,7 +188,7 @@ def read_prompt(content: bytes, origin: object) -> str:
 
 
 def read_turns(lines: Iterable[bytes], origin: object) -> Iterator[str]:
-    """A turn a line, read only when it is wanted. Blank lines are skipped."""
+    """Yield each line that is not blank as a turn. A line is read only when its turn is wanted."""
     for line in lines:
         yield from filter(str.strip, read_prompt(line, origin).split("\n"))
 
@@ -202,7 +205,7 @@ def message(role: str, text: str) -> Message:
 
 
 def encode_chat(tokenizer: PreTrainedTokenizerBase, messages: Sequence[Message], opening: bool = True) -> list[int]:
-    """With the `opening` of the next reply, or without."""
+    """Return the chat's tokens. With `opening`, they end with the header of the next reply."""
 
     def render(messages: Sequence[Message]) -> str:
         try:

@@ -30,7 +30,7 @@ _CPU_WEIGHT_SHARE, _CPU_WEIGHT_BYTES = 0.25, 2 << 30
 
 
 class Loader:
-    """Tensors are keyed by their plan expressions, so a student costs only what it does not share with its teacher.
+    """Builds models whose tensors are shared by plan expression, so a student costs only what it has changed.
 
     The weights of `base` stay once they are read, and any others while a model holds them. If `base` is too large
     for that, models are streamed: each module reads its weights when it is called, and drops them when it returns.
@@ -55,12 +55,14 @@ class Loader:
         return join_ranks(self._tensor_parallel) if world_size() > 1 else Ranks(self.device)
 
     def model(self, blueprint: Blueprint, placement: str | Sequence[str] | None = None) -> RegraftForCausalLM:
-        """Frozen, since its tensors may be other models' too."""
+        """Build the blueprint's model. It is frozen, since other models may share its tensors."""
         if self.streamed and self._decoding:
             say_once(f"{format_size(self.base_bytes)} of weights do not fit, so they are read again for every token.")
         model = empty_model(blueprint, placement)
-        vision = ["model.vision_encoder"] * bool(blueprint.architecture.vision_encoder)
-        for name in {"lm_head", *vision, *(part.name for part in parts_of(blueprint.architecture))}:
+        names = {"lm_head", *(part.name for part in parts_of(blueprint.architecture))}
+        if blueprint.architecture.vision_encoder:
+            names.add("model.vision_encoder")
+        for name in names:
             self.fill(model.get_submodule(name), blueprint, name)
         model.config.dtype = self.dtype
         return model
@@ -80,11 +82,11 @@ class Loader:
         return module
 
     def autocast(self) -> AbstractContextManager[Any]:
-        """Lets float32 weights that are being trained compute in the loader's dtype."""
+        """Return a context in which float32 weights that are being trained compute in the loader's dtype."""
         return torch.autocast(self.device.type, self.dtype, self.dtype != torch.float32, cache_enabled=False)
 
     def for_decoding(self) -> "Loader":
-        """Decoding reads every weight for each token, so it holds them if it can, as narrow as they are stored."""
+        """Return a loader that holds the weights in their stored dtype if it can. Decoding reads all for each token."""
         if not self.streamed:
             return self
         self.release()
@@ -106,7 +108,8 @@ class Loader:
         name = f"{module}.{key}"
         weight = blueprint.plan[EMBEDDING if name == HEAD and name not in blueprint.plan else name]
         dtype = dtype_of(name, self.dtype)
-        if (parameter := self._loaded.get((weight, dtype))) is None:
+        parameter = self._loaded.get((weight, dtype))
+        if parameter is None:
             parameter = self._loaded[weight, dtype] = nn.Parameter(read_tensor(weight, dtype, self.device), False)
             if weight in self._base_weights and not self.streamed:
                 self._kept.append(parameter)
@@ -116,13 +119,13 @@ class Loader:
 def load_model(
     source: ModelSource, *, dtype: torch.dtype | None = None, placement: str | Sequence[str] | None = None
 ) -> RegraftForCausalLM:
-    """One model on its own, ready to decode."""
+    """Load one model, ready to decode."""
     blueprint = as_blueprint(source)
     return Loader(blueprint, dtype, decoding=True).model(blueprint, placement)
 
 
 def empty_model(blueprint: Blueprint, placement: str | Sequence[str] | None = None) -> RegraftForCausalLM:
-    """The blueprint's model with its generation config, on the meta device."""
+    """Build the blueprint's model on the meta device, with its generation config."""
     with torch.device("meta"):
         model = RegraftForCausalLM(RegraftConfig.from_architecture(blueprint.architecture), placement)
     try:
@@ -133,7 +136,7 @@ def empty_model(blueprint: Blueprint, placement: str | Sequence[str] | None = No
 
 
 def read_tensor(weight: Weight, dtype: torch.dtype, device: torch.device) -> Tensor:
-    """A few rows at a time, so that it is never in memory twice."""
+    """Read a weight a few rows at a time, so that it is never in memory twice."""
     # Made by torch, whose memory begins on a cache line. numpy's does not, which slows decoding by a tenth.
     tensor, start = torch.empty(weight.shape, dtype=dtype, device=device), 0
     for raw in weight.raw_blocks():
@@ -143,7 +146,7 @@ def read_tensor(weight: Weight, dtype: torch.dtype, device: torch.device) -> Ten
 
 
 def dtype_of(name: str, dtype: torch.dtype) -> torch.dtype:
-    """The dtype that this parameter has in a model of `dtype`."""
+    """Return the dtype that this parameter has in a model of `dtype`."""
     return torch.promote_types(dtype, torch.float32) if name.endswith(FP32_PARAMETERS) else dtype
 
 

@@ -44,11 +44,11 @@ class Mixer(nn.Module):
 
     @property
     def output(self) -> nn.Linear:
-        """The last projection. Everything after `features` is linear, which is what lets it be solved for."""
+        """The last projection. Everything after `features` is linear, so the fit can solve for it in closed form."""
         raise NotImplementedError
 
     def features(self, hidden: Tensor, span: Span, state: MixerState | None = None) -> Tensor:
-        """The input of `output`. A `state` is read, then brought up to date."""
+        """Return the input of `output`. A `state` is read, and then brought up to date."""
         raise NotImplementedError
 
     def forward(self, hidden: Tensor, span: Span, state: MixerState | None = None) -> Tensor:
@@ -65,12 +65,12 @@ class Mixer(nn.Module):
         """Make a gated mixer's output gate pass everything, given `unit` [D] for which hidden · unit ≈ 1."""
 
     def step_sizes(self, input_norm: float = GATE_INPUT_NORM) -> dict[str, float]:
-        """For inputs whose norm is usually `input_norm`."""
+        """Return each parameter's `step_size`, for inputs whose typical norm is `input_norm`."""
         scales = dict.fromkeys(self.gate_weights, GATE_INPUT_NORM / max(input_norm, GATE_INPUT_NORM))
         return {name: self.step_size(name, weight) * scales.get(name, 1) for name, weight in self.named_parameters()}
 
     def step_size(self, name: str, weight: Tensor) -> float:
-        """Adam's rate for a parameter, when the mixer is aligned with its teacher."""
+        """Return Adam's rate for a parameter while the mixer is aligned with its teacher."""
         if weight.ndim != 2:
             return CONVOLUTION_RATE if weight.ndim == 3 else CHANNEL_RATE
         with torch.no_grad():
@@ -78,7 +78,7 @@ class Mixer(nn.Module):
 
 
 def depthwise_convolution(channels: int, kernel_size: int, bias: bool = False) -> nn.Conv1d:
-    """Holds the weights [C, 1, K] that `convolve` applies."""
+    """Return a module that holds the weights [C, 1, K] which `convolve` applies."""
     return nn.Conv1d(channels, channels, kernel_size, groups=channels, bias=bias)
 
 

@@ -37,7 +37,7 @@ def register_mixer(spec: type[Spec]) -> type[Spec]:
 
 
 def mixer_classes() -> dict[str, type[MixerSpec]]:
-    """Ours, those that were registered, and those of installed packages."""
+    """Return every mixer by name: the built-in ones, the registered ones and those of installed packages."""
     _register_installed()
     return BUILT_IN | _registered
 
@@ -61,7 +61,7 @@ def _register_installed() -> None:
 
 
 def parse_mixer(fields: Any) -> MixerSpec:
-    """The spec that a whole mixer config describes."""
+    """Return the spec that a complete mixer config describes."""
     if isinstance(fields, MixerSpec):
         return fields
     if not isinstance(fields, Mapping):

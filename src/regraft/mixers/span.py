@@ -71,12 +71,12 @@ class Span:
         return torch.zeros_like(positions).scatter_reduce(1, documents, positions, "amax").gather(1, documents)
 
     def columns(self, start: int, stop: int) -> Self:
-        """These tokens of each row, as a pass of their own. It is for the cache to place them after the others."""
+        """Return these columns as a pass of their own. The cache places them after the earlier ones."""
         lengths = None if self.lengths is None else (self.lengths - start).clamp(0, stop - start)
         return type(self)(self.positions[:, start:stop], lengths, ends=self.last_positions)
 
     def zero_pads(self, x: Tensor) -> Tensor:
-        """`x` [B, T, ...] with zeros at the pads."""
+        """Return `x` [B, T, ...] with zeros at the pads."""
         return x if self.real is None else x * self.real.view(*x.shape[:2], *[1] * (x.ndim - 2))
 
     def shared(self, key: Hashable, compute: Callable[[], Value]) -> Value:

@@ -21,23 +21,23 @@ STATE_ITEMSIZE = 4  # recurrent state is float32 whatever the weights are
 
 KernelSize = Annotated[Size, Field(le=256)]
 
-# SiLU is nearly linear near zero, so a faint convolution hands the recurrence attention's own projections. A norm
-# after it, or the fit, undoes the scale.
+# The starting gain of a convolution. SiLU is nearly linear near zero, so with a small gain the recurrence sees
+# attention's own projections. A later norm, or the fit, undoes the scale.
 FAINT_TAP = 0.125
 
 
 class Split(NamedTuple):
-    """Along `axis` a tensor is `sections` (sizes) end to end, and each section is cut evenly among the ranks."""
+    """How a tensor is cut among ranks: along `axis` it has `sections` of these sizes, and each is cut evenly."""
 
     axis: int
     sections: tuple[int, ...]
 
     def indices(self) -> list[np.ndarray]:
-        """Of each section, along `axis`."""
+        """Return each section's indices along `axis`."""
         return np.split(np.arange(sum(self.sections)), np.cumsum(self.sections)[:-1])
 
     def shares(self, whole: "Tensor", rank: int, ranks: int) -> list["Tensor"]:
-        """One rank's piece of each section."""
+        """Return one rank's piece of each section."""
         return [section.chunk(ranks, self.axis)[rank] for section in whole.split(list(self.sections), self.axis)]
 
 
@@ -101,7 +101,7 @@ class MixerSpec(Strict):
         return (self,)
 
     def prefix(self, choice: str) -> str:
-        """What the tensor names of one of `choices` start with."""
+        """Return the prefix of the tensor names of one of `choices`."""
         return ""
 
     def build(self, hidden: int) -> Any:
@@ -128,34 +128,34 @@ class MixerSpec(Strict):
 
     @property
     def reach(self) -> float:
-        """How many tokens it can look up one by one, besides sinks. A recurrent state has none of them."""
+        """How many tokens it attends to individually, besides sinks. It is 0 for a recurrent mixer."""
         return 0 if self.bounded else math.inf
 
     @abstractmethod
     def cache_bytes(self, context: int, itemsize: int) -> int:
-        """What one sequence of `context` tokens keeps between decode steps."""
+        """Return the size of the cache for one sequence of `context` tokens."""
 
     def decode_bytes(self, hidden: int, context: int, batch: int, itemsize: int) -> int:
-        """The weights and cache that one decode step reads."""
+        """Return the bytes of weights and cache that one decode step reads."""
         parameters = sum(map(math.prod, self.main.shapes(hidden).values()))
         return parameters * itemsize + batch * self.cache_bytes(context, itemsize)
 
     # Tensor parallelism
 
     def split(self, ranks: int) -> Self:
-        """One rank's share of the heads. The shares' outputs sum to the whole, if one rank adds the output bias."""
+        """Return one rank's share of the heads. The shares' outputs sum to the whole, if one adds the output bias."""
         if ranks > 1:
             raise UserError(f"{self.label} cannot be split among ranks.")
         return self
 
     def partition(self, hidden: int) -> dict[str, Split]:
-        """How the tensors are cut among ranks. Those not listed are replicated."""
+        """Return how each tensor is cut among ranks. Those not listed are replicated."""
         return {}
 
     def shares(
         self, weights: Mapping[str, Weight], hidden: int, chosen: Sequence[int], ranks: int, head_size: int = 1
     ) -> dict[str, Weight]:
-        """The tensors that the `chosen` of `ranks` would hold between them. `head_size` only words the plan."""
+        """Return the tensors that the `chosen` ranks hold together. `head_size` only affects the plan's text."""
         result = dict(weights)
         for name, split in self.partition(hidden).items():
             indices = np.concatenate([run.reshape(ranks, -1)[list(chosen)].ravel() for run in split.indices()])
@@ -163,7 +163,7 @@ class MixerSpec(Strict):
         return result
 
     def divided(self, ranks: int, *fields: str, unit: int = 1) -> Self:
-        """For `split`: with each of `fields` shared among the ranks, in multiples of `unit`."""
+        """Return this spec with each of `fields` divided among the ranks, in multiples of `unit`."""
         for name in fields:
             if getattr(self, name) % (ranks * unit):
                 raise UserError(f"{self.label} with {name} {getattr(self, name)} cannot be split among {ranks} ranks.")
@@ -172,7 +172,7 @@ class MixerSpec(Strict):
     # Surgery
 
     def changed(self, fields: Mapping[str, Any]) -> dict[str, Any]:
-        """This mixer's config with `fields` merged in."""
+        """Return this mixer's config with `fields` merged in."""
         return merged(self.model_dump(), fields)
 
     @classmethod
@@ -182,7 +182,7 @@ class MixerSpec(Strict):
 
     @classmethod
     def resolved(cls, fields: Mapping[str, Any], hidden: int) -> dict[str, Any]:
-        """`fields`, with the defaults that depend on the hidden size filled in."""
+        """Return `fields`, with the defaults that depend on the hidden size filled in."""
         return dict(fields)
 
     def random_weights(self, new: Initialiser) -> dict[str, Weight]:
@@ -194,7 +194,7 @@ class MixerSpec(Strict):
 
     @classmethod
     def respelled(cls, fields: Mapping[str, Any]) -> dict[str, Any]:
-        """`fields` with each of `spellings` moved to the field that it stands for."""
+        """Return `fields`, with each of `spellings` moved to the field that it stands for."""
         result = {key: value for key, value in fields.items() if key not in cls.spellings}
         for old in cls.spellings.keys() & fields.keys():
             *parents, name = cls.spellings[old]

@@ -16,7 +16,7 @@ from regraft.mixers.span import Span
 
 @dataclass
 class MixerState:
-    """A subclass's tensors have the batch first, and are None until the first pass.
+    """One layer's state. A subclass's tensors have the batch first, and are None until the first pass.
 
     It may hold other states, by attribute or in a list, so that a mixer may hold mixers.
     """
@@ -27,13 +27,13 @@ class MixerState:
         return False
 
     def walk(self) -> Iterator["MixerState"]:
-        """Itself and the states that it holds, at any depth."""
+        """Yield this state and the states that it holds, at any depth."""
         yield self
         for state in self._states().values():
             yield from state.walk()
 
     def tensors(self) -> dict[str, Tensor]:
-        """Those of the states that it holds have dotted names, such as `groups.0.keys`."""
+        """Return the tensors by name. Those of nested states have dotted names, such as `groups.0.keys`."""
         held = self._states().items()
         return self._own() | {f"{path}.{name}": each for path, state in held for name, each in state.tensors().items()}
 
@@ -43,7 +43,7 @@ class MixerState:
 
     @property
     def room(self) -> int:
-        """The tokens a row that fit without moving the tensors."""
+        """How many tokens fit in each row without moving the tensors."""
         return min((state.room for state in self._states().values()), default=sys.maxsize)
 
     def reserve(self, tokens: int) -> None:
@@ -59,7 +59,7 @@ class MixerState:
             state.select(rows)
 
     def compact(self, rows: list[int]) -> None:
-        """`select` that copies only the rows that change place. None may move to where a kept row stands."""
+        """Keep these rows, copying only those that move. No row may move to where a kept row stands."""
         for name, tensor in self._own().items():
             for place, row in enumerate(rows):
                 if place != row:
@@ -80,7 +80,7 @@ class MixerState:
 
     @contextmanager
     def in_place(self) -> Iterator[None]:
-        """Whatever replaces a tensor in here is copied into it instead."""
+        """Keep the tensors' addresses: a tensor that is assigned inside the block is copied into the old one."""
         before = self._own()
         with ExitStack() as stack:
             stack.callback(vars(self).update, before)
@@ -113,7 +113,7 @@ class RecurrentState(MixerState):
 
 
 def copied(source: Any, into: Any = None) -> Any:
-    """A deep copy of states, which shares those that are `append_only`, and reuses the memory of `into` that fits."""
+    """Return a deep copy of states. It shares those that are `append_only`, and reuses the memory of `into`."""
     alike = type(into) is type(source)
     if isinstance(source, Tensor):
         fits = alike and (into.shape, into.dtype) == (source.shape, source.dtype)
@@ -131,7 +131,7 @@ def copied(source: Any, into: Any = None) -> Any:
 
 
 def convolve(x: Tensor, weight: Tensor, bias: Tensor | None, span: Span, state: RecurrentState | None) -> Tensor:
-    """SiLU of the causal convolution of `x` [B, T, C] by `weight` [C, 1, K], carried on from `state`."""
+    """Return SiLU of the causal convolution of `x` [B, T, C] by `weight` [C, 1, K], continuing from `state`."""
     history = None if state is None else state.history
     mixed = causal_conv(x, weight[:, 0], bias, history=history, starts=span.starts)
     if state is not None:
@@ -140,7 +140,7 @@ def convolve(x: Tensor, weight: Tensor, bias: Tensor | None, span: Span, state: 
 
 
 def recur(kernel: Callable[..., Any], *inputs: Tensor, span: Span, state: RecurrentState | None) -> Tensor:
-    """The output of the recurrence `kernel`, carried on from `state`."""
+    """Run the recurrence `kernel` from `state`, update the state, and return the output."""
     mixed, memory = kernel(*inputs, state=None if state is None else state.memory, starts=span.starts)
     if state is not None:
         state.memory = memory.detach()

@@ -18,7 +18,7 @@ from regraft.terminal import say_once
 
 
 class DecodeStep(Program):
-    """It is run with the token's `Span`."""
+    """The recorded kernel calls for one token a row. It is run with that token's `Span`."""
 
     def __init__(self, past: Tensor, dtype: torch.dtype) -> None:
         super().__init__()
@@ -28,7 +28,7 @@ class DecodeStep(Program):
         self._shared: dict[Hashable, Tensor] = {}
 
     def apply(self, module: nn.Module, x: Tensor, *state: MixerState, width: int | None = None) -> Tensor:
-        """`module(x)`, or `module(x, span, state)`, whose result is `width` wide, or else as wide as `x`."""
+        """Record `module(x)` or `module(x, span, state)`. `width` is the result's, if it differs from that of `x`."""
         calls, shared = len(self.calls), dict(self._shared)
         try:
             return self.fuse(module, x, *state)
@@ -45,7 +45,7 @@ class DecodeStep(Program):
         return out
 
     def fuse(self, module: Any, x: Tensor, *more: Tensor | MixerState) -> Tensor:
-        """Like `apply`, but by kernels alone."""
+        """Record the module with fused kernels only, or raise `Unfusable`."""
         # Exact classes, since a subclass (an adapter, a quantised layer) may compute anything.
         if "record" in vars(type(module)):
             return module.record(self, x, *more)

@@ -30,7 +30,7 @@ _MERGE_IT = "To use it, give its folder to regraft retrofit as the source, which
 
 
 class TeacherAdapters:
-    """For a model class, ahead of `PreTrainedModel`. Adapters that were trained on the hybrid pass through."""
+    """A mixin, to be listed before `PreTrainedModel`. Adapters that were trained on the hybrid pass through."""
 
     _adapters_seen: tuple[str, ...] = ()
 
@@ -55,16 +55,16 @@ class TeacherAdapters:
                 moved = _translate(self, tensors, peft_config)
             moved.warn()
             peft_config = moved.config(peft_config)
-            # DoRA's magnitudes are stored without the ending that their parameters have.
-            adapter_state_dict = {
-                _STORED + name + ".weight" * name.endswith("magnitude_vector"): tensor
-                for name, tensor in moved.tensors.items()
-            }
+            adapter_state_dict = {}
+            for name, tensor in moved.tensors.items():
+                # DoRA's magnitudes are stored without the ending that their parameters have.
+                ending = ".weight" if name.endswith("magnitude_vector") else ""
+                adapter_state_dict[_STORED + name + ending] = tensor
         load = super().load_adapter  # type: ignore[misc]
         return load(peft_model_id, adapter_name, peft_config, adapter_state_dict, *args, **kwargs)
 
     def _load_from_state_dict(self: Any, state_dict: dict[str, Tensor], prefix: str, *args: Any) -> None:
-        """`PeftModel` comes this way, when it has already put LoRA on the modules that the teacher's config matches."""
+        """Translate the tensors that `PeftModel` loads. It has already put LoRA on the modules that match."""
         configs = getattr(self, "peft_config", {})
         given = {key.removeprefix(prefix): tensor for key, tensor in state_dict.items() if key.startswith(prefix)}
         # PEFT names the adapter only in the keys that fit. It has just added that adapter, unless it loads one again.
@@ -141,7 +141,8 @@ def _translate(model: nn.Module, tensors: Mapping[str, Tensor], config: Any) -> 
                 moved.tensors[f"{home.module}.lora_{ending}"] = home.share(f"lora_{ending}", tensor)
                 moved.sources[home.module] = theirs
         elif table := _TABLE.search(theirs):
-            moved.tensors["model." * (table[1] == "embed_tokens") + f"{table[1]}.{table[2]}"] = tensor
+            module = "model.embed_tokens" if table[1] == "embed_tokens" else "lm_head"
+            moved.tensors[f"{module}.{table[2]}"] = tensor
         else:
             raise UserError(f"it replaces {theirs}, and only the embedding and the head can be replaced")
     if not moved.sources:
@@ -159,12 +160,12 @@ def _is_foreign(model: nn.Module, tensors: Mapping[str, Tensor]) -> bool:
 
 
 def _named(key: str, adapter: str) -> str:
-    """`q_proj.lora_A.weight` as the model has it: `q_proj.lora_A.ADAPTER.weight`."""
+    """Insert the adapter's name: `q_proj.lora_A.weight` becomes `q_proj.lora_A.ADAPTER.weight`."""
     return re.sub(rf"\.lora_\w++(?!\.{re.escape(adapter)}(\.|$))", lambda match: f"{match[0]}.{adapter}", key)
 
 
 def _idle_tensors(model: nn.Module, adapter: str) -> dict[str, Tensor]:
-    """Values with which LoRA changes nothing. A config also matches modules by chance, such as KDA's `q_proj`."""
+    """Return values with which LoRA changes nothing, for modules that match by chance, such as KDA's `q_proj`."""
     idle = {}
     for name, weight in model.named_parameters():
         module, _, ending = name.partition(".lora_")
@@ -180,9 +181,10 @@ def _idle_tensors(model: nn.Module, adapter: str) -> dict[str, Tensor]:
 
 
 def _hub_options(kwargs: Mapping[str, Any]) -> dict[str, Any]:
-    """From each place where `load_adapter` takes them."""
+    """Collect the Hub's options from each argument of `load_adapter` that can hold them."""
     options = dict(kwargs.get("download_kwargs") or getattr(kwargs.get("load_config"), "download_kwargs", None) or {})
-    options |= {"local_files_only": True} if kwargs.get("local_files_only") else {}
+    if kwargs.get("local_files_only"):
+        options["local_files_only"] = True
     options |= kwargs.get("adapter_kwargs") or {}
     return {name: options[name] for name in _HUB_OPTIONS if options.get(name)}
 

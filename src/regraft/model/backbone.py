@@ -51,11 +51,11 @@ class Backbone(nn.Module):
         return tuple(block.mixer.active if isinstance(block.mixer, Stochastic) else None for block in self.blocks)
 
     def embed(self, input_ids: Tensor) -> Tensor:
-        """The first block's input."""
+        """Return the first block's input."""
         return multiplied(self.embed_tokens(input_ids), self._embedding_multiplier)
 
     def head_input(self, hidden: Tensor) -> Tensor:
-        """From the last block's output, what `lm_head.weight` multiplies to give the logits."""
+        """Turn the last block's output into what `lm_head.weight` multiplies to give the logits."""
         return multiplied(self.norm(hidden), self._logits_multiplier)
 
     def record_head_input(self, step: DecodeStep, hidden: Tensor) -> Tensor:
@@ -128,7 +128,7 @@ class Backbone(nn.Module):
     def _pass(
         self, hidden: Tensor, padding: Padding, span: Span, cache: HybridCache | None, keep_inputs: bool
     ) -> list[Tensor]:
-        """`_run`, with the pads where the caller has them."""
+        """Move the pads to the right, call `_run`, and put the pads back."""
         hidden = padding.to_right(hidden)
         if cache is not None and self.rope_switches:
             self.switch_rope(hidden, span, cache)
@@ -141,7 +141,7 @@ class Backbone(nn.Module):
     def _recorded_pass(
         self, hidden: Tensor, padding: Padding, span: Span, cache: HybridCache, keep_inputs: bool
     ) -> list[Tensor]:
-        """`_pass`, of which the cache's history keeps the last columns.
+        """Call `_pass`, and record its last columns in the cache's history.
 
         Among those, a token at which LongRoPE switches runs alone. The ones before it then keep the old frequencies,
         as they would if they were decoded one by one.
@@ -158,7 +158,8 @@ class Backbone(nn.Module):
             cuts |= {cut for column in columns if column >= first for cut in (column, column + 1)}
         for start, stop in pairwise(sorted(cuts)):
             piece = fed[start:stop]
-            if recorded := start >= first:
+            recorded = start >= first
+            if recorded:
                 history.begin(cache, self.replay)
             else:
                 cache.forget()
@@ -169,7 +170,7 @@ class Backbone(nn.Module):
         return [torch.cat(stage, dim=1) for stage in zip(*pieces, strict=True)]
 
     def _run(self, hidden: Tensor, span: Span, cache: HybridCache | None, keep_inputs: bool) -> list[Tensor]:
-        """Each block's input if it is wanted, and then the final norm's output."""
+        """Run the blocks. Return each one's input if `keep_inputs`, and then the final norm's output."""
         blocks, placement, inputs = self.blocks, self.placement, []
         keep_freed_pages()
         if cache is not None:
@@ -185,7 +186,7 @@ class Backbone(nn.Module):
         return [*inputs, self.head_input(hidden)]
 
     def _prefill(self, hidden: Tensor, span: Span, cache: HybridCache, keep_inputs: bool) -> list[Tensor]:
-        """`_run` on a few columns at a time, so that the layers' working memory does not grow with the prompt."""
+        """Call `_run` on a few columns at a time, so that working memory does not grow with the prompt."""
         batch, width, _ = hidden.shape
         passes = math.ceil(batch * width / (CPU_TOKENS_AT_ONCE if hidden.is_cpu else GPU_TOKENS_AT_ONCE))
         columns = max(math.ceil(width / passes), FEWEST_COLUMNS)

@@ -67,7 +67,7 @@ class Moe(nn.Module):
     """A mixture of experts in place of a block's MLP."""
 
     output = None
-    """No single projection comes last."""
+    """Each expert has an output projection of its own."""
 
     def __init__(self, spec: specs.Moe, size: int) -> None:
         super().__init__()
@@ -92,7 +92,7 @@ class Experts(nn.Module):
         self.activation = ACT2FN[spec.activation]
 
     def forward(self, tokens: Tensor, picked: Tensor, weights: Tensor) -> Tensor:
-        """The sum over each of `tokens` [N, D]'s experts `picked` [N, k], by `weights` [N, k]. No other is read."""
+        """Sum the experts `picked` [N, k] for `tokens` [N, D], by `weights` [N, k]. Other experts are not read."""
         experts, order = picked.flatten().sort(stable=True)
         experts, counts = experts.unique_consecutive(return_counts=True)
         rows = (order // picked.shape[1]).split(counts.tolist())
@@ -111,7 +111,7 @@ def build_mlp(spec: specs.Mlp | specs.Moe, size: int) -> Mlp | Moe:
 
 
 class Block(GradientCheckpointingLayer):
-    """Only this class knows where the norms and residuals are. Other code calls `mixer_input`, `mixer` and `finish`."""
+    """A mixer and an MLP, with their norms and residuals. Other code calls `mixer_input`, `mixer` and `finish`."""
 
     def __init__(self, spec: specs.Block, size: int) -> None:
         super().__init__()
@@ -139,13 +139,13 @@ class Block(GradientCheckpointingLayer):
         return self.input_layernorm(hidden)
 
     def finish(self, hidden: Tensor, mixed: Tensor) -> Tensor:
-        """The block's output, from its input and its mixer's output."""
+        """Return the block's output, given its input and its mixer's output."""
         hidden = hidden + multiplied(self.mixer_output_layernorm(mixed), self.residual_multiplier)
         update = self.mlp_output_layernorm(self.mlp(self.post_attention_layernorm(hidden)))
         return hidden + multiplied(update, self.residual_multiplier)
 
     def record(self, step: DecodeStep, hidden: Tensor, state: MixerState) -> Tensor:
-        """`hidden` is updated in place."""
+        """Record the block's decode step, which updates `hidden` in place."""
         update = step.apply(self.mixer, step.apply(self.input_layernorm, hidden), state)
         update = step.apply(self.mixer_output_layernorm, update)
         fused.combine(step, fused.Formula.SUM, hidden, fused.scale(step, update, self.residual_multiplier))

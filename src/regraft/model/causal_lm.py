@@ -133,7 +133,7 @@ class RegraftForCausalLM(TeacherAdapters, PreTrainedModel, GenerationMixin):
 
     @classmethod
     def register_for_auto_class(cls, auto_class: object = None) -> None:
-        """Does nothing: a registered class has its source copied into every checkpoint that is saved."""
+        """Do nothing, since a registered class has its source copied into every checkpoint that is saved."""
 
     @classmethod
     def _supports_default_dynamic_cache(cls) -> bool:
@@ -152,7 +152,7 @@ class RegraftForCausalLM(TeacherAdapters, PreTrainedModel, GenerationMixin):
             cache.activate_past_recording(generation_config.max_new_tokens or 0)
 
     def _assisted_decoding(self, *args: Any, cache: HybridCache | None = None, **kwargs: Any) -> Any:
-        """transformers leaves the cache recording, which would slow whatever it is used for next."""
+        """Stop the cache's recording afterwards. transformers leaves it on, which would slow the cache's next use."""
         borrowed = isinstance(cache, HybridCache) and cache.history is None
         try:
             return super()._assisted_decoding(*args, cache=cache, **kwargs)
@@ -161,7 +161,7 @@ class RegraftForCausalLM(TeacherAdapters, PreTrainedModel, GenerationMixin):
                 cache.deactivate_past_recording()
 
     def _unshared_state_dict(self) -> dict[str, Tensor]:
-        """Weights that start alike are loaded as one tensor, which transformers would take for an undeclared tie."""
+        """Copy the weights that were loaded as one tensor, which transformers would take for an undeclared tie."""
         owners = {name for name, _ in self.named_parameters()} | self._tied_weights_keys.keys()
         return {name: tensor if name in owners else tensor.clone() for name, tensor in self.state_dict().items()}
 

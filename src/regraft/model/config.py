@@ -35,7 +35,8 @@ class RegraftConfig(PreTrainedConfig):
     pretraining_tp = 1
 
     def __init__(self, **keys: Any) -> None:
-        super().__init__(**keys)
+        # In a file, only the RoPE settings under `decoder` count.
+        super().__init__(**{key: value for key, value in keys.items() if key not in _ROPE_KEYS})
         self.use_cache = keys.get("use_cache", True)  # the base class drops it, as a setting of generation
 
     @classmethod
@@ -68,7 +69,7 @@ class RegraftConfig(PreTrainedConfig):
 
     @num_hidden_layers.setter
     def num_hidden_layers(self, depth: int) -> None:
-        self.decoder = self.decoder | {"num_blocks": depth}
+        self.decoder: dict[str, Any] = self.decoder | {"num_blocks": depth}
 
     @property
     def max_position_embeddings(self) -> int:
@@ -76,7 +77,7 @@ class RegraftConfig(PreTrainedConfig):
 
     @max_position_embeddings.setter
     def max_position_embeddings(self, length: int) -> None:
-        self.embeddings = self.embeddings | {"max_position_embeddings": length}
+        self.embeddings: dict[str, Any] = self.embeddings | {"max_position_embeddings": length}
 
     @property
     def num_attention_heads(self) -> int:

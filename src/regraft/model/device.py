@@ -20,8 +20,8 @@ from regraft.errors import UserError, suggest
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3  # glibc's codes for mallopt
 
 DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16}
-# With fewer, widening the weights takes longer than it saves. Without oneDNN's kernels, as on AVX2, torch multiplies
-# bf16 at an eighth of fp32's speed.
+# With fewer tokens, widening the weights takes longer than it saves. Without oneDNN's kernels, as on AVX2, torch
+# multiplies bf16 at an eighth of fp32's speed.
 _FEWEST_TOKENS = 96 if torch.backends.mkldnn.is_available() and torch.ops.mkldnn._is_mkldnn_bf16_supported() else 12
 
 
@@ -36,7 +36,7 @@ def default_device() -> torch.device:
 
 
 def compute_dtype(device: torch.device | str) -> torch.dtype:
-    """The faster of fp32 and bf16 on this device, unless `REGRAFT_DTYPE` names one."""
+    """Return the faster of fp32 and bf16 on this device, unless `REGRAFT_DTYPE` names one."""
     if name := os.environ.get("REGRAFT_DTYPE"):
         if name.lower() not in DTYPES:
             raise UserError(f"REGRAFT_DTYPE is '{name}'. {suggest(name, DTYPES)}")
@@ -47,7 +47,7 @@ def compute_dtype(device: torch.device | str) -> torch.dtype:
 
 
 def decoding_dtype(stored: str, device: torch.device | str) -> torch.dtype:
-    """Decoding waits for memory, not arithmetic, so on a CPU it keeps weights that are `stored` in bf16 as they are."""
+    """Return the dtype for decoding. It is bound by memory, so a CPU keeps weights that are stored in bf16."""
     if stored == "bfloat16" and torch.device(device).type == "cpu" and not os.environ.get("REGRAFT_DTYPE"):
         return torch.bfloat16
     return compute_dtype(device)
@@ -55,7 +55,7 @@ def decoding_dtype(stored: str, device: torch.device | str) -> torch.dtype:
 
 @functools.cache
 def faster_cpu_dtype() -> torch.dtype:
-    """By the kind of CPU. A timing would vary with the machine's load, and the results of a run with it.
+    """Choose fp32 or bf16 by the kind of CPU. A timing would vary with the load, and a run's results with it.
 
     AVX512-bf16 triples the speed of AMD's products and halves that of Intel's, which need their matrix unit.
     """
@@ -65,7 +65,7 @@ def faster_cpu_dtype() -> torch.dtype:
 
 
 def fastest_products(hidden: Tensor) -> AbstractContextManager[Any]:
-    """A context for running layers on `hidden` [B, T, D]. bf16 products sum in fp32, so widening changes only speed."""
+    """Return a context for running layers on `hidden` [B, T, D]. It changes only their speed."""
     narrow = hidden.is_cpu and hidden.dtype == torch.bfloat16 and not torch.is_autocast_enabled("cpu")
     long = hidden.shape[0] * hidden.shape[1] >= _FEWEST_TOKENS
     if narrow and long and not torch.is_grad_enabled() and faster_cpu_dtype() == torch.float32:
@@ -74,7 +74,7 @@ def fastest_products(hidden: Tensor) -> AbstractContextManager[Any]:
 
 
 class _Widened(TorchFunctionMode):
-    """Long bf16 products, on the CPUs that multiply fp32 faster."""
+    """Runs bf16 linear layers in fp32, for CPUs where that is faster. bf16 products sum in fp32 anyway."""
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if function is torch.nn.functional.linear and not types and not kwargs:
@@ -84,7 +84,7 @@ class _Widened(TorchFunctionMode):
 
 
 def device_memory(device: torch.device) -> int:
-    """The bytes that this rank may use, unless `REGRAFT_MEMORY` gives them."""
+    """Return the bytes that this rank may use. `REGRAFT_MEMORY` overrides them."""
     if stated := os.environ.get("REGRAFT_MEMORY"):
         return parse_size(stated)
     if device.type == "cuda":
@@ -95,7 +95,7 @@ def device_memory(device: torch.device) -> int:
 
 
 def container_limits(root: Path = Path("/")) -> list[int]:
-    """The memory limits of this process's control group and of those above it, in cgroups v1 and v2."""
+    """Return the memory limits of this process's control group and of those above it, in cgroups v1 and v2."""
     groups, files = root / "proc/self/cgroup", []
     for line in groups.read_text().splitlines() if groups.exists() else ():
         _, controllers, group = line.split(":", 2)
@@ -107,16 +107,16 @@ def container_limits(root: Path = Path("/")) -> list[int]:
 
 @functools.cache
 def keep_freed_pages() -> None:
-    """glibc keeps free memory up to twice the largest block it has freed, if that is under 32 MiB.
+    """Stop glibc from returning each layer's activations to the system.
 
-    Past that, each layer's activations go back to the system, and the next layer spends a fifth of its time faulting
-    them in again. So free one such block. It is never touched, and costs nothing.
+    The next layer would spend a fifth of its time faulting them in again. glibc keeps free memory up to twice the
+    largest block under 32 MiB that it has freed, so this frees one such block. It is never touched, and costs nothing.
     """
     np.empty(31 << 20, np.uint8)
 
 
 def keep_freed_memory() -> None:
-    """For training, whose steps free gigabytes. It changes the whole process, which a mere forward pass must not."""
+    """Make glibc keep gigabytes of freed memory. This changes the whole process, so only training calls it."""
     if platform.libc_ver()[0] == "glibc":
         libc = ctypes.CDLL(None)
         libc.mallopt(_M_TRIM_THRESHOLD, 2**31 - 1)

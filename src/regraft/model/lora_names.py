@@ -38,7 +38,7 @@ class Home:
     """Of the modules whose outputs add up, only one does."""
 
     def share(self, role: str, tensor: Tensor) -> Tensor:
-        """Its part of the teacher's tensor whose name ends in `role`, such as `lora_A.weight`."""
+        """Return this module's part of the teacher's tensor whose name ends in `role`, such as `lora_A.weight`."""
         is_a = role.startswith(("lora_A", "lora_embedding_A"))
         axis, size, kept = (-1, self.shape[1], self.columns) if is_a else (0, self.shape[0], self.rows)
         if tensor.shape[axis] != size:
@@ -51,10 +51,12 @@ class Home:
 
 
 def homes_of(model: nn.Module, theirs: str) -> tuple[list[Home], list[str]]:
-    """The homes of the teacher's module `theirs`, and in words each part of the hybrid that has lost its share."""
+    """Return the homes of the teacher's module `theirs`, and a description of each place that no longer has it."""
     for ours in dict.fromkeys(our_name(layout, f"{theirs}.") for layout in _LAYOUTS):
         name = (ours or "").removesuffix(".")
-        if (match := _PROJECTION.fullmatch(name)) and (mixer := find(model, match[1])) is not None:
+        match = _PROJECTION.fullmatch(name)
+        mixer = find(model, match[1]) if match else None
+        if match and mixer is not None:
             return _in_mixer(match[1], mixer.spec, match[2], model.architecture.hidden_size)  # type: ignore[arg-type,union-attr]
         if homes := list(_outside_mixers(model, name)):
             return homes, []
@@ -99,7 +101,7 @@ def _in_mixer(name: str, spec: MixerSpec, projection: str, hidden: int) -> tuple
                 homes += _in_group(path, group, kv_heads, projection, hidden, first)
                 first = False
             else:
-                heads = f"KV heads [{format_ranges(group.kv_heads)}] of " * (len(groups) > 1)
+                heads = f"KV heads [{format_ranges(group.kv_heads)}] of " if len(groups) > 1 else ""
                 lost.append(f"{heads}layer {layer} ({group.mixer.type})")
     return homes, lost
 

@@ -52,7 +52,7 @@ class Sampler:
     def choose(self, logits: Tensor, history: Tensor, generator: torch.Generator) -> Tensor:
         """Return a token [B] for each row of `logits` [B, V]. `history` [B, T] has the tokens so far."""
         if self.penalties:
-            logits = self.penalties(history, logits.float())  # type: ignore[arg-type]
+            logits = self.penalties(history, logits.float())
         if self.temperature < _COLDEST:
             highest, tokens = logits.max(dim=-1)
             return tokens.where(highest.isfinite(), NOT_FINITE)

@@ -15,9 +15,10 @@ from regraft.terminal import say_once
 
 
 def load_tokenizer(source: ModelSource, whole: bool = False) -> PreTrainedTokenizerBase:
-    """Unless it is wanted `whole`, it lacks the added tokens that have no row in the embedding."""
+    """Load the model's tokenizer. Added tokens that have no row in the embedding are left out, unless `whole`."""
     model = as_blueprint(source)
-    if not (vocabulary := vocabulary_file(model.folder)):
+    vocabulary = vocabulary_file(model.folder)
+    if not vocabulary:
         raise UserError(f"{model.location} has no tokenizer. Copy the original model's tokenizer files into it.")
     try:
         tokenizer = _read(vocabulary)
@@ -59,7 +60,9 @@ def _within_embedding(tokenizer: PreTrainedTokenizerBase, model: Blueprint) -> P
     state = json.loads(tokenizer.backend_tokenizer.to_str())
     state["added_tokens"] = [token for token in state["added_tokens"] if token["id"] < size]
     core = Tokenizer.from_str(json.dumps(state))
-    problem = f"embedding has {size:,} rows, and none for {past[0]!r}" + f" or {len(past) - 1:,} more" * (len(past) > 1)
+    problem = f"embedding has {size:,} rows, and none for {past[0]!r}"
+    if len(past) > 1:
+        problem += f" or {len(past) - 1:,} more"
     if max(core.get_vocab().values()) >= size or tokenizer.bos_token in past or tokenizer.eos_token in past:
         raise UserError(
             f"{model.location} cannot run with its tokenizer: the {problem}. Use the tokenizer that it was trained "

@@ -20,7 +20,7 @@ class PatchEmbeddings(nn.Module):
         self.normalization = build_norm(spec.embeddings.normalization, spec.hidden_size)
 
     def forward(self, image: Tensor) -> tuple[Tensor, Tensor]:
-        """[C, H, W] → the patches row by row [P, Dv], and the row and column of each [P, 2]."""
+        """Return the patches [P, Dv] of an image [C, H, W] in reading order, and each one's row and column [P, 2]."""
         grid = self.patch_embeddings(image.to(self.patch_embeddings.weight.dtype))
         places = torch.cartesian_prod(*(torch.arange(side, device=grid.device) for side in grid.shape[1:]))
         return self.normalization(grid.flatten(1).T), places

@@ -54,19 +54,20 @@ class Initialiser:
 
     @property
     def exact_dtype(self) -> str:
-        """For decay rates and step sizes, whose small updates half precision would round away."""
+        """The dtype of decay rates and step sizes, whose small updates half precision would round away."""
         return self.dtype if self.apriel2 else "float32"
 
     def defaults(self) -> dict[str, Weight]:
         """Biases are 0, other vectors 1, and projections uniform."""
-        return {
-            name: self.zeros(name)
-            if name.endswith("bias")
-            else self.ones(name)
-            if len(shape) == 1
-            else self.uniform(name)
-            for name, shape in self.shapes.items()
-        }
+        weights = {}
+        for name, shape in self.shapes.items():
+            if name.endswith("bias"):
+                weights[name] = self.zeros(name)
+            elif len(shape) == 1:
+                weights[name] = self.ones(name)
+            else:
+                weights[name] = self.uniform(name)
+        return weights
 
     def zeros(self, name: str, rows: int | None = None, dtype: str | None = None) -> Weight:
         return Tiled(self._shape(name, rows), dtype or self.dtype, (0.0,), "𝟎")

@@ -13,7 +13,7 @@ def format_ranges(numbers: Iterable[int]) -> str:
 
 
 def parse_ranges(text: str, count: int, noun: str = "layer") -> list[int]:
-    """The numbers that `text` names, among `count`. A range includes both ends, and may be written 0-3."""
+    """Return the numbers that `text` names, each below `count`. A range includes both ends, and may be written 0-3."""
     numbers: list[int] = []
     for part in text.split(","):
         match = re.fullmatch(r"\s*(\d{1,9})\s*(?:(?:\.\.|-|–)\s*(\d{1,9})\s*)?", part)
@@ -27,7 +27,7 @@ def parse_ranges(text: str, count: int, noun: str = "layer") -> list[int]:
 
 
 def parse_disjoint_ranges(keys: Iterable[str], count: int, noun: str = "layer") -> dict[str, list[int]]:
-    """The numbers that each of a mapping's keys names, in rising order. No two keys may name the same one."""
+    """Return the sorted numbers that each key names. No two keys may name the same number."""
     numbers: dict[str, list[int]] = {}
     named_by: dict[int, str] = {}
     for key in keys:

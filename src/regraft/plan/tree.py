@@ -13,7 +13,7 @@ _OWN_NAME = "\0"
 
 
 def format_tree(plan: Mapping[str, Weight]) -> str:
-    """`←` marks a copy, in whose name `…` stands for the same layer of the source. `=` marks a built tensor."""
+    """Draw the plan. `←` marks a copy and `=` a built tensor. `…` stands for the same layer of the source."""
     root = _folded([(name.split("."), _leaf(name, weight)) for name, weight in plan.items()])
     assert not isinstance(root, str)
     return "\n".join(line for label, node in root for line in _lines(label, node))
@@ -35,7 +35,7 @@ def _folded(leaves: list[tuple[list[str], str]]) -> Node:
         branches[first].append((rest, text))
     children = {name: _folded(branch) for name, branch in branches.items()}
 
-    # Siblings fold if they are the same, or the same but for each being copied from a tensor of its own name.
+    # Siblings fold if they are equal, or if they differ only in that each copies the source tensor of its own name.
     same: dict[Node, list[str]] = defaultdict(list)
     for name, child in children.items():
         same[child].append(name)

@@ -27,7 +27,7 @@ RAW_DTYPES: dict[str, np.dtype] = {
 
 
 def encode(values: np.ndarray, dtype: str) -> np.ndarray:
-    """Finite `values` as a raw array of `dtype`, rounded to the nearest (or else the even) number that it has."""
+    """Return finite `values` as a raw array of `dtype`, rounding to nearest with ties to even."""
     if dtype != "bfloat16":
         return values.astype(dtype, copy=False)
     bits = values.astype(np.float32, copy=False).view(np.uint32)
@@ -45,7 +45,7 @@ def is_finite(raw: np.ndarray, dtype: str) -> bool:
 
 
 def decode(raw: np.ndarray, dtype: str) -> np.ndarray:
-    """A view of a raw array as the numbers that it holds."""
+    """Return a view of a raw array as the numbers that it holds."""
     if dtype != "bfloat16":
         return raw
     import ml_dtypes
@@ -60,14 +60,14 @@ class Weight(ABC):
 
     @abstractmethod
     def raw_rows(self, start: int, stop: int) -> np.ndarray:
-        """`tensor[start:stop]`, in a new raw array."""
+        """Return `tensor[start:stop]` as a new raw array."""
 
     @abstractmethod
     def __str__(self) -> str:
         """The formula that the plan tree shows."""
 
     def leaves(self) -> Iterator["Weight"]:
-        """The stored and initialised tensors that this one is made from, through its fields that hold weights."""
+        """Yield the stored and initialised tensors that this one is made from."""
         values = chain.from_iterable(each if isinstance(each, tuple) else [each] for each in vars(self).values())
         operands = [each for each in values if isinstance(each, Weight)]
         return chain.from_iterable(each.leaves() for each in operands) if operands else iter([self])
@@ -83,7 +83,7 @@ class Weight(ABC):
         return self.rows(0, self.shape[0])
 
     def raw_blocks(self) -> Iterator[np.ndarray]:
-        """The tensor in order, a megabyte at a time."""
+        """Yield the tensor's rows in order, a megabyte at a time."""
         length = self.shape[0]
         step = max(BLOCK_BYTES * length // self.nbytes, 1)
         for start in range(0, length, step):
@@ -180,7 +180,7 @@ class Affine(Weight):
 
 
 def concat(*parts: Weight) -> Weight:
-    """The rows of each part in turn, in the dtype of the first."""
+    """Join the parts' rows end to end, in the dtype of the first part."""
     tail = parts[0].shape[1:]
     if any(part.shape[1:] != tail for part in parts):
         raise ValueError(f"cannot stack the rows of shapes {[part.shape for part in parts]}")
@@ -188,7 +188,7 @@ def concat(*parts: Weight) -> Weight:
 
 
 def take(whole: Weight, indices: np.ndarray, head_size: int, axis: int = 0) -> Weight:
-    """`whole.take(indices, axis)`. The head size serves only to describe the choice."""
+    """Return `whole.take(indices, axis)`. The head size only affects how the plan describes it."""
     length = whole.shape[axis]
     if indices.min() < 0 or indices.max() >= length:
         raise ValueError(f"index {indices.max()} lies outside axis {axis} of shape {whole.shape}")
@@ -208,13 +208,13 @@ def take(whole: Weight, indices: np.ndarray, head_size: int, axis: int = 0) -> W
 
 
 def stack(parts: Sequence[Weight]) -> Weight:
-    """In the dtype of the first."""
+    """Stack the parts along a new first axis, in the dtype of the first part."""
     dtype = parts[0].dtype
     return Stack((len(parts), *parts[0].shape), dtype, tuple(cast(part, dtype) for part in parts))
 
 
 def scaled(weight: Weight, factor: float) -> Weight:
-    """In float32, unless the product is exact: a power of two, in a dtype that has float32's range."""
+    """Multiply by `factor`. The result is float32, unless the weight's own dtype holds the product exactly."""
     if factor == 1:
         return weight
     exact = math.frexp(factor)[0] == 0.5 and weight.dtype != "float16"

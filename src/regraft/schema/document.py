@@ -1,4 +1,4 @@
-"""A config as a user wrote it, which remembers the line of every key, and how one is laid over another."""
+"""Reading and merging configs. A document remembers the line of each key, for error messages."""
 
 import re
 from collections.abc import Iterator, Mapping
@@ -46,7 +46,7 @@ Settings = Mapping[str, Any] | Document | str | Path
 
 
 def as_document(settings: Settings, origin: str) -> Document:
-    """`origin` is what errors call a mapping."""
+    """Read a file, or wrap a mapping. Errors in a mapping are reported under the name `origin`."""
     if isinstance(settings, str | Path):
         return read_document(settings)
     return settings if isinstance(settings, Document) else Document(settings, origin)
@@ -90,7 +90,7 @@ def read_document(path: str | Path) -> Document:
 
 
 def merged(base: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:
-    """Mappings merge key by key, null removes a key, and anything else (a list too) replaces."""
+    """Lay `changes` over `base`. Mappings merge by key, null removes a key, and any other value replaces the old."""
     result = dict(base)
     for key, value in changes.items():
         if value is None:
@@ -109,7 +109,7 @@ class _Loader(yaml.SafeLoader):
         self._values = 0
 
     def unfold(self, node: yaml.Node, path: KeyPath, depth: int = 0) -> Any:
-        """The plain value of `node`, with each alias written out as a copy."""
+        """Return the plain value of `node`, with each alias written out as a copy."""
         self._values += 1
         if self._values > MAX_VALUES or depth > MAX_DEPTH:
             limit = f"{MAX_DEPTH} levels" if depth > MAX_DEPTH else f"{MAX_VALUES:,} values"

@@ -16,7 +16,7 @@ Config = TypeVar("Config", bound=BaseModel)
 
 
 class Invalid(ValueError):
-    """A fault at the key `path`. Raised by a validator, the path starts at the config being validated."""
+    """A fault at the key `path`. In a validator, the path starts at the config that is being validated."""
 
     def __init__(self, problem: str, *path: str | int) -> None:
         super().__init__(problem)
@@ -25,7 +25,7 @@ class Invalid(ValueError):
 
 @contextmanager
 def under(*path: str | int) -> Iterator[None]:
-    """Faults found inside the block lie under the key `path`."""
+    """Prefix `path` to the key of any `Invalid` that is raised inside the block."""
     try:
         yield
     except Invalid as fault:
@@ -70,7 +70,7 @@ class Record(BaseModel):
 
 
 def validated(cls: type[Config], data: Any) -> Config:
-    """`data` as a `cls`, or `Invalid` for its first fault."""
+    """Return `data` as a `cls`, or raise `Invalid` for its first fault."""
     try:
         return cls.model_validate(data)
     except ValidationError as error:
@@ -106,7 +106,7 @@ def _unknown_value(value: Any, expected: str) -> str:
 
 
 def _keys_of(location: KeyPath, data: Any) -> KeyPath:
-    """`location` without the names of union members, which pydantic lists among the keys."""
+    """Return `location` without the names of union members, which pydantic lists among the keys."""
     keys = []
     for part in location:
         in_list = isinstance(data, list | tuple) and isinstance(part, int) and part < len(data)

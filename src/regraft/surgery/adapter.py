@@ -37,7 +37,10 @@ _COMPARED = 4
 def merge_adapter(
     base: Mapping[str, Weight], tied: bool, config: LoraConfig, stored: Mapping[str, Stored], family: Family
 ) -> dict[str, Weight]:
-    """`base` has our names, before the family rearranges it. The result has a head, even if that is still tied."""
+    """Return the plan with the adapter merged in. It has a head, even if that is still tied.
+
+    `base` has our tensor names, but the family has not yet rearranged it.
+    """
     names, plan, left_out = name_map(family, stored), dict(base), []
     if tied:
         plan[HEAD] = plan[EMBEDDING]
@@ -59,7 +62,8 @@ def merge_adapter(
     tables = [name for name in (EMBEDDING, HEAD) if tied and name in modules]
     for name in tables:
         # Under modules_to_save a table is a copy. Any other is loaded into the tensor that both modules share.
-        if (table := modules[name].get("weight")) and not _is_copy(table, config):
+        table = modules[name].get("weight")
+        if table and not _is_copy(table, config):
             plan[EMBEDDING] = plan[HEAD] = cast(modules[name].pop("weight"), base[EMBEDDING].dtype)
     if EMBEDDING in tables and (tokens := modules[EMBEDDING].get("tokens")):
         given = config.trainable_token_indices
@@ -108,7 +112,8 @@ def includes_adapter(location: Location, config: LoraConfig, merged: Mapping[str
 
 def _merge_module(plan: dict[str, Weight], name: str, parts: Mapping[str, Stored], config: LoraConfig) -> None:
     bias = f"{name.removesuffix('weight')}bias"
-    if (offset := parts.get("bias") or parts.get("B's bias")) and bias not in plan:
+    offset = parts.get("bias") or parts.get("B's bias")
+    if offset and bias not in plan:
         raise _refusal(offset, "is a bias for a layer that has none")
     for role, target in (("weight", name), ("bias", bias)):
         if role in parts:
@@ -132,7 +137,7 @@ def _merge_module(plan: dict[str, Weight], name: str, parts: Mapping[str, Stored
 
 
 def _with_tokens(table: Weight, rows: Stored, config: LoraConfig) -> Weight:
-    """Despite its name, a trainable token's delta replaces its row."""
+    """Replace the table's rows for the trainable tokens. Despite its name, peft's delta is the whole row."""
     tokens, length = config.trainable_token_indices or [], table.shape[0]
     if isinstance(tokens, dict):
         module = _module_and_role(rows.name)[0]

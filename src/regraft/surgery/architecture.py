@@ -90,7 +90,7 @@ class Architecture(Strict):
 
     @property
     def format_version(self) -> int:
-        """The oldest that can describe this model, so that an older regraft reads all that it can run."""
+        """The oldest version that can describe this model, so that older releases read every model they can run."""
         return 2 if any(unknown_settings(self, VERSION_1)) else 1
 
     @property
@@ -122,11 +122,11 @@ class Architecture(Strict):
 
     @property
     def main_placement(self) -> list[str]:
-        """What runs unless another placement is chosen."""
+        """The mixer that runs in each layer, unless another placement is chosen."""
         return [mixer.main_name for mixer in self.mixers]
 
     def shapes(self) -> dict[str, Shape]:
-        """Every tensor of the checkpoint. A tied head is not one of them."""
+        """Return the shape of every tensor in the checkpoint. A tied head is not stored."""
         hidden, table = self.hidden_size, (self.vocab_size, self.hidden_size)
         return {
             EMBEDDING: table,
@@ -141,11 +141,11 @@ class Architecture(Strict):
         return sum(map(math.prod, self.shapes().values()))
 
     def cache_bytes(self, context: int, itemsize: int) -> int:
-        """What one sequence of `context` tokens keeps between decode steps."""
+        """Return the size of the cache for one sequence of `context` tokens."""
         return sum(mixer.cache_bytes(context, itemsize) for mixer in self.mixers)
 
     def with_mixers(self, mixers: Sequence[MixerSpec]) -> Self:
-        """The same model with another mixer in each layer, and no named placements."""
+        """Return this model with another mixer in each layer, and no named placements."""
         pairs = zip(self.decoder.layers, mixers, strict=True)
         decoder = BlockSequence.of([block.model_copy(update={"mixer": mixer}) for block, mixer in pairs])
         return self.model_copy(update={"decoder": decoder, "placements": {}}).with_limit_of(self)
@@ -158,11 +158,11 @@ class Architecture(Strict):
         return self.model_copy(update={"embeddings": embeddings})
 
     def placed(self, names: Sequence[str]) -> Self:
-        """The model with only the mixer that is named for each layer."""
+        """Return this model with only the named mixer in each layer."""
         return self.with_mixers([mixer.choices[name] for mixer, name in zip(self.mixers, names, strict=True)])
 
     def placement(self, wanted: str | Sequence[str]) -> list[str]:
-        """The name of the mixer to run in each layer.
+        """Return the name of the mixer to run in each layer.
 
         `wanted` is such a list, or a named placement, or a mixer's name (which runs wherever a layer has it).
         A layer with one mixer knows it by its type.
@@ -180,7 +180,7 @@ class Architecture(Strict):
         return list(wanted)
 
     def layer_map(self) -> str:
-        """Which mixer each layer has, or each KV head, as text."""
+        """Return, as text, which mixer each layer or each KV head has."""
         return layer_map(self.mixers)
 
     def _check_placement(self, names: Sequence[str]) -> None:

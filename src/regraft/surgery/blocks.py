@@ -41,7 +41,7 @@ class _FeedForward(Strict):
     activation: Activation = "silu"
 
     def split(self, ranks: int) -> Self:
-        """One rank's share of the channels. The shares' outputs sum to the whole, if one rank adds the output bias."""
+        """Return one rank's share of the channels. The shares' outputs sum to the whole, if one adds the last bias."""
         if self.intermediate_size % ranks:
             raise UserError(f"an MLP of {self.intermediate_size} cannot be split among {ranks} ranks.")
         return self.model_copy(update={"intermediate_size": self.intermediate_size // ranks})
@@ -67,7 +67,7 @@ class Mlp(_FeedForward):
         }
 
     def partition(self, hidden: int) -> dict[str, Split]:
-        """How the tensors are cut among ranks. Those not listed are replicated."""
+        """Return how each tensor is cut among ranks. Those not listed are replicated."""
         width = (self.intermediate_size,)
         rows = {f"{layer}_proj.{kind}": Split(0, width) for layer in ("gate", "up") for kind in ("weight", "bias")}
         return rows | {"down_proj.weight": Split(1, width)}
@@ -101,7 +101,7 @@ class Moe(_FeedForward):
         return {"experts.gate_up_proj": Split(1, width * 2), "experts.down_proj": Split(2, width)}
 
     def idle_parameters(self, hidden: int, tokens: int) -> float:
-        """The parameters of the experts that none of `tokens` tokens picks, on average, if all are as likely."""
+        """Return the expected parameters of the experts that none of `tokens` tokens picks, under uniform routing."""
         idle = self.experts * (1 - self.experts_per_token / self.experts) ** tokens
         return idle * 3 * self.intermediate_size * hidden
 
@@ -127,8 +127,9 @@ class Block(Strict):
 
     @property
     def modules(self) -> dict[str, tuple[str, Normalization | MixerSpec | Mlp | Moe]]:
-        """By name, in the order that they run: each module's group, as a training stage calls it, and its config."""
-        norm, before, after = ("norms", self.normalization), self.norm_position != "post", self.norm_position
+        """Each module's training group and config, by name, in the order that they run."""
+        norm = ("norms", self.normalization)
+        before, after = self.norm_position != "post", self.norm_position is not None
         return {
             **({"input_layernorm": norm} if before else {}),
             "mixer": ("mixers", self.mixer),
@@ -164,7 +165,7 @@ class BlockSequence(Strict):
 
     @classmethod
     def of(cls, layers: Sequence[Block]) -> Self:
-        """The sequence with these layers, its blocks named after their mixers."""
+        """Return the sequence of these layers, with its blocks named after their mixers."""
         blocks: dict[str, Block] = {}
         pattern: list[str] = []
         for layer in layers:

@@ -1,4 +1,4 @@
-"""A model that is described but not read."""
+"""A model as an architecture and a plan for its tensors. No weights are read until they are needed."""
 
 import hashlib
 import json
@@ -100,7 +100,7 @@ class Blueprint:
         return self.plan[name].read()
 
     def apply(self, surgery: Settings, seed: int = 0) -> "Blueprint":
-        """The model after a surgery, given as a mapping or a YAML file. Nothing is read."""
+        """Return the model after a surgery, which is a mapping or a YAML file. No weights are read."""
         document = as_document(surgery, "surgery")
         with document.blamed():
             architecture, plan = operate(self.architecture, self.plan, document.data, seed)
@@ -147,7 +147,7 @@ class Blueprint:
     def write_into(
         self, folder: Path, max_shard_size: int = MAX_SHARD_SIZE, config: Mapping[str, Any] | None = None
     ) -> None:
-        """Fill a folder that exists with the checkpoint. `config` is that of another format, for an export."""
+        """Write the checkpoint into an existing folder. An export passes the `config` of its own format."""
         copy_side_files(self.folder, folder)
         if self.chat_templates:
             write_templates(folder, self.chat_templates)
@@ -191,5 +191,5 @@ def as_blueprint(source: ModelSource) -> Blueprint:
 
 
 def open_model(source: str | Path, format: str | None = None) -> Blueprint:
-    """The model in a folder or on the Hub, from its config and headers alone. `format` is detected by default."""
+    """Open the model in a folder or on the Hub, reading only its config and headers. `format` is detected if None."""
     return Blueprint(*read_source(locate(source), format))

@@ -49,7 +49,7 @@ class Change(Generic[Config]):
     init: Init
     path: KeyPath
     groups: tuple["Change[MixerSpec]", ...] = ()
-    """Of a per-head mixer, the change to each group."""
+    """The change to each group, if this is a per-head mixer."""
 
 
 @dataclass(frozen=True)
@@ -69,7 +69,7 @@ class BlockChange:
 def change_decoder(
     source: BlockSequence, surgery: DecoderSurgery, hidden: int
 ) -> tuple[BlockSequence, list[BlockChange]]:
-    """The new decoder and the change to each of its layers. Paths start at the surgery's `decoder`."""
+    """Return the new decoder, and the change to each of its layers. Key paths start at the surgery's `decoder`."""
     depth = surgery.num_blocks or source.num_blocks
     named = surgery.pattern is not None or surgery.blocks is not None
     if surgery.type == "fixed" and named:
@@ -117,7 +117,7 @@ def change_decoder(
 def _change_numbered_layers(
     source: list[Block], layers: list[BlockChange], surgeries: Mapping[str, BlockSurgery], hidden: int
 ) -> list[BlockChange]:
-    """A part that is named for a layer inherits from that layer of the source, whatever its block says."""
+    """Apply `layers`. A part that is named there inherits from that layer of the source, not from its block."""
     layers = list(layers)
     with under("layers"):
         numbers = parse_disjoint_ranges(surgeries, len(layers))
@@ -125,7 +125,8 @@ def _change_numbered_layers(
         for index in numbers[key]:
             change = change_block(source[index % len(source)], surgery, hidden, ("layers", key))
             parts = [part for part, fields in surgery if fields is not None]
-            parts += ["choices"] if "mixer" in parts else []
+            if "mixer" in parts:
+                parts.append("choices")
             layers[index] = replace(layers[index], **{part: getattr(change, part) for part in parts})
     return layers
 
@@ -226,7 +227,7 @@ def _check_group(surgery: Any) -> None:
 
 
 def _joined(changes: Mapping[tuple[int, ...], Change[MixerSpec]], init: Init, path: KeyPath) -> Change[MixerSpec]:
-    """The change to a layer, from those to its groups of KV heads. One group is a plain layer."""
+    """Join the changes to groups of KV heads into the change to their layer. A single group becomes a plain layer."""
     groups = tuple(changes[heads] for heads in sorted(changes))
     if len(groups) == 1:
         return groups[0]
@@ -238,7 +239,8 @@ def _change_plain(
     source: MixerSpec, surgery: Mapping[str, Any], init: Init, host: Host, path: KeyPath
 ) -> Change[MixerSpec]:
     with under(*path):
-        cls = mixer_class(kind := surgery.get("type") or source.type)
+        kind = surgery.get("type") or source.type
+        cls = mixer_class(kind)
         init, given = _split_init(surgery, init, cls)
         given.pop("type", None)
         if cls is StochasticSpec:

@@ -1,4 +1,4 @@
-"""Which of a config's settings a reader does not know. Each reader lists what it knows, so a new field is noticed."""
+"""Finding the settings that a format cannot express. Each format lists its fields, so a new field is noticed."""
 
 from collections.abc import Collection, Iterator, Mapping
 
@@ -8,14 +8,14 @@ from regraft.mixers.registry import BUILT_IN
 from regraft.mixers.spec import MixerSpec
 
 Known = Mapping[str, Collection[str]]
-"""Fields, by the name of their class. `type` goes without saying."""
+"""The fields of each config class, by its name. `type` need not be listed."""
 
 
 def known(**fields: str) -> dict[str, set[str]]:
     return {name: set(listed.split()) for name, listed in fields.items()}
 
 
-# What `format_version: 1` can say. It is released, and so never grows.
+# The fields of `format_version: 1`. That version is released, so this list must not grow.
 VERSION_1 = known(
     Architecture="hidden_size vocab_size tie_word_embeddings bos_token_id eos_token_id pad_token_id embeddings "
     "decoder head vision_encoder image_token_index placements",
@@ -52,7 +52,7 @@ def extended(base: Known, **fields: str) -> Known:
 
 
 def unknown_settings(config: object, fields: Known, path: str = "") -> Iterator[str]:
-    """The key of each setting that `fields` does not list and that is not at its default, such as `mixer.rotary.size`.
+    """Yield the key, such as `mixer.rotary.size`, of each setting that is not in `fields` and not at its default.
 
     A mixer from another package is passed over, since its fields are that package's concern.
     """

@@ -13,7 +13,7 @@ from regraft.surgery.architecture import Architecture
 from regraft.surgery.families import FAMILIES
 
 OWN_SCHEMAS = ("apriel2", "apriel_h1", "regraft")
-"""Formats that transformers has no class for, and whose configs no other model's can be taken for."""
+"""The formats that transformers has no class for. No other model's config can be mistaken for one of these."""
 
 # Keys that change no logit, or whose effect shows in which tensors are stored.
 _HARMLESS = re.compile(
@@ -56,7 +56,7 @@ def read_architecture(config: Mapping[str, Any], shapes: Mapping[str, Shape], fo
 
 
 def _reads(format: str, config: Mapping[str, Any], shapes: Mapping[str, Shape], key: str) -> bool:
-    """A family that reads a key rejects nonsense in it."""
+    """Whether the family reads this key. If it does, it rejects a nonsensical value for it."""
     try:
         FAMILIES[format].architecture({**config, key: [["?"]]}, shapes)
     except Invalid:
@@ -65,7 +65,7 @@ def _reads(format: str, config: Mapping[str, Any], shapes: Mapping[str, Shape], 
 
 
 def _in_transformers(model_type: str) -> bool:
-    """From the package's files, since importing it takes seconds."""
+    """Whether transformers has this model type. Its files are searched, since importing it takes seconds."""
     spec = importlib.util.find_spec("transformers")
     assert spec and spec.origin
     tables = Path(spec.origin).parent.glob("models/auto/*auto*.py")

@@ -31,7 +31,7 @@ class Grafter:
     seed: int
 
     def block(self, layer: int, change: BlockChange, source: Block, weights: Weights) -> dict[str, Weight]:
-        """The tensors of layer `layer`, given those of the source layer by their names within it."""
+        """Return the tensors of layer `layer`. `weights` are the source layer's, by their names within it."""
         home = f"model.decoder.blocks.{layer}."
         result: dict[str, Weight] = {}
         changes: dict[str, Change[Any]] = {"norms": change.normalization, "mlps": change.mlp}
@@ -42,7 +42,7 @@ class Grafter:
                 made = new.defaults() if part.init == "random" else _carried(within(prefix, weights), new)
             result |= prefixed(home + prefix, made)
         for name, choice in change.choices.items():
-            # A mixer of a supernet continues its namesake. Any other starts from the source's main mixer.
+            # A supernet's mixer starts from the source's mixer of the same name, or else from its main mixer.
             namesake = name in source.mixer.choices and choice.config is not change.mixer
             origin = name if namesake else source.mixer.main_name
             donated = within(f"mixer.{source.mixer.prefix(origin)}", weights)
@@ -61,7 +61,8 @@ class Grafter:
             with under(*own.path):
                 origin, donated = (source, {}) if own.init == "random" else slice_of(source, weights, group.kv_heads)
             # The groups' outputs add up, so only the first to take the source's output bias may have it.
-            if (bias := donated.get(OUTPUT_BIAS)) and bias in result.values():
+            bias = donated.get(OUTPUT_BIAS)
+            if bias and bias in result.values():
                 donated[OUTPUT_BIAS] = filled(bias.shape, bias.dtype, 0)
             name = change.config.group_prefix(index)
             result |= prefixed(name, self._mixer(layer, own, origin, donated, prefix + name))
@@ -88,7 +89,7 @@ class Grafter:
 
 
 def _carried(weights: Weights, new: Initialiser) -> dict[str, Weight]:
-    """The source's own tensors. A bias that it lacks starts at 0, and a norm at 1."""
+    """Return the source's own tensors. A bias that it lacks starts at 0, and a norm at 1."""
     fix = "Keep the source's sizes, or add 'init: random'."
     result = {}
     for name, shape in new.shapes.items():

@@ -12,11 +12,11 @@ from regraft.schema import Invalid, under
 from regraft.surgery.blocks import within
 
 OUTPUT_BIAS = "o_proj.bias"
-"""Of attention. It belongs to no head, and every slice has all of it."""
+"""Attention's output bias belongs to no head, so every slice has all of it."""
 
 
 def groups_of(spec: MixerSpec) -> list[HeadGroup]:
-    """Attention is one group."""
+    """Return the mixer's groups of KV heads. Plain attention is one group."""
     if isinstance(spec, PerHeadSpec):
         return spec.groups
     if isinstance(spec, AttentionSpec):
@@ -25,7 +25,7 @@ def groups_of(spec: MixerSpec) -> list[HeadGroup]:
 
 
 def regrouped(source: MixerSpec, keys: Collection[str]) -> Iterator[tuple[str | None, HeadGroup]]:
-    """The source's groups, cut so that each lies under one of `keys`, such as "0, 2", or under none."""
+    """Cut the source's groups along `keys`, such as "0, 2". Yield each piece with its key, or None if it has none."""
     groups = groups_of(source)
     with under("kv_heads"):
         named = parse_disjoint_ranges(keys, sum(len(group.kv_heads) for group in groups), "KV head")
@@ -44,7 +44,7 @@ def regrouped(source: MixerSpec, keys: Collection[str]) -> Iterator[tuple[str | 
 def slice_of(
     source: MixerSpec, weights: Mapping[str, Weight], kv_heads: tuple[int, ...]
 ) -> tuple[MixerSpec, dict[str, Weight]]:
-    """The mixer that some of one group's KV heads make up, and its tensors."""
+    """Return the mixer and the tensors of some KV heads, which must all be in one group of the source."""
     for index, group in enumerate(groups_of(source)):
         if set(kv_heads) <= set(group.kv_heads):
             spec = _cut(group, kv_heads)

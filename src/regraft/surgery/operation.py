@@ -19,7 +19,7 @@ _BOOKKEEPING = ("model_type", "architectures", "auto_map", "use_cache", "format_
 
 
 def operate(source: Architecture, weights: Weights, surgery: Any, seed: int) -> tuple[Architecture, dict[str, Weight]]:
-    """Raises `Invalid`, with the path of the key in `surgery` that is at fault."""
+    """Return the architecture and the plan after `surgery`. Raise `Invalid` with the path of a key that is at fault."""
     if not isinstance(surgery, Mapping):
         raise Invalid("a surgery should hold keys and values, such as 'decoder:'.")
     known = [*Architecture.model_fields, "extract"]

@@ -20,11 +20,11 @@ from regraft.surgery.heads import OUTPUT_BIAS, slice_of
 @dataclass(frozen=True)
 class Part:
     name: str
-    """Of its module."""
+    """The name of its module."""
     group: str
-    """As a stage's `train` calls it."""
+    """The name that selects it in a stage's `train`, such as "mixers"."""
     slot: str
-    """Where it stands. The mixers of a supernet's layer share one."""
+    """Its place in the model. The mixers of a supernet's layer share one slot."""
     layer: int | None = None
     spec: Any = field(default=None, compare=False)
     """The config of a norm, a mixer or an MLP."""
@@ -33,11 +33,11 @@ class Part:
     main: bool = True
     """Whether it runs when no placement is set."""
     frozen: tuple[int, ...] = field(default=(), compare=False)
-    """Which of a mixer's `members` a stage that trains it leaves as they are."""
+    """The indices of the mixer's `members` that stay frozen when it is trained."""
 
 
 def parts_of(architecture: Architecture) -> Iterator[Part]:
-    """The language model's parts, in the order that they run. A tied head is the embeddings' part."""
+    """Yield the language model's parts in the order that they run. A tied head belongs to the embeddings."""
     yield Part("model.embed_tokens", "embeddings", "embeddings")
     for layer, block in enumerate(architecture.decoder.layers):
         for key, (group, spec) in block.modules.items():
@@ -54,16 +54,17 @@ def parts_of(architecture: Architecture) -> Iterator[Part]:
 
 
 def member_names(part: Part) -> list[str]:
-    """The modules of a mixer's `members`."""
+    """Return the module name of each of a mixer's `members`."""
     if not isinstance(part.spec, PerHeadSpec):
         return [part.name]
     return [f"{part.name}.{part.spec.group_prefix(index)}".rstrip(".") for index in range(len(part.spec.members))]
 
 
 def same_parts(student: Blueprint, teacher: Blueprint) -> dict[str, str]:
-    """The student's parts that have the config and the plan of the teacher's in their slot, with that part's name.
+    """Map each part that the student has unchanged from the teacher to the teacher's name for it.
 
-    So are listed, by `member_names`, the groups of KV heads that are those heads of the teacher's mixer.
+    A part is unchanged if it has the config and the plan of the teacher's part in its slot. Unchanged groups of KV
+    heads are listed too, under their `member_names`.
     """
 
     def described(module: _Module) -> object:
@@ -74,7 +75,7 @@ def same_parts(student: Blueprint, teacher: Blueprint) -> dict[str, str]:
 
 
 def deduplicated(student: Blueprint, teacher: Blueprint) -> Blueprint:
-    """The student, reading the teacher's tensors wherever its own are copies of them, so that they are loaded once."""
+    """Return the student with its copies of the teacher's tensors replaced by those, so that each is loaded once."""
     plan = dict(student.plan)
     for ours, theirs in _counterparts(student, teacher):
         for key, weight in theirs.weights.items():
@@ -84,7 +85,7 @@ def deduplicated(student: Blueprint, teacher: Blueprint) -> Blueprint:
 
 
 def with_mixers_of(donor: Blueprint, student: Blueprint, layers: Iterable[int]) -> Blueprint:
-    """The student with the donor's weights in these layers' mixers, which must be of the same kind in both."""
+    """Return the student with the donor's weights in these layers' mixers, which must be of the same kind in both."""
     names = tuple(f"{mixer_name(layer)}." for layer in layers)
     taken = {name: weight for name, weight in donor.plan.items() if name.startswith(names)}
     return replace(student, plan={**student.plan, **taken})
@@ -101,7 +102,7 @@ class _Module(NamedTuple):
 
 
 def _counterparts(student: Blueprint, teacher: Blueprint) -> Iterator[tuple[_Module, _Module]]:
-    """Each part with the teacher's in its slot, and each group of KV heads with the teacher's slice for them."""
+    """Pair each part with the teacher's in its slot, and each group of KV heads with its slice of the teacher."""
     slots = {part.slot: part for part in parts_of(teacher.architecture) if part.main}
     for part in (part for part in parts_of(student.architecture) if part.slot in slots):
         other = slots[part.slot]
@@ -112,7 +113,7 @@ def _counterparts(student: Blueprint, teacher: Blueprint) -> Iterator[tuple[_Mod
                 with suppress(Invalid):  # the teacher has no such slice
                     ours = _Module(name, group.mixer, within(f"{name}.", student.plan))
                     sliced = _Module(theirs.name, *slice_of(theirs.spec, theirs.weights, group.kv_heads))
-                    for module in (ours, sliced):  # it is the layer's, whichever group holds it
+                    for module in (ours, sliced):  # the bias belongs to the layer, whichever group holds it
                         module.weights.pop(OUTPUT_BIAS, None)
                     yield ours, sliced
 

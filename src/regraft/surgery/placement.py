@@ -15,7 +15,7 @@ _LETTERS = ascii_uppercase + ascii_lowercase
 
 
 def per_layer(mixers: Sequence[Mapping[str, Any] | None]) -> dict[str, Any]:
-    """The surgery that changes each layer's mixer as given. None keeps a layer as it is."""
+    """Return the surgery that changes each layer's mixer as given. None keeps a layer as it is."""
     layers = {
         format_ranges(index for index, other in enumerate(mixers) if other == mixer): {"mixer": dict(mixer)}
         for mixer in mixers
@@ -25,7 +25,7 @@ def per_layer(mixers: Sequence[Mapping[str, Any] | None]) -> dict[str, Any]:
 
 
 def layer_map(mixers: Sequence[MixerSpec]) -> str:
-    """A line for each kind of layer or, if some layer's KV heads differ, a grid with a letter for each of them."""
+    """Draw a line for each kind of layer. If a layer's KV heads differ, draw a grid with a letter for each head."""
     counts = [sum(len(group.kv_heads) for group in each.groups) for each in mixers if isinstance(each, PerHeadSpec)]
     if counts:
         columns = [_by_kv_head(mixer, max(counts)) for mixer in mixers]
@@ -39,7 +39,7 @@ def layer_map(mixers: Sequence[MixerSpec]) -> str:
 
 
 def _by_kv_head(mixer: MixerSpec, usual_count: int) -> list[MixerSpec]:
-    """A mixer that has no KV heads of its own stands for as many as the other layers have."""
+    """Return each KV head's mixer. A recurrent layer is drawn with as many heads as the other layers have."""
     if not isinstance(mixer, AttentionSpec | PerHeadSpec):
         return [mixer] * usual_count
     specs = {head: group.mixer for group in groups_of(mixer) for head in group.kv_heads}
@@ -47,7 +47,7 @@ def _by_kv_head(mixer: MixerSpec, usual_count: int) -> list[MixerSpec]:
 
 
 def _grid(columns: Sequence[Sequence[MixerSpec]]) -> str:
-    """A column for each layer, in tens, and a row for each KV head. Letters go from the longest reach down."""
+    """Draw a column for each layer and a row for each KV head. A is the mixer that sees the most tokens."""
     specs = sorted((spec for column in columns for spec in column), key=lambda spec: (-spec.reach, spec.label))
     counts = Counter(spec.label for spec in specs)
     letters, width = dict(zip(counts, _LETTERS, strict=False)), max(map(len, counts))

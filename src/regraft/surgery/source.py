@@ -26,7 +26,7 @@ _OTHER_HEADS = re.compile(r"(v_head|value_head|score)\.")
 
 
 def read_source(location: Location, format: str | None) -> tuple[Architecture, dict[str, Weight], Location]:
-    """The model, with its adapter merged if it has one, and where its side files are."""
+    """Return the model's architecture, its plan with any adapter merged in, and where its side files are."""
     adapter = read_adapter(location)
     base = locate_base(location, adapter) if adapter else location
     config, format = read_config(base, format)
@@ -47,18 +47,19 @@ def read_source(location: Location, format: str | None) -> tuple[Architecture, d
             found, tied = merged, tied and _tie_merged(merged)
             architecture = architecture.model_copy(update={"vocab_size": found[EMBEDDING].shape[0]})
     architecture = architecture.model_copy(update={"tie_word_embeddings": tied})
-    # Only under its own model_type does transformers show what a tensor too many or too few should mean.
+    # Extra tensors and missing biases are allowed only where transformers shows what they should mean.
     strict = format != detect_format(config) or format in OWN_SCHEMAS
     plan = _checked(architecture, family.rearranged(architecture, found), names, base, strict)
     return architecture, plan, location if base is location else Overlay(location, base)
 
 
 def read_config(location: Location, format: str | None) -> tuple[dict[str, Any], str]:
-    """The config, and the format that it is read in: the one given, or else its own."""
+    """Return the config, and the format to read it in: `format` if given, or else the detected one."""
     if (path := location.file("config.json")) is None:
         raise UserError(f"{location} has no config.json, so it is not a model's folder.")
     config = read_json(path)
-    if not (format := format or detect_format(config)):
+    format = format or detect_format(config)
+    if not format:
         known = ", ".join(FAMILIES)
         raise UserError(f"{location} has model_type '{config.get('model_type')}', and regraft reads only {known}.")
     return config, format
@@ -75,7 +76,8 @@ def _renamed(stored: Mapping[str, Stored], names: NameMap, location: Location) -
     for name, tensor in stored.items():
         if name.endswith(".inv_freq"):  # older checkpoints store the rotary frequencies, which follow from the config
             continue
-        if (twin := found.setdefault(our_name(names, name) or name, tensor)) is not tensor:
+        twin = found.setdefault(our_name(names, name) or name, tensor)
+        if twin is not tensor:
             raise UserError(f"{location} has both {_stored_name(twin)} and {name}, which are the same weight.")
     if moved := next((name for name in stored if our_name(names, name) != names.ours(name)), None):
         say_once(f"Reading {moved} as {names.theirs(our_name(names, moved) or moved)}, and others likewise.")
@@ -83,7 +85,7 @@ def _renamed(stored: Mapping[str, Stored], names: NameMap, location: Location) -
 
 
 def _tie(found: dict[str, Weight], location: Location) -> bool:
-    """Leave one table in `found`, unless the two differ. Then transformers keeps both, whatever the config says."""
+    """Leave one table in `found`, and return True. If the two differ, keep both as transformers does."""
     head, table = found.get(HEAD), found.get(EMBEDDING)
     if isinstance(head, Stored) and isinstance(table, Stored):
         if {head.dtype, table.dtype} - RAW_DTYPES.keys() or head.ends() != table.ends():
@@ -142,7 +144,7 @@ def _stored_name(weight: Weight) -> str:
 
 @dataclass(frozen=True)
 class _TiedTable(Stored):
-    """An embedding that is stored a second time as the head. All but their ends are compared as they are read."""
+    """An embedding that is also stored as the head. The two are compared in full as they are read."""
 
     head: Stored
 

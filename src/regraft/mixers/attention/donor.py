@@ -11,13 +11,13 @@ from regraft.schema import Invalid
 
 
 def narrowed(spec: AttentionSpec, kv_heads: int) -> AttentionSpec:
-    """With only this many of its KV heads, and their query heads."""
+    """Return the spec with only this many KV heads, and their query heads."""
     return spec.model_copy(update={"heads": spec.heads // spec.head_groups * kv_heads, "head_groups": kv_heads})
 
 
 @dataclass(frozen=True)
 class Donor:
-    """A channel is a row of Q. It has one row of K, one row of V and one column of O, found through its group."""
+    """Attention's weights, by channel. A channel is a row of Q, with its group's rows of K and V and a column of O."""
 
     spec: AttentionSpec
     weights: Mapping[str, Weight]
@@ -27,7 +27,7 @@ class Donor:
         return self.spec.heads * self.spec.head_size
 
     def sliced(self, kv_heads: Sequence[int]) -> dict[str, Weight]:
-        """The tensors of these KV heads alone."""
+        """Return the tensors of these KV heads alone."""
         return self.spec.shares(
             self.weights, self.output().shape[0], kv_heads, self.spec.head_groups, self.spec.head_size
         )
@@ -41,7 +41,7 @@ class Donor:
             )
 
     def spread(self, heads: int, size: int, field: str) -> np.ndarray:
-        """The channels for `heads` heads of `size`: each starts where the attention heads that it replaces start."""
+        """Return the channels for `heads` new heads of `size`, spaced evenly over attention's channels."""
         if heads * size > self.width:
             raise Invalid(
                 f"{heads} heads of {size} exceed the {self.width} channels of the attention weights to transfer. "
@@ -51,7 +51,7 @@ class Donor:
         return (np.arange(heads)[:, None] * self.width // heads + np.arange(size)).ravel()
 
     def rows(self, projection: str, channels: np.ndarray | None = None) -> Weight:
-        """The rows of "q", "k" or "v" that attention uses for `channels` (all of them by default)."""
+        """Return the rows of "q", "k" or "v" that attention uses for `channels`, which default to all."""
         size = self.spec.head_size
         head, offset = np.divmod(np.arange(self.width) if channels is None else channels, size)
         if projection != "q":
@@ -63,7 +63,7 @@ class Donor:
         return whole if channels is None else take(whole, channels, self.spec.head_size, axis=1)
 
     def tiled(self, projection: str, heads: int, size: int, field: str) -> Weight:
-        """Apriel 2's choice: head h takes source head h mod their number, which is not how attention groups them."""
+        """Return rows as Apriel 2 does: head h takes source head h mod their number. Attention's grouping differs."""
         whole, stride = self.weights[f"{projection}_proj.weight"], self.spec.head_size
         rows = (np.arange(heads)[:, None] * stride % whole.shape[0] + np.arange(size)).ravel()
         if rows.max() >= whole.shape[0]:

@@ -17,7 +17,7 @@ from regraft.mixers.span import Span
 from regraft.mixers.state import MixerState
 from regraft.mixers.step import DecodeStep
 
-# Transferred attention starts at its teacher's weights, and a recurrent mixer's rates would shake it off them.
+# Transferred attention starts at its teacher's weights, so it needs lower rates than a recurrent mixer does.
 _SHARE_OF_RATES = 0.1
 _SINK_RATE = 0.03
 
@@ -69,7 +69,7 @@ class Attention(Mixer):
             state.write(k, v, span)
 
     def project(self, hidden: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        """The queries, keys and values [B, T, heads, d], which know nothing of their positions yet."""
+        """Return the queries, keys and values [B, T, heads, d], before rotation."""
         heads = (-1, self.spec.head_size)
         normed = (1, -1) if self.spec.norms_across_heads else heads
         q = self.q_norm(self.q_proj(hidden).unflatten(-1, normed))
@@ -79,7 +79,7 @@ class Attention(Mixer):
         return q, k, v
 
     def position(self, q: Tensor, k: Tensor, v: Tensor, span: Span) -> tuple[Tensor, Tensor, Tensor]:
-        """What `project` gave, as the kernels take it: rotated, scaled, and [B, heads, T, d]."""
+        """Rotate and scale what `project` returned, and transpose it to [B, heads, T, d] for the kernels."""
         if self.spec.rotated:
             cos, sin = self.rotation(span, v.dtype)
             q, k = _rotate(q, cos, sin), _rotate(k, cos, sin)
@@ -113,7 +113,7 @@ class Attention(Mixer):
         return step.fuse(self.o_proj, mixed)
 
     def rotation(self, span: Span, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
-        """The cosine and the signed sine of each token's angles, [B, T, 1, rotated channels]."""
+        """Return the cosine and the signed sine of each token's angles, [B, T, 1, rotated channels]."""
         rotary, size = self.spec.rotary, self.spec.rotated
 
         def compute() -> tuple[Tensor, Tensor]:
@@ -131,13 +131,13 @@ class Attention(Mixer):
         return span.shared((rotary, size, dtype), compute)
 
     def _query_scales(self, span: Span) -> Tensor:
-        """[B, T]"""
+        """Return the factor [B, T] for each token's query."""
         scaling = self.spec.query_scaling
         assert scaling is not None
         return 1 + scaling.beta * (span.positions // scaling.interval).log1p()
 
     def _scores(self, heads: tuple[Tensor, Tensor, Tensor], span: Span) -> Tensor:
-        """[B, G, T], by which tokens are kept."""
+        """Return the scores [B, G, T] that decide which tokens are kept."""
         assert self.scorer is not None
         return self.scorer(*heads) + self.spec.score_decay * span.indices[:, None]
 
@@ -147,7 +147,7 @@ class Attention(Mixer):
 
 @functools.cache
 def _frequencies(rotary: Rotary, size: int, device: torch.device) -> Tensor:
-    """Kept, because a CUDA graph cannot copy from the host."""
+    """Return the frequencies on the device. They are cached, because a CUDA graph cannot copy from the host."""
     return torch.tensor(rotary.frequencies(size), dtype=torch.float32, device=device)
 
 

@@ -83,7 +83,7 @@ class AttentionSpec(MixerSpec):
     @field_validator("kept_tokens", "sink_logit")
     @classmethod
     def _leave_out_zero(cls, value: int | None) -> int | None:
-        """So that a config without these stays in the oldest format."""
+        """Store zero as None, so that a config which does not use these keeps format version 1."""
         return value or None
 
     @model_validator(mode="after")
@@ -93,8 +93,8 @@ class AttentionSpec(MixerSpec):
             raise Invalid("should be even, since the rotation turns pairs of channels.", "head_size")
         if self.rotary_size and (self.rotary_size % 2 or self.rotary_size > self.head_size):
             raise Invalid(f"should be even, and at most head_size ({self.head_size}).", "rotary_size")
-        for key in ("short_factor", "long_factor") if isinstance(self.rotary, LongRotary) else ():
-            if len(getattr(self.rotary, key)) != self.rotated // 2:
+        for key in ("short_factor", "long_factor"):
+            if isinstance(self.rotary, LongRotary) and len(getattr(self.rotary, key)) != self.rotated // 2:
                 raise Invalid(f"should have a number for each of {self.rotated // 2} rotated pairs.", "rotary", key)
         for key in ("sink_tokens", "kept_tokens"):
             if getattr(self, key) and self.window_size is None:
@@ -111,8 +111,12 @@ class AttentionSpec(MixerSpec):
             return "attention"
         if self.sink_logit:
             return f"window {self.window_size}+logit"
-        sinks, kept = f"+{self.sink_tokens}", f" keeping {self.kept_tokens}"
-        return f"window {self.window_size}{sinks * bool(self.sink_tokens)}{kept * bool(self.kept_tokens)}"
+        label = f"window {self.window_size}"
+        if self.sink_tokens:
+            label += f"+{self.sink_tokens}"
+        if self.kept_tokens:
+            label += f" keeping {self.kept_tokens}"
+        return label
 
     @property
     def slots(self) -> float:
@@ -121,14 +125,15 @@ class AttentionSpec(MixerSpec):
 
     @property
     def scorer_features(self) -> int:
-        """A KV head's queries, its key and value, and the logs of those two norms."""
+        """The scorer's inputs: a KV head's queries, key and value, and the logs of the key's and value's norms."""
         return (self.heads // self.head_groups + 2) * self.head_size + 2
 
     @property
     def score_decay(self) -> float:
-        """Times a token's index, this is added to its score. That ranks as decay would, yet no score ever changes.
+        """The rate at which scores decay: a token's score gains this times its index.
 
-        It also breaks ties between equal tokens, and makes a scorer of zeros a plain window of all the slots.
+        That ranks tokens as decaying the older scores would, yet no stored score ever changes. It also breaks ties, and
+        makes a scorer of zeros a plain window of all the slots.
         """
         return math.log(2) / (self.half_life or 4 * self.slots)
 
@@ -194,7 +199,7 @@ class AttentionSpec(MixerSpec):
         return inputs | {"o_proj.weight": Split(1, (self.heads * self.head_size,))}
 
     def changed(self, fields: Mapping[str, Any]) -> dict[str, Any]:
-        """What belongs to a replaced setting goes with it: a window's sinks, a rotary type's scaling."""
+        """Also drop what depends on a replaced setting, such as a window's sinks or a rotary type's scaling."""
         kept: dict[str, Any] = {}
         if "window_size" in fields and fields["window_size"] is None:
             kept |= {"sink_tokens": 0, "sink_logit": None, "kept_tokens": None, "half_life": None}

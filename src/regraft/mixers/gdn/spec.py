@@ -99,7 +99,7 @@ class GdnSpec(MixerSpec):
         }
 
     def transferred_weights(self, donor: Donor, new: Initialiser) -> dict[str, Weight]:
-        """DIL. The gate's rows are zero, so the layer adds nothing until it is fitted or trained."""
+        """Apriel 2's DIL: Q, K, V and O are reused. The gate is zero, so the layer adds nothing until it is fitted."""
         donor.require_width(self.value_width, "value_heads × value_head_dim", "value_heads")
         if new.apriel2:
             q, k = (donor.tiled(name, self.key_heads, self.key_head_dim, "key_head_dim") for name in "qk")

@@ -71,7 +71,7 @@ class KdaSpec(MixerSpec):
         }
 
     def transferred_weights(self, donor: Donor, new: Initialiser) -> dict[str, Weight]:
-        """KIL."""
+        """Apriel 2's KIL: attention's Q, K, V and O become this mixer's."""
         donor.require_width(self.width, "heads × head_dim", "heads")
 
         def projection(name: str) -> Weight:

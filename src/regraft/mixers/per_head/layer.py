@@ -21,7 +21,7 @@ class PerHeadState(MixerState):
 
 
 class PerHead(Mixer):
-    """It has no `features` or `output` of its own: each of its `members` has them."""
+    """The sum of the groups' mixers. Each of its `members` has `features` and `output`, but it has none itself."""
 
     spec: PerHeadSpec
 

@@ -20,7 +20,7 @@ _MOST_KV_HEADS = 4096
 
 class HeadGroup(NamedTuple):
     kv_heads: tuple[int, ...]
-    """In rising order, as the attention that was divided numbers them."""
+    """Their numbers in the undivided attention, in rising order."""
     mixer: MixerSpec
 
 
@@ -52,7 +52,7 @@ class PerHeadSpec(MixerSpec):
     @field_validator("kv_heads")
     @classmethod
     def _order_groups(cls, mixers: dict[str, MixerSpec]) -> dict[str, MixerSpec]:
-        """By their first heads, since a group's place names its tensors and a JSON writer may sort the keys."""
+        """Sort the groups by first head. A group's index names its tensors, and a JSON writer may reorder keys."""
         heads = parse_disjoint_ranges(mixers, _MOST_KV_HEADS, "KV head")
         if len(heads) < 2:
             raise Invalid("needs at least two groups. Write one group as a plain mixer.")
@@ -75,7 +75,7 @@ class PerHeadSpec(MixerSpec):
 
     @staticmethod
     def group_prefix(index: int) -> str:
-        """What the tensor names of one of `groups` start with."""
+        """Return the prefix of the tensor names of one of `groups`."""
         return f"groups.{index}."
 
     def shapes(self, hidden: int) -> dict[str, Shape]:
@@ -93,7 +93,7 @@ class PerHeadSpec(MixerSpec):
         return sum(member.cache_bytes(context, itemsize) for member in self.members)
 
     def split(self, ranks: int) -> Self:
-        """A group that the ranks do not divide stays whole, and each rank is to add 1/ranks of its output."""
+        """Split each group. One that the ranks do not divide stays whole, and each rank adds 1/ranks of its output."""
         shares = dict(self.kv_heads)
         for heads, mixer in self.kv_heads.items():
             with suppress(UserError):

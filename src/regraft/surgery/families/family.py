@@ -44,18 +44,18 @@ class Family:
 
 
 def unwrapped(name: str) -> str:
-    """Without the names of whatever wrapped the model when it was saved."""
+    """Remove the names of any wrappers that the model had when it was saved."""
     return _WRAPPERS.sub("", name)
 
 
 def our_name(names: NameMap, stored: str) -> str | None:
-    """As in transformers, a leading `model.` may be missing or doubled."""
+    """Return our name for a stored tensor. As in transformers, a leading `model.` may be missing or doubled."""
     name = unwrapped(stored)
     return names.ours(name) or names.ours(f"model.{name}") or names.ours(name.removeprefix("model."))
 
 
 def name_map(family: Family, stored: Collection[str]) -> NameMap:
-    """The family's layout that knows the most of these names."""
+    """Return the family's naming scheme that knows the most of these names."""
     return max(family.layouts, key=lambda layout: sum(our_name(layout, name) is not None for name in stored))
 
 
@@ -79,7 +79,7 @@ _FUSED = {
 
 
 def split_projections(architecture: Architecture, found: dict[str, Weight]) -> dict[str, Weight]:
-    """Projections whose rows are stored end to end, apart."""
+    """Split the fused projections, whose rows are stored end to end. The caller reports any that are missing."""
     shapes = architecture.shapes()
     for layer in range(architecture.decoder.num_blocks):
         home = f"model.decoder.blocks.{layer}."
@@ -93,7 +93,7 @@ def split_projections(architecture: Architecture, found: dict[str, Weight]) -> d
 
 
 def stack_experts(architecture: Architecture, found: dict[str, Weight]) -> dict[str, Weight]:
-    """Experts that are stored one by one, stacked. Mixtral calls the gate, up and down projections w1, w3 and w2."""
+    """Stack experts that are stored one by one. Mixtral calls the gate, up and down projections w1, w3 and w2."""
     hidden = architecture.hidden_size
 
     def matrix(expert: str, name: str, alias: str, shape: tuple[int, int]) -> Weight:

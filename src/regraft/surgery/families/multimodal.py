@@ -24,7 +24,7 @@ class MultimodalConfig(ForeignConfig):
     pad_token_id: int | None = None
 
     def text(self, configs: Mapping[str, type[StockConfig]]) -> dict[str, Any]:
-        """The text model in our config. `configs` reads each `model_type` that it may have, the default first."""
+        """Return the text model in our config's keys. `configs` has a reader for each type, and the default first."""
         with under("text_config"):
             family = str(self.text_config.get("model_type", next(iter(configs))))
             if family not in configs:
@@ -39,7 +39,7 @@ def text_model(
     within_blocks: Mapping[str, str] | None = None,
     rearranged: Callable[[Architecture, dict[str, Weight]], dict[str, Weight]] = Family.rearranged,
 ) -> Family:
-    """The family of a checkpoint whose vision tower regraft does not run."""
+    """Return the family for a checkpoint whose vision tower regraft leaves out."""
 
     def read(config: Mapping[str, Any], shapes: Mapping[str, Shape]) -> Architecture:
         # These configs tie by default even where the model does not, and then transformers believes the tensors.

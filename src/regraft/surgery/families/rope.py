@@ -29,7 +29,7 @@ class RopeParameters(BaseModel):
     long_factor: list[Positive] | None = None
 
     def rotary(self, theta: float, original_length: int, length: int) -> dict[str, Any]:
-        """Our `rotary` config. The arguments are the model's own settings, which stand in for any left out here."""
+        """Return our `rotary` config. The arguments are the model's own settings, used where these give none."""
         # `finetuned` is a note that some YaRN checkpoints carry, and `type` may repeat `rope_type`.
         for key in sorted((self.model_extra or {}).keys() - {"type", "finetuned"}):
             raise Invalid("regraft cannot represent this RoPE setting.", key)

@@ -32,7 +32,7 @@ _UNSUPPORTED = {
 def decoder_names(
     model: str = "model.", head: str = "lm_head.", within_blocks: Mapping[str, str] | None = None
 ) -> NameMap:
-    """`within_blocks` gives their prefix for each of ours that differs inside a block."""
+    """Return transformers' usual tensor names. `within_blocks` maps our prefixes to theirs where a block differs."""
     modules = {**(within_blocks or {}), "mixer.": "self_attn.", "": ""}
     return NameMap(
         {
@@ -69,7 +69,7 @@ class ForeignConfig(BaseModel):
         return validated(Architecture, validated(cls, config).described())
 
     def described(self) -> dict[str, Any]:
-        """The same model in our config."""
+        """Return the same model in our config's keys."""
         raise NotImplementedError
 
 
@@ -136,7 +136,7 @@ class StockConfig(ForeignConfig):
         return {"intermediate_size": self.intermediate_size, "activation": self.hidden_act}
 
     def rope(self, layer: int) -> tuple[str, RopeParameters]:
-        """The key under which this layer's RoPE is set, and its settings."""
+        """Return the key under which this layer's RoPE is set, and its settings."""
         key = "rope_scaling" if self.rope_scaling and self.rope_scaling.model_fields_set else "rope_parameters"
         return key, getattr(self, key) or RopeParameters()
 

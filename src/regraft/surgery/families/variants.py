@@ -212,7 +212,7 @@ class Phi3Config(SlidingConfig):
         return super().mixer(layer) | {"rotary_size": None if fraction == 1 else int(self.head_size * fraction)}
 
     def rope(self, layer: int) -> tuple[str, RopeParameters]:
-        """Early configs call LongRoPE `su` or `yarn`. The original context is the model's, whatever is said here."""
+        """Early configs call LongRoPE `su` or `yarn`. The original length is always taken from the top level."""
         key, rope = super().rope(layer)
         settings = {
             "rope_type": "longrope" if rope.rope_type in ("su", "yarn") else rope.rope_type,
