@@ -38,7 +38,7 @@ class Gsm8k:
         """A file of about so many tokens of the teacher's replies, right or wrong, and their exact number."""
         lab, rows = self._lab, []
         for start in range(0, len(self._unsolved), _SOLVED_AT_ONCE):
-            rows += lab.stored(f"solutions from {start}", lambda start=start: self._solve(start))
+            rows += lab.once(f"solutions from {start}", lambda start=start: self._solve(start))
             if sum(row["tokens"] for row in rows) >= tokens:
                 break
         write_rows(path := lab.work / f"solutions-{len(rows)}.jsonl", rows)
@@ -53,7 +53,7 @@ class Gsm8k:
         def run() -> Figures:
             return asdict(task.run(load_model(make()), self._lab.tokenizer))
 
-        return Marks(**self._lab.stored(f"{name} on {task.name} problems", run))
+        return Marks(**self._lab.once(f"{name} on {task.name} problems", run))
 
     def _solve(self, start: int) -> list[Figures]:
         lab, chats = self._lab, [[asked(problem)] for problem in self._unsolved[start : start + _SOLVED_AT_ONCE]]

@@ -8,14 +8,10 @@ from transformers import PreTrainedTokenizerBase
 
 from regraft.data.batches import IGNORED
 from regraft.data.stream import TokenStream
-from regraft.evaluation.sizes import Sizes
-from regraft.evaluation.suite import evaluate_with
 from regraft.execution.weights import Loader
-from regraft.report.record import hits
 from regraft.selection.result import Effort
 from regraft.selection.scorer import Row, Scorer
-from regraft.surgery.blueprint import Blueprint
-from regraft.terminal import hushed
+from regraft.surgery.blueprint import open_model
 
 # The file, its split, the tokens that count, and the rows of 1,024 tokens.
 _TEXTS = {
@@ -23,8 +19,6 @@ _TEXTS = {
     "chat": ("chat/glaive_sharegpt.json", "all", "replies", 2),
     "prose": ("wikitext2/test.txt", "all", "all", 2),
 }
-_TASKS = ("recall", "generation")
-_BEHAVIOUR = Sizes(lengths=(1024,), depths=2, key_rows=2, replies=12, reply_tokens=64)
 
 
 class Judge:
@@ -32,25 +26,11 @@ class Judge:
         self._loader, self._tokenizer, self._data = loader, tokenizer, data
         self._teacher = loader.model(loader.base)
 
-    def kl(self, student: Blueprint) -> dict[str, float]:
+    def kl(self, student: Path) -> dict[str, float]:
         """KL(teacher ‖ student) on each kind of text, and their mean. The student's head must be the teacher's."""
-        blocks = dict(enumerate(self._loader.model(student).blocks))
+        blocks = dict(enumerate(self._loader.model(open_model(student)).blocks))
         found = {name: scorer.score(blocks).kl for name, scorer in self._scorers.items()}
         return found | {"kl": fmean(found.values())}
-
-    def behaviour(self, model: Blueprint) -> dict[str, int]:
-        """Counts: keys recalled of 12, quiz answers right of 20, and open replies that loop of 12."""
-        with hushed():
-            found = evaluate_with(self._loader, model, None, self._tokenizer, (), "held_out", _BEHAVIOUR, 0, _TASKS)
-        written = found["generation"]
-        return {
-            "keys": sum(hits(tally, "recall") for tally in found["recall"].values()),
-            "quiz": round(written["correct"]["value"] * written["questions"]),
-            "loops": round(written["looping"]["value"] * len(written["replies"])),
-        }
-
-    def fully(self, student: Blueprint) -> dict[str, float]:
-        return self.kl(student) | self.behaviour(student)
 
     @cached_property
     def _scorers(self) -> dict[str, Scorer]:

@@ -1,64 +1,65 @@
 """What lowers the KL of a hybrid with GDN in half of its KV heads. Each table changes one thing, at equal tokens."""
 
 from functools import partial
+from pathlib import Path
+from typing import Any
 
+import regraft
 from experiments.display import print_table
-from experiments.lab import Figures, Lab
-from experiments.recurrent import RecurrentRecipe
-from regraft.selection.config import window
-from regraft.selection.methods import METHODS
-from regraft.surgery.blueprint import Blueprint
-from regraft.surgery.placement import per_layer
-from regraft.training.config import AlignStage, OnPolicyStage, Stage
+from experiments.heads import window
+from experiments.lab import Figures, Lab, Settings, report_of, training_of
+from experiments.recurrent import HALF, RecurrentRecipe
 
 KL = ("maths", "chat", "prose", "kl")
 _STATE_TOKENS = 200  # a KV head's GDN states take the bytes of about this many tokens' keys and values
 _RELATIVE_RATES = (5e-4, 2e-3, 8e-3)
 
 
+def judged(lab: Lab, hybrid: Path) -> Figures:
+    return lab.once(f"KL of {hybrid.name}", partial(lab.judge.kl, hybrid))
+
+
+def with_windows_for_gdn(surgery: Any) -> Any:
+    if not isinstance(surgery, dict):
+        return surgery
+    if surgery.get("type") == "gdn":
+        return window(_STATE_TOKENS)
+    return {key: with_windows_for_gdn(value) for key, value in surgery.items()}
+
+
 def layouts(lab: Lab, recipe: RecurrentRecipe) -> None:
-    """Every GDN is from the search's one alignment of all layers."""
-    search, chosen = recipe.search, recipe.layout
-    menu, scores = search.menu, METHODS["heads"](search).scores
-    layers = sorted(scores, key=scores.__getitem__)[: len(scores) // 2]
-
-    def windows(layer: int) -> Figures | None:
-        heads = {
-            str(head): window(_STATE_TOKENS) for head, unit in enumerate(menu.units_of(layer)) if chosen[unit] == "gdn"
-        }
-        return {"type": "per_head", "kv_heads": heads} if heads else None
-
-    students = {
-        "GDN in evenly spaced layers": search.student(search.problem.evenly("gdn")),
-        "GDN by layer": search.student(menu.with_mixer("gdn", layers)),
-        "GDN by KV head": recipe.searched(),
-        "Windows of the states' size in those heads": lab.source.apply(per_layer([*map(windows, lab.layers)])),
+    """Every GDN has had the search's fit and brief alignment."""
+    by_head, windows = recipe.searched(), lab.work / "windows-for-gdn"
+    surgery = report_of(by_head)["steps"][0]["search"]["surgery"]
+    regraft.convert(lab.teacher_name, windows, [with_windows_for_gdn(surgery)], overwrite=True)
+    uniform, whole_layers = recipe.search | {"method": "uniform"}, recipe.search | {"whole_layers": True}
+    hybrids = {
+        "GDN in evenly spaced layers": lab.search("evenly", uniform, recipe.sources, layers=lab.depth // 2),
+        "GDN by layer": lab.search("by-layer", whole_layers, recipe.sources, cache=HALF),
+        "GDN by KV head": by_head,
+        "Windows of the states' size in those heads": windows,
     }
-    rows = {name: [lab.once(name, partial(lab.judge.kl, student))] for name, student in students.items()}
-    print_table("Layout", rows, *KL)
+    print_table("Layout", {name: judged(lab, hybrid) for name, hybrid in hybrids.items()}, *KL)
 
 
 def main(lab: Lab) -> None:
-    recipe = RecurrentRecipe(lab, [lab.maths, lab.prose], 200_000)
+    recipe = RecurrentRecipe(lab, [lab.maths, lab.prose], share=1)
 
-    def compare(title: str, start: Blueprint, stages: dict[str, Stage], tokens: int, seed: int) -> Blueprint:
-        """Returns what the last stage made."""
+    def compare(title: str, start: Path, stages: dict[str, Settings], tokens: int, seed: int) -> Path:
+        """Train `start` by each stage, and print a table. Return what the last stage made."""
         rows = {}
         for name, stage in stages.items():
-            stage = stage.with_tokens(lab.budget(tokens))
-            trained, cost = lab.train(start, stage, data=recipe.sources, seed=seed, name=name)
-            rows[name] = [lab.once(f"after {name}", lambda cost=cost, trained=trained: cost | lab.judge.kl(trained))]
+            trained = lab.train(name, start, {**stage, "tokens": lab.budget(tokens)}, recipe.sources, seed)
+            rows[name] = judged(lab, trained) | {"minutes": training_of(trained)["seconds"] / 60}
         print_table(title, rows, "minutes", *KL)
         return trained
 
     layouts(lab, recipe)
-    alignments = {"1 epoch": AlignStage(), "4 epochs": AlignStage(epochs=4)}
+    alignments = {"1 epoch": {"type": "align"}, "4 epochs": {"type": "align", "epochs": 4}}
     aligned = compare("Alignment", recipe.searched(), alignments, 32_768, seed=1)
-    distillations = {
-        f"Forward KL at {rate:g}": recipe.distill.model_copy(update={"relative_rate": rate}) for rate in _RELATIVE_RATES
-    }
-    rate = recipe.distill.relative_rate
-    distillations[f"On-policy at {rate:g}"] = OnPolicyStage(tokens=recipe.distill.tokens, hold=0.3, relative_rate=rate)
+    distillations = {f"Forward KL at {rate:g}": recipe.distill | {"relative_rate": rate} for rate in _RELATIVE_RATES}
+    rate = recipe.distill["relative_rate"]
+    distillations[f"On-policy at {rate:g}"] = {"type": "on_policy", "hold": 0.3, "relative_rate": rate}
     compare("Distillation, after 4 epochs", aligned, distillations, 16_384, seed=2)
 
 

@@ -2,24 +2,23 @@
 
 from functools import cached_property, partial
 from itertools import accumulate
+from pathlib import Path
 
 from matplotlib.axes import Axes
 
-import regraft
 from experiments.display import print_table, save_plot
 from experiments.gsm8k import Gsm8k
-from experiments.lab import Figures, Lab
+from experiments.lab import Figures, Lab, report_of, training_of
 from experiments.long_context import LongContext
 from experiments.recurrent import RecurrentRecipe
 from regraft.data.sources import DataSource, mixed_in
 from regraft.report import canvas, palette
-from regraft.report.record import Report
-from regraft.surgery.blueprint import Blueprint, open_model
-from regraft.training.config import Losses
+from regraft.surgery.blueprint import open_model
 
 TEACHER = "ibm-granite/granite-4.0-350m"
 PARTS = ("losses", "default", "recurrent", "further", "apriel-h1")
 TOKENS, SOLUTION_TOKENS = 128_000, 36_000  # to train on, and for the teacher to write
+RECIPE_SHARE = 0.68  # of the tokens of the recipe `recurrent`, which is what --tokens 128000 gives
 
 
 class Reasoning:
@@ -33,42 +32,44 @@ class Reasoning:
 
     @cached_property
     def recipe(self) -> RecurrentRecipe:
-        return RecurrentRecipe(self.lab, self.data()[0], TOKENS)
+        return RecurrentRecipe(self.lab, self.data()[0], RECIPE_SHARE)
 
-    def distilled(self, loss: str = "forward_kl", plain: bool = False) -> Blueprint:
-        """With `plain`, both the alignment and the distillation read WikiText-2 alone."""
+    def distilled(self, loss: str = "forward_kl") -> Path:
+        recipe = self.recipe
+        return self.lab.train(loss, recipe.aligned(), recipe.distill | {"losses": {loss: 1}}, recipe.sources, seed=2)
+
+    def distilled_on_plain_text(self) -> Path:
+        """Both the alignment and the distillation read WikiText-2 alone."""
         lab, recipe = self.lab, self.recipe
-        stage, data = recipe.distill.model_copy(update={"losses": Losses(**{loss: 1})}), recipe.sources
-        start = recipe.aligned()
-        if plain:
-            start, _ = lab.train(recipe.searched(), recipe.align, data=(data := [lab.prose]), seed=1, name="plain")
-        return lab.train(start, stage, data=data, seed=2, name=f"{loss}{'-plain' * plain}")[0]
+        aligned = lab.train("plain-aligned", recipe.searched(), recipe.align, [lab.prose], seed=1)
+        return lab.train("plain", aligned, recipe.distill, [lab.prose], seed=2)
 
-    def distilled_further(self) -> Blueprint:
+    def distilled_further(self) -> Path:
         """On as many tokens again, with twice the solutions and less of the writing that it has read already."""
         lab, recipe = self.lab, self.recipe
-        stage = recipe.distill.with_tokens(lab.budget(TOKENS))
+        stage = recipe.distill | {"tokens": lab.budget(TOKENS)}
         data = mixed_in(self.data(2)[0], recipe.generations, 1 / 6)
-        return lab.train(self.distilled(), stage, data=data, seed=3, name="further")[0]
+        return lab.train("further", self.distilled(), stage, data, seed=3)
 
     def losses_and_data(self) -> None:
         """On held-out training problems, each paired with the first."""
         variants = {
             "Forward KL, with solutions": self.distilled,
             "Reverse KL, with solutions": partial(self.distilled, "reverse_kl"),
-            "Forward KL, on plain text": partial(self.distilled, plain=True),
+            "Forward KL, on plain text": self.distilled_on_plain_text,
         }
         gsm8k, rows = self.gsm8k, {}
         for name, make in variants.items():
             figures = gsm8k.score(name, make, gsm8k.held_out, against=next(iter(variants)))
-            rows[name] = [figures | self.lab.once(f"KL after {name}", lambda make=make: self.lab.judge.kl(make()))]
+            rows[name] = figures | self.lab.once(f"KL after {name}", lambda make=make: self.lab.judge.kl(make()))
         print_table("Held-out problems", rows, "accuracy", "difference", "ended", "maths", "chat", "prose")
 
     def stages(self, further: bool) -> dict[str, Figures]:
         """The recurrent hybrid as it grows."""
         recipe, solved = self.recipe, self.data()[1]
         searched, generated = recipe.searched(), solved + recipe.generated_tokens
-        tokens = list(accumulate([recipe.search.effort.trained_tokens, recipe.align.tokens, recipe.distill.tokens]))
+        trained = [training_of(out)["trained_tokens"] for out in (recipe.aligned(), self.distilled())]
+        tokens = list(accumulate([report_of(searched)["trained_tokens"], *trained]))
         rows = {
             "recurrent, searched": self.gsm8k.score("searched", lambda: searched, self.gsm8k.test),
             "recurrent, aligned": self.gsm8k.score("aligned", recipe.aligned, self.gsm8k.test),
@@ -83,17 +84,16 @@ class Reasoning:
 
     def retrofit(self, name: str, like_recurrent: bool = False, **flags: object) -> Figures:
         """On the recurrent hybrid's data and tokens, or else on no data."""
-        lab, out, solved = self.lab, self.lab.work / name, 0
+        solved = 0
         if like_recurrent:
             data, solved = self.data()
-            flags |= {"tokens": lab.budget(TOKENS), "data": data}
-        if not (out / "report.json").is_file():
-            regraft.retrofit(str(lab.source.location), out, **flags)
-        report = Report.model_validate_json((out / "report.json").read_text())
-        tokens = solved + report.generated_tokens + report.trained_tokens
-        return self.measured(name, open_model(out)) | {"tokens": tokens}
+            flags |= {"tokens": self.lab.budget(TOKENS), "data": data}
+        out = self.lab.retrofit(name, **flags)
+        report = report_of(out)
+        return self.measured(name, out) | {"tokens": solved + report["generated_tokens"] + report["trained_tokens"]}
 
-    def measured(self, name: str, hybrid: Blueprint) -> Figures:
+    def measured(self, name: str, out: Path) -> Figures:
+        hybrid = open_model(out)
         return (
             self.gsm8k.score(name, lambda: hybrid, self.gsm8k.test)
             | self.lab.once(f"{name} at long context", partial(self.long_context.answers, hybrid))
@@ -127,12 +127,12 @@ def main(lab: Lab) -> None:
         rows |= reasoning.stages(lab.wants("further"))
     if lab.wants("apriel-h1"):
         rows["apriel-h1"] = reasoning.retrofit(
-            "apriel-h1", like_recurrent=True, recipe="apriel-h1", layers=len(lab.layers) // 2
+            "apriel-h1", like_recurrent=True, recipe="apriel-h1", layers=lab.depth // 2
         )
     if rows:
         last = [*rows.values()][-1]
         teacher = {key: last[f"teacher_{key}"] for key in ("accuracy", "ended", "long")}
-        table = {name: [row] for name, row in {"teacher": teacher, **rows}.items()}
+        table = {"teacher": teacher, **rows}
         print_table(
             "Test problems", table, "accuracy", "kept", "ended", "long", "long_kept", "cache", "speedup", "tokens"
         )

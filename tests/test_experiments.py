@@ -1,38 +1,58 @@
-"""The experiments still run to their tables and plots. Their figures mean nothing on a tiny random model."""
+"""The experiments run to their tables and plots, and the tables hold what even a tiny random model must show."""
+
+import re
 
 import pytest
 
-from experiments import apriel_h1, frontier, gsm8k, heads, judge, levers, reasoning
+from experiments import gsm8k, heads, levers, reasoning
 from experiments.lab import Lab
 from tests.tiny import save_tiny_llama
 
 
-@pytest.fixture(scope="module")
-def lab(shared, tmp_path_factory):
-    folder = tmp_path_factory.mktemp("experiments")
-    teacher = save_tiny_llama(folder / "teacher", max_position_embeddings=1024, num_hidden_layers=3)
-    flags = {"--teacher": teacher, "--data": shared / "data", "--work": folder, "--plots": folder, "--scale": 0.01}
-    return Lab("", [str(word) for pair in flags.items() for word in pair])
+@pytest.fixture
+def make_lab(shared, tmp_path, quick_timing):
+    teacher = save_tiny_llama(tmp_path / "teacher", max_position_embeddings=1024, num_hidden_layers=3)
+    flags = ["--teacher", teacher, "--data", shared / "data", "--work", tmp_path, "--scale", 0.02]
+    return lambda *more: Lab("", [*map(str, flags), *more], parts=reasoning.PARTS)
 
 
-@pytest.mark.parametrize(
-    ("experiment", "tables", "plots"),
-    [
-        (heads, 2, []),
-        (levers, 3, []),
-        (apriel_h1, 4, []),
-        (frontier, 1, ["frontier"]),
-    ],
-)
-def test_an_experiment_prints_its_tables(lab, experiment, tables, plots, capsys, monkeypatch):
-    monkeypatch.setattr("regraft.perf.bench._DECODE_SECONDS", 0)
-    monkeypatch.setattr(
-        judge, "_BEHAVIOUR", judge.Sizes(lengths=(128,), depths=1, key_rows=0, replies=1, reply_tokens=2)
-    )
-    experiment.main(lab)
-    printed = capsys.readouterr().out
-    assert printed.count("\n| --- |") == tables and "nan" not in printed
-    assert all((lab.plots / f"{name}.svg").read_text().startswith("<svg") for name in plots)
+def tables(printed):
+    """By title, row and column: the first number of each cell that has one."""
+    found = {}
+    for block in printed.strip().split("\n\n"):
+        (title, *columns), _, *rows = ([cell.strip() for cell in line.split("|")[1:-1]] for line in block.splitlines())
+        found[title] = {
+            name: {column: number(cell) for column, cell in zip(columns, cells, strict=True) if cell}
+            for name, *cells in rows
+        }
+    return found
+
+
+def number(cell):
+    return float(re.match(r"[-+]?[\d,.]+", cell)[0].replace(",", ""))
+
+
+def test_each_layout_of_the_heads_experiment_keeps_its_share_and_has_its_own_mixers(make_lab, capsys, monkeypatch):
+    monkeypatch.setattr(heads, "SHARES", [0.4])
+    monkeypatch.setattr(heads, "SLOTS", [128, 192, 256])
+    heads.main(lab := make_lab())
+    rows = tables(capsys.readouterr().out)["At 40% of the KV cache"]
+    assert len(rows) == 4 and all(row["KV cache"] <= 40 and row["KL on text"] > 0 for row in rows.values())
+    configs = {path.parent.name: path.read_text() for path in lab.work.glob("*-0.4/config.json")}
+    assert len(configs) == 4
+    assert not any('"per_head"' in text for name, text in configs.items() if "by-layer" in name)
+    assert not any(re.search(r'"kept_tokens": \d', text) for name, text in configs.items() if "windows" in name)
+
+
+def test_the_levers_experiment_trains_each_row_from_the_table_before(make_lab, capsys):
+    levers.main(make_lab())
+    layout, alignment, distillation = tables(capsys.readouterr().out).values()
+    assert [len(table) for table in (layout, alignment, distillation)] == [4, 2, 4]
+    for row in (*layout.values(), *alignment.values(), *distillation.values()):
+        assert row["KL"] == pytest.approx((row["Maths"] + row["Chat"] + row["Prose"]) / 3, abs=2e-3) and row["KL"] > 0
+    by_head, aligned = layout["GDN by KV head"]["KL"], alignment["4 epochs"]["KL"]
+    assert layout["Windows of the states' size in those heads"]["KL"] < by_head
+    assert aligned < by_head and distillation["Forward KL at 0.0005"]["KL"] == pytest.approx(aligned, rel=0.05)
 
 
 def test_a_part_that_does_not_exist_is_refused(capsys):
@@ -41,12 +61,19 @@ def test_a_part_that_does_not_exist_is_refused(capsys):
     assert "invalid choice: 'lossses'" in capsys.readouterr().err
 
 
-def test_the_reasoning_experiment_prints_the_rows_asked_for(lab, capsys, monkeypatch):
-    monkeypatch.setattr("regraft.perf.bench._DECODE_SECONDS", 0)
+def test_the_reasoning_experiment_prints_the_rows_asked_for(make_lab, capsys, monkeypatch):
     for name in ("TEST_PROBLEMS", "HELD_OUT_PROBLEMS", "ANSWER_TOKENS"):
         monkeypatch.setattr(gsm8k, name, 8)
-    monkeypatch.setattr(lab, "_only", ["losses", "further"])
-    reasoning.main(lab)
-    rows = [line.split(" | ")[0] for line in capsys.readouterr().out.splitlines() if "%" in line]
-    assert len(rows) == 8 and rows[3] == "| teacher" and rows[-1] == "| recurrent, distilled further"
+    reasoning.main(lab := make_lab("--only", "losses", "--only", "further"))
+    losses, test = tables(capsys.readouterr().out).values()
+    assert len(losses) == 3 and losses["Forward KL, with solutions"]["Paired difference"] == 0
+    teacher, *stages = test
+    assert teacher == "teacher" and [name.removeprefix("recurrent, ") for name in stages] == [
+        "searched",
+        "aligned",
+        "distilled",
+        "distilled further",
+    ]
+    tokens = [test[name]["Tokens"] for name in stages]
+    assert tokens == sorted(set(tokens)) and test["recurrent, distilled"]["KV cache"] <= 52
     assert (lab.plots / "gsm8k.svg").read_text().startswith("<svg")

@@ -15,7 +15,7 @@ class Counter(int):
 def adjust_interpreter():
     """It gives a comparison the type of its operands, and then refuses it as a mask."""
     from triton.language import int1
-    from triton.loader.interpreter import InterpreterBuilder, TensorHandle
+    from triton.runtime.interpreter import InterpreterBuilder, TensorHandle
 
     combine = InterpreterBuilder.binary_op
 
@@ -27,7 +27,7 @@ def adjust_interpreter():
 
 
 def import_interpreted_kernels():
-    from triton.loader.autotuner import Autotuner
+    from triton.runtime.autotuner import Autotuner
 
     # Choosing among configurations means timing them on a GPU.
     tune = Autotuner.__init__
