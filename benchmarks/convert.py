@@ -2,7 +2,8 @@
 
 python benchmarks/convert.py [--layers 12] [--repeats 3] [--scratch FOLDER]
 
-Targets: at most 1.5 times the copy (both synced), at most 500 MB, and no more memory for more layers.
+Targets: at most 1.5 times the copy (both synced), at most 500 MB, and at most 10% more memory than for two layers.
+The exit status is 1 if one is missed.
 """
 
 import argparse
@@ -100,7 +101,14 @@ def main() -> None:
     options = parser.parse_args()
     whole = measure(options.layers, options.repeats, options.scratch)
     shallow = measure(2, 1, options.scratch)
-    print(json.dumps(whole | {"peak_memory_bytes_with_2_layers": shallow["peak_memory_bytes"]}, indent=2))
+    peak, shallow_peak = whole["peak_memory_bytes"], shallow["peak_memory_bytes"]
+    met = {
+        "at most 1.5 times the copy": whole["convert_over_copy"] <= 1.5,
+        "at most 500 MB": peak <= 500e6,
+        "no more memory for more layers": peak <= 1.1 * shallow_peak,
+    }
+    print(json.dumps(whole | {"peak_memory_bytes_with_2_layers": shallow_peak, "met": met}, indent=2))
+    sys.exit(not all(met.values()))
 
 
 if __name__ == "__main__":

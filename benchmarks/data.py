@@ -1,6 +1,8 @@
 """The cost of long rows and of bad rows, at the usual size and at ten times that.
 
 python benchmarks/data.py
+
+Targets: the first rows within 10 s, and a bad row at most 10% slower than a good one. The exit status is 1 on a miss.
 """
 
 import argparse

@@ -1,6 +1,7 @@
 """Time and peak memory of `regraft retrofit`, with the memory that was in use beside each line that it prints.
 
 Both are compared with the forecast of `--dry-run`, which should be within a factor of 2 and within 30%.
+The exit status is 1 if it is not, or if the peak is above --at-most.
 
 python benchmarks/retrofit.py --at-most 6GB HuggingFaceTB/SmolLM2-1.7B-Instruct out --layers 12 --context 2048 ...
 """
@@ -40,6 +41,8 @@ if __name__ == "__main__":
     forecast = json.loads(subprocess.run(dry_run, stdout=subprocess.PIPE, check=True).stdout)
     seconds, peak = measured("retrofit", *rest)
     print(f"\n{seconds / 60:.1f} minutes, and a peak of {peak / 1e9:.2f} GB")
-    ratios = forecast["seconds"] / seconds, forecast["peak_memory_bytes"] / peak
-    print("The forecast was {:.2f} times that time, and {:.2f} times that peak".format(*ratios))
-    sys.exit(options.at_most is not None and peak > options.at_most)
+    time_ratio, memory_ratio = forecast["seconds"] / seconds, forecast["peak_memory_bytes"] / peak
+    print(f"The forecast was {time_ratio:.2f} times that time, and {memory_ratio:.2f} times that peak")
+    forecast_holds = 0.5 <= time_ratio <= 2 and 0.7 <= memory_ratio <= 1.3
+    fits = options.at_most is None or peak <= options.at_most
+    sys.exit(not (forecast_holds and fits))

@@ -2,7 +2,7 @@
 
 python benchmarks/startup.py
 
-Targets: help under 0.3 s, the dry run under 2 s.
+Targets: help under 0.3 s, the dry run under 2 s. The exit status is 1 if one is missed.
 """
 
 import json
@@ -65,7 +65,12 @@ def main() -> None:
             "inspect_seconds": median_seconds("inspect", source),
             "dry_run_seconds": median_seconds("convert", source, out, "-s", SUPERNET, "--dry-run"),
         }
-    print(json.dumps(results, indent=2))
+    met = {
+        "help under 0.3 s": max(results["help_seconds"], results["convert_help_seconds"]) < 0.3,
+        "the dry run under 2 s": results["dry_run_seconds"] < 2,
+    }
+    print(json.dumps(results | {"met": met}, indent=2))
+    sys.exit(not all(met.values()))
 
 
 if __name__ == "__main__":

@@ -6,18 +6,18 @@ Every layer holds the teacher's attention, a window, GDN and KDA. The placements
 two mixtures. Without --data the teacher generates its own. Rows are short so that two cores finish in minutes, and
 the window is a sixteenth of a row so that it differs from the teacher.
 
-Target: the KL falls for each placement that differs from the teacher.
+Target: the KL falls for each placement that differs from the teacher. The exit status is 1 if it does not.
 """
 
 import argparse
 import json
+import sys
 import tempfile
 import time
 from pathlib import Path
 
-from regraft.pipeline.distill import distill
+from regraft import distill
 from regraft.surgery.blueprint import open_model
-from regraft.training.config import AlignStage, DistillStage, FitStage, Generated, HeldOut, Placements, TrainingConfig
 
 
 def main() -> None:
@@ -43,16 +43,16 @@ def main() -> None:
     surgery = {"decoder": {"block": {"mixer": {"type": "stochastic", "mixers": mixers}}}, "placements": placements}
     rows = {"length": options.length, "batch_tokens": options.length}
     # Among other mixers a window learns to make up for them, so it also gets steps of its own.
-    drawn = Placements(strategy="full_layout", named={"window": 0.25})
-    config = TrainingConfig(
-        stages=(
-            FitStage(tokens=1, **rows),
-            AlignStage(tokens=1, warmup=0.2, rate_scale=0.2, **rows),
-            DistillStage(tokens=2, mixer_rate=1e-4, placements=drawn, **rows),
-        ),
-        generated=Generated(share=0),
-        held_out=HeldOut(tokens=2 * options.length),
-    )
+    drawn = {"strategy": "full_layout", "named": {"window": 0.25}}
+    config = {
+        "stages": [  # they share --tokens in these proportions
+            {"type": "fit", "tokens": 1, **rows},
+            {"type": "align", "tokens": 1, "warmup": 0.2, "rate_scale": 0.2, **rows},
+            {"type": "distill", "tokens": 2, "mixer_rate": 1e-4, "placements": drawn, **rows},
+        ],
+        "generated": {"share": 0},
+        "held_out": {"tokens": 2 * options.length},
+    }
     with tempfile.TemporaryDirectory() as scratch:
         student, out = teacher.apply(surgery), Path(scratch, "out")
         summary = distill(student, out, teacher=teacher, data=options.data, tokens=options.tokens, config=config)
@@ -63,10 +63,9 @@ def main() -> None:
         for name in summary.before.placements
     }
     improved = all(each["distill"] < each["before"] for name, each in kl.items() if name != "attention")
-    seconds = round(time.perf_counter() - started)
-    print(
-        json.dumps({"tokens": summary.trained_tokens, "seconds": seconds, "kl": kl, "all_improved": improved}, indent=2)
-    )
+    figures = {"tokens": summary.trained_tokens, "seconds": round(time.perf_counter() - started), "kl": kl}
+    print(json.dumps(figures | {"all_improved": improved}, indent=2))
+    sys.exit(not improved)
 
 
 if __name__ == "__main__":

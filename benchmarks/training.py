@@ -6,7 +6,8 @@ All train the same GDN layers on the same rows by reverse KL, with AdamW, in the
 loop runs twice: on stock classes alone (the student exported), and with the student in regraft's class, so that it
 has regraft's kernels too. Each runs in a process of its own, and a step's time is the median after the first.
 
-Targets: at least 1.5 times the plain loop's speed, in less memory, and no more memory for ten times the data.
+Targets: at least 1.5 times each plain loop's speed, in less memory, and at most 10% more memory for ten times the data.
+The exit status is 1 if one is missed.
 """
 
 import argparse
@@ -21,6 +22,8 @@ import time
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
+import regraft
+
 # What leave-one-out picks in SmolLM2-135M-Instruct.
 LAYERS = [*range(3, 11), 17, 22, *range(25, 30)]
 RATE = 1e-5
@@ -29,13 +32,10 @@ CONTENDERS = ("regraft", "plain_stock_classes", "plain_regraft_class", "regraft_
 
 def prepare(options: argparse.Namespace, folder: Path) -> str:
     """Write the data and the student, and return the dtype to compute in."""
-    from regraft.exporters.export import export
     from regraft.model.device import compute_dtype, default_device
     from regraft.model.tokenizer import load_tokenizer
-    from regraft.pipeline.distill import distill
     from regraft.surgery.blueprint import open_model
     from regraft.surgery.placement import per_layer
-    from regraft.training.config import FitStage
 
     # The words do not affect the speed. Each is one token, so a row is one document, as the stock class needs.
     tokenizer, generator = load_tokenizer(options.model), random.Random(0)
@@ -48,29 +48,28 @@ def prepare(options: argparse.Namespace, folder: Path) -> str:
     teacher = open_model(options.model)
     mixers = [{"type": "gdn"} if layer in LAYERS else None for layer in range(len(teacher.architecture.mixers))]
     dtype = str(compute_dtype(default_device())).removeprefix("torch.")
-    fit = FitStage(tokens=options.length, length=options.length, batch_tokens=options.length)  # opens the gates
-    distill(teacher.apply(per_layer(mixers)), folder / "student", teacher=teacher, config=settings(folder, fit, dtype))
+    fit = {"type": "fit", **dict.fromkeys(("tokens", "length", "batch_tokens"), options.length)}  # opens the gates
+    converted = teacher.apply(per_layer(mixers))
+    regraft.distill(converted, folder / "student", teacher=teacher, config=settings(folder, fit, dtype))
     if "plain_stock_classes" in options.only:
-        export(folder / "student", folder / "stock", "transformers")
+        regraft.export(folder / "student", folder / "stock", "transformers")
     return dtype
 
 
-def settings(folder: Path, stage: object, dtype: str, data: str = "data"):
-    from regraft.training.config import TrainingConfig
-
+def settings(folder: Path, stage: dict, dtype: str, data: str = "data") -> dict:
     quiet = {"generated": {"share": 0}, "held_out": {"tokens": 0}}
-    return TrainingConfig(data=[folder / f"{data}.jsonl"], stages=[stage], dtype=dtype, **quiet)
+    return {"data": [str(folder / f"{data}.jsonl")], "stages": [stage], "dtype": dtype, **quiet}
 
 
 def regraft_steps(options: argparse.Namespace, folder: Path, dtype: str, times: int) -> list[tuple[float, float]]:
     """The seconds and the loss of each step."""
-    from regraft.pipeline.distill import distill
-    from regraft.training.config import DistillStage
+    from regraft.surgery.blueprint import open_model
 
     sizes = {"tokens": times * options.steps * options.length, "length": options.length, "batch_tokens": options.length}
-    stage = DistillStage(**sizes, mixer_rate=RATE, warmup=0, decay="constant")
+    stage = {"type": "distill", **sizes, "mixer_rate": RATE, "warmup": 0, "decay": "constant"}
     config = settings(folder, stage, dtype, "data" if times == 1 else "more")
-    distill(folder / "student", folder / "out", teacher=options.model, config=config, overwrite=True)
+    student = open_model(folder / "student")  # as a folder it would count as finished, and get a report
+    regraft.distill(student, folder / "out", teacher=options.model, config=config, overwrite=True)
     rows = map(json.loads, (folder / "out" / "metrics.jsonl").read_text().splitlines())
     return [(row["seconds"], row["loss"]) for row in rows]
 
@@ -142,13 +141,17 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as scratch:
         dtype = apart(prepare, options, Path(scratch))
         results = {name: apart(measure, name, options, Path(scratch), dtype) for name in ("regraft", *options.only)}
-    ours = results["regraft"]
+    ours, met = results["regraft"], {}
     for name in options.only:
-        results[name]["regraft_speed_over_this"] = round(ours["tokens_a_second"] / results[name]["tokens_a_second"], 2)
-        results[name]["regraft_memory_over_this"] = round(
-            ours["peak_memory_bytes"] / results[name]["peak_memory_bytes"], 2
-        )
-    print(json.dumps({"dtype": dtype, **results}, indent=2))
+        speed = ours["tokens_a_second"] / results[name]["tokens_a_second"]
+        memory = ours["peak_memory_bytes"] / results[name]["peak_memory_bytes"]
+        results[name] |= {"regraft_speed_over_this": round(speed, 2), "regraft_memory_over_this": round(memory, 2)}
+        if name.startswith("plain"):
+            met |= {f"1.5 times the speed of {name}": speed >= 1.5, f"less memory than {name}": memory < 1}
+        else:
+            met["no more memory for ten times the data"] = 1 / memory <= 1.1
+    print(json.dumps({"dtype": dtype, **results, "met": met}, indent=2))
+    sys.exit(not all(met.values()))
 
 
 if __name__ == "__main__":

@@ -67,14 +67,12 @@ def test_links_lead_somewhere(page):
 
 
 @pytest.mark.parametrize("page", [page for page in PAGES if page.name != "results.md"], ids=lambda page: page.name)
-def test_examples_run(page, cli, shared, chats, tmp_path, monkeypatch):
+def test_examples_run(page, cli, shared, chats, tmp_path, monkeypatch, quick_timing):
     """In order, in one folder. A block that begins with a file's name as a comment is saved under it.
 
     A block of JSON is saved as questions.jsonl.
     """
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr("regraft.perf.bench._DECODE_SECONDS", 0)
-    monkeypatch.setattr("regraft.perf.bench._PREFILL_SECONDS", 0)
     depth = 30 if page.name == "surgery.md" else 4
     teacher = str(save_tiny_llama(tmp_path / "teacher", num_hidden_layers=depth, max_position_embeddings=2048))
     shutil.copy(chats, "chats.jsonl")
@@ -100,11 +98,18 @@ def test_examples_run(page, cli, shared, chats, tmp_path, monkeypatch):
             exec(block, variables)
         elif language == "sh" and "lm-eval:" not in block:  # which downloads its task
             for name, model, *flags in command_lines(re.sub(r"--context \d+", "--context 300", block)):
-                for each in [model, *takewhile(lambda word: word[0] != "-", flags * (name == "eval"))]:
+                others = takewhile(lambda word: word[0] != "-", flags) if name == "eval" else ()
+                for each in (model, *others):
                     provide(each)
-                small = [] if "--dry-run" in flags else SMALL.get(name, []) + ["--layers", 2] * ("--layers" in flags)
-                status, _, err = cli(name, model, *flags, *small)
-                assert status in (0, "--fail-under" in flags), err  # a random model passes no test
+                status, _, err = cli(name, model, *flags, *smaller(name, flags))
+                # Whether a random model passes a gate is chance. Status 2 would be a mistake in the example.
+                assert status in ((0, 1) if "--fail-under" in flags else (0,)), err
+
+
+def smaller(command, flags):
+    if "--dry-run" in flags:
+        return []
+    return SMALL.get(command, []) + (["--layers", 2] if "--layers" in flags else [])
 
 
 def check_settings(block, teacher):

@@ -15,6 +15,7 @@ from tests.releases.conftest import FIRST, SECOND
 from tests.training.cases import assert_same_training, weights
 
 OUT = Path("out")
+FINISHED = ["default", "recipe", "distilled", "searched"]
 only_second = pytest.mark.parametrize("release", [SECOND])
 
 
@@ -144,7 +145,17 @@ def test_a_finished_default_is_trained_further_with_the_teacher_that_it_names(re
     assert len(report["steps"]) == len(earlier["steps"]) + 1
 
 
-@pytest.mark.parametrize("case", ["default", "recipe", "distilled", "searched"])
+@pytest.mark.parametrize("case", FINISHED)
+def test_overwrite_refuses_what_a_release_wrote_once_the_user_has_added_to_it(restore, case):
+    restore(case)
+    (OUT / "notes.txt").write_text("Mine")
+    before = set(OUT.rglob("*"))
+    with pytest.raises(regraft.UserError, match=r"notes\.txt"):
+        regraft.convert("teacher", OUT, ["student.yaml"], overwrite=True)
+    assert set(OUT.rglob("*")) == before
+
+
+@pytest.mark.parametrize("case", FINISHED)
 def test_overwrite_replaces_all_that_a_release_wrote(restore, case):
     restore(case)
     regraft.convert("teacher", "new", ["student.yaml"])

@@ -7,12 +7,12 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
+import regraft
 from regraft.execution.weights import Loader
-from regraft.schema import parse_config
 from regraft.surgery.blueprint import open_model
 from regraft.surgery.parts import deduplicated, same_parts
 from regraft.surgery.placement import per_layer
-from regraft.training.config import DistillStage, TrainingConfig
+from regraft.training.config import DistillStage
 from regraft.training.pair import Pair
 from regraft.training.parts import trained_parts
 
@@ -26,7 +26,7 @@ WORDS = ["red", "fox", "jumps", "over", "a", "lazy", "dog", "and", "runs", "home
 
 
 def convert(teacher, surgery, out):
-    open_model(teacher).apply(surgery).write(out)
+    regraft.convert(teacher, out, [surgery])
     return out
 
 
@@ -47,8 +47,7 @@ def stage(kind, steps=3, rows=3, **settings):
 
 def config(data, *stages, **settings):
     defaults = {"generated": {"share": 0}, "held_out": {"tokens": 128}, "dtype": "float32"}
-    fields = {"data": [str(data)] if data else [], "stages": list(stages)} | defaults | settings
-    return parse_config(TrainingConfig, fields, "the test's config")
+    return {"data": [str(data)] if data else [], "stages": list(stages)} | defaults | settings
 
 
 def paired(student, teacher, dtype=torch.float32, tensor_parallel=1, **settings):

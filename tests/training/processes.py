@@ -51,7 +51,7 @@ def _as_rank(rank, ranks, scratch, work, arguments):
 
 
 def run_all(runs):
-    from regraft.pipeline.distill import distill
+    from regraft import distill
 
     for run in runs:
         distill(**run)

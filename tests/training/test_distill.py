@@ -5,34 +5,29 @@ import re
 import shutil
 from itertools import pairwise
 from pathlib import Path
-from types import SimpleNamespace
 
-import numpy as np
 import pytest
 import torch
 from safetensors.torch import save_file
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from transformers import AutoModelForCausalLM
 
+from regraft import UserError, distill
 from regraft.data.stream import TokenStream
-from regraft.errors import UserError
 from regraft.evaluation.divergence import compare
-from regraft.execution.journal import Journal
 from regraft.execution.weights import Loader, load_model
 from regraft.model.tokenizer import load_tokenizer
-from regraft.pipeline.distill import distill
 from regraft.schema import load_config
 from regraft.surgery.blueprint import open_model
-from regraft.surgery.parts import parts_of
 from regraft.surgery.placement import per_layer
-from regraft.training import align, end_to_end, layerwise, prediction
-from regraft.training.config import DistillStage, TrainingConfig
+from regraft.training import align, end_to_end, prediction
+from regraft.training.config import TrainingConfig
 from regraft.training.ridge import Regression
 from regraft.training.sharding import check_split
-from regraft.training.trainer import train
+from tests.events import counted, rename
 from tests.families import FAMILIES, save_tiny_family
 from tests.tiny import save_tiny_llama
-from tests.training.cases import HYBRID, ONE_GDN, config, convert, metrics, stage, weights
+from tests.training.cases import HYBRID, ONE_GDN, WINDOW, config, convert, metrics, stage, weights
 
 ROOT = Path(__file__).parents[2]
 
@@ -40,6 +35,11 @@ ROOT = Path(__file__).parents[2]
 def changed(before, after):
     old = weights(before)
     return {name for name, weight in weights(after).items() if not torch.equal(weight, old[name])}
+
+
+def held_out_kl(student, teacher, data, rows=2):
+    held_out = TokenStream([data], load_tokenizer(teacher), length=64, split="held_out", repeat=False).take(rows)
+    return compare(*(load_model(each, dtype=torch.float32) for each in (student, teacher)), [held_out]).kl.value
 
 
 def test_each_stage_brings_the_student_closer(tiny_llama, hybrid, chats, tmp_path):
@@ -52,12 +52,10 @@ def test_each_stage_brings_the_student_closer(tiny_llama, hybrid, chats, tmp_pat
 
     # The figure is that of the checkpoint that was written, and the tokens are the stream's, the window's trials too.
     tokenizer = load_tokenizer(tiny_llama)
-    held_out = TokenStream([chats], tokenizer, length=64, split="held_out", repeat=False).take(4)
-    models = (load_model(each, dtype=torch.float32) for each in (tmp_path / "out", tiny_llama))
-    assert compare(*models, [held_out]).kl.value == pytest.approx(kl[-1], rel=1e-3)
+    assert held_out_kl(tmp_path / "out", tiny_llama, chats, rows=4) == pytest.approx(kl[-1], rel=1e-3)
     assert summary.trained_tokens == int(TokenStream([chats], tokenizer, length=64).take(3 * (28 + 2 + 3)).real.sum())
 
-    assert json.loads((tmp_path / "out" / "training.json").read_text()) == summary.model_dump(mode="json")
+    assert json.loads((tmp_path / "out" / "training.json").read_text()) == summary.to_json()
     measured = [row for row in metrics(tmp_path / "out") if "held_out/kl" in row]
     assert [row["step"] for row in measured if row["stage"] == "2-align"] == [5, 10, 12]
     board = EventAccumulator(str(tmp_path / "board")).Reload()
@@ -124,26 +122,24 @@ def test_fine_tuning_needs_no_teacher_and_keeps_the_head_tied(one_gdn, chats, tm
     assert model.lm_head.weight is model.model.embed_tokens.weight and model.generation_config.eos_token_id == [2, 0]
 
 
-def test_training_leaves_the_weights_that_it_shares_with_the_teacher_alone(tiny_llama, chats, tmp_path):
-    teacher = open_model(tiny_llama)
-    loader, settings = Loader(teacher), config(chats, stage("distill", 2, train=["all"], rate=1e-2))
-    loaded = loader.model(teacher)
-    before = {name: tensor.clone() for name, tensor in loaded.state_dict().items()}
-    student, _ = train(loader, teacher.apply(ONE_GDN), teacher, load_tokenizer(teacher), settings, Journal(tmp_path))
-    torch.testing.assert_close(dict(loaded.state_dict()), before, rtol=0, atol=0)
-    assert not torch.equal(loader.model(student).lm_head.weight, loaded.lm_head.weight)
+def test_training_leaves_the_weights_that_it_shares_with_the_teacher_alone(tiny_llama, one_gdn, chats, tmp_path):
+    """Had the teacher in memory moved with its student, the run's KL would not be that from the teacher on disk."""
+    settings = config(chats, stage("distill", 2, train=["all"], rate=1e-2))
+    summary = distill(one_gdn, tmp_path / "out", teacher=tiny_llama, config=settings)
+    assert "model.embed_tokens.weight" in changed(one_gdn, tmp_path / "out")
+    assert held_out_kl(tmp_path / "out", tiny_llama, chats) == pytest.approx(summary.stages[0].held_out.kl, rel=1e-3)
 
 
 def test_the_result_does_not_depend_on_the_memory(tiny_llama, hybrid, chats, tmp_path, monkeypatch):
     """With little, the teacher is streamed and each round of the fit and the alignment is as short as it can be."""
     settings = config(chats, stage("fit", 4), stage("align", 6), stage("distill", 2, layers=[0]))
-    distill(hybrid, tmp_path / "ample", teacher=tiny_llama, config=settings)
-    rounds, run_round = [], layerwise._run_round
-    monkeypatch.setattr(layerwise, "_run_round", lambda *args: rounds.append(len(args[-1])) or run_round(*args))
+    with counted(rename()) as ample_saves:
+        distill(hybrid, tmp_path / "ample", teacher=tiny_llama, config=settings)
     monkeypatch.setenv("REGRAFT_MEMORY", "200kB")
     assert Loader(open_model(tiny_llama), torch.float32).streamed
-    distill(hybrid, tmp_path / "scarce", teacher=tiny_llama, config=settings)
-    assert rounds == [2, 2] + [1] * 6
+    with counted(rename()) as scarce_saves:
+        distill(hybrid, tmp_path / "scarce", teacher=tiny_llama, config=settings)
+    assert scarce_saves.count == ample_saves.count + 5  # the alignment has six rounds, each of which saves
     torch.testing.assert_close(weights(tmp_path / "scarce"), weights(tmp_path / "ample"), rtol=0, atol=0)
 
 
@@ -169,13 +165,22 @@ def test_lone_tokens_teach_a_mixer_how_a_text_begins(tiny_llama, one_gdn, chats,
 
 
 @pytest.mark.parametrize(
-    ("given", "rate"), [({}, 1e-3), ({"relative_rate": 4e-3}, 4e-3), ({"mixer_rate": 2.5e-4}, 2.5e-4 / 0.02)]
+    ("given", "expected"),
+    [
+        ({}, lambda spread: 1e-3 * spread),
+        ({"relative_rate": 4e-3}, lambda spread: 4e-3 * spread),
+        ({"mixer_rate": 2.5e-4}, lambda spread: 2.5e-4),
+    ],
 )
-def test_a_learning_rate_that_is_left_out_follows_the_size_of_the_weights(tiny_llama, given, rate):
-    teacher = open_model(tiny_llama)
-    part = next(part for part in parts_of(teacher.architecture) if part.group == "mixers")
-    weight = SimpleNamespace(shape=(1, 2), read=lambda: np.array([[-0.02, 0.02]]))
-    assert end_to_end._learning_rate(DistillStage(**given), part, weight) == pytest.approx(0.02 * rate)
+def test_a_learning_rate_that_is_left_out_follows_the_size_of_the_weights(chats, tmp_path, given, expected):
+    """Adam's first step moves a weight by the learning rate."""
+    teacher = save_tiny_llama(tmp_path / "teacher", initializer_range=0.05)
+    student = convert(teacher, per_layer([WINDOW]), tmp_path / "student")
+    distill(student, tmp_path / "out", teacher=teacher, config=config(chats, stage("distill", 1, warmup=0, **given)))
+    before, after = (
+        weights(each)["model.decoder.blocks.0.mixer.v_proj.weight"] for each in (student, tmp_path / "out")
+    )
+    assert float((after - before).abs().max()) == pytest.approx(expected(float(before.std())), rel=0.01)
 
 
 @pytest.mark.parametrize("kind", ["gdn", "kda", "mamba", "mamba2"])
@@ -190,7 +195,7 @@ def test_a_gate_moves_as_far_in_a_step_whatever_the_size_of_its_inputs(tiny_llam
 
 def test_a_round_never_ends_inside_an_epoch(tiny_llama, one_gdn, chats, tmp_path, monkeypatch):
     hidden_size = open_model(tiny_llama).architecture.hidden_size
-    monkeypatch.setattr(align, "_EPOCH_NUMBERS", 3 * 192 * hidden_size)
+    monkeypatch.setattr(align, "EPOCH_NUMBERS", 3 * 192 * hidden_size)
     stages = stage("fit"), stage("align", 8, epochs=2)
     distill(one_gdn, tmp_path / "whole", teacher=tiny_llama, config=config(chats, *stages))
     settings = config(chats, *stages, hardware={"save_minutes": 0}, held_out={"tokens": 128, "every": 5})
@@ -225,10 +230,7 @@ def test_every_family_is_fitted_aligned_and_distilled(family, chats, tmp_path):
         open_model(teacher).apply(HYBRID), tmp_path / "out", teacher=teacher, config=config(chats, *stages)
     )
     assert summary.stages[-1].held_out.kl < 0.9 * summary.before.kl
-
-    held_out = TokenStream([chats], load_tokenizer(teacher), length=64, split="held_out", repeat=False).take(2)
-    models = (load_model(each, dtype=torch.float32) for each in (tmp_path / "out", teacher))
-    assert compare(*models, [held_out]).kl.value == pytest.approx(summary.stages[-1].held_out.kl, rel=1e-3)
+    assert held_out_kl(tmp_path / "out", teacher, chats) == pytest.approx(summary.stages[-1].held_out.kl, rel=1e-3)
 
 
 def test_without_data_the_teacher_s_generations_are_read_counted_and_reused(cli, tiny_llama, one_gdn, tmp_path):

@@ -3,13 +3,13 @@
 import pytest
 import torch
 
+from regraft import distill
 from regraft.execution.weights import load_model
 from regraft.mixers.span import Span
-from regraft.pipeline.distill import distill
 from regraft.surgery.blueprint import open_model
 from regraft.surgery.placement import per_layer
 from regraft.training.checks import widest_new_window
-from regraft.training.config import Hardware, SftStage
+from regraft.training.config import SftStage
 from regraft.training.parts import trained_parts
 from regraft.training.projections import Projections
 from regraft.training.ridge import Regression
@@ -144,8 +144,8 @@ def test_a_run_resumes_in_alignment_and_on_other_ranks(teacher, student, chats, 
     settings = config(chats, stage("align", 4, layers=[0]), stage("distill", 4), held_out={"tokens": 0})
     run = {"student": student, "out": tmp_path / "out", "teacher": teacher}
     for ranks, update in [(1, 4), (2, 4)]:
-        hardware = Hardware(tensor_parallel=ranks, save_minutes=0)
-        stopped = run | {"config": settings.model_copy(update={"hardware": hardware})}
+        hardware = {"tensor_parallel": ranks, "save_minutes": 0}
+        stopped = run | {"config": settings | {"hardware": hardware}}
         assert launch(ranks, run_until_killed, stopped, "regraft.training.optimizer:Optimizer", "step", update) != 0
     distill(**run, config=settings)
     distill(**run | {"out": tmp_path / "unbroken"}, config=settings)

@@ -8,10 +8,10 @@ import pytest
 import torch
 import yaml
 
+from regraft import distill
 from regraft.data.batches import Batch, Piece
 from regraft.execution.ranks import on_first_rank
 from regraft.mixers.registry import BUILT_IN
-from regraft.pipeline.distill import distill
 from regraft.surgery.placement import per_layer
 from regraft.training.config import Hardware
 from regraft.training.prediction import mean_losses
@@ -124,7 +124,7 @@ def test_each_of_two_ranks_holds_half_of_both_models_layers(hybrid, tiny_llama):
 
 def test_the_command_runs_under_torchrun(tiny_llama, one_gdn, chats, tmp_path):
     settings = config(chats, stage("distill", 2))
-    (tmp_path / "config.yaml").write_text(yaml.safe_dump(settings.model_dump(mode="json", exclude_unset=True)))
+    (tmp_path / "config.yaml").write_text(yaml.safe_dump(settings))
     torchrun = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
     command = ["distill", one_gdn, tmp_path / "out", "--teacher", tiny_llama, "--config", tmp_path / "config.yaml"]
     done = subprocess.run(

@@ -65,7 +65,7 @@ def test_a_run_resumes_on_other_ranks(tiny_llama, supernet, chats, tmp_path):
     run = {"student": supernet, "out": tmp_path / "out", "teacher": tiny_llama}
     for tensor_parallel, saved_step in [(1, 2), (2, 4)]:
         hardware = Hardware(tensor_parallel=tensor_parallel, **EVERY_STEP)
-        spread = run | {"config": settings.model_copy(update={"hardware": hardware})}
+        spread = run | {"config": settings | {"hardware": hardware}}
         assert launch(2, run_until_killed, spread, *UPDATE, 3) != 0
         assert saved_at(run["out"]) == (0, saved_step)
     distill(**run, config=settings)

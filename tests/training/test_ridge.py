@@ -3,7 +3,6 @@ import math
 import pytest
 import torch
 
-from regraft.training import ridge
 from regraft.training.ridge import Regression
 
 
@@ -64,6 +63,6 @@ def test_a_gpus_float32_eigenvectors_choose_as_good_a_penalty(monkeypatch):
     def miss():
         return float((fresh @ (regress(inputs, targets, torch.zeros(5, 96))[0] - truth).T).square().mean())
 
-    wide, eigen = miss(), ridge._eigen
-    monkeypatch.setattr(ridge, "_eigen", lambda gram, _: eigen(gram, torch.float32))
+    wide, eigh = miss(), torch.linalg.eigh
+    monkeypatch.setattr(torch.linalg, "eigh", lambda gram: eigh(gram.float()))
     assert miss() < 1.05 * wide < 0.3**2

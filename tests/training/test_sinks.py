@@ -3,7 +3,7 @@ import torch
 
 from regraft.mixers.attention.spec import NO_SINK, AttentionSpec
 from regraft.mixers.span import Span
-from regraft.training import sinks
+from regraft.training.sinks import fit_sinks
 
 HIDDEN, WINDOW = 24, 8
 SHAPE = {"heads": 4, "head_groups": 2, "head_size": 8, "rotary": {"type": "mistral_1d", "theta": 1e8}}
@@ -42,7 +42,7 @@ def test_unfitted_sink_logits_change_nothing(teacher):
 @torch.no_grad()
 def test_fitted_sink_logits_stand_in_for_the_first_token_and_do_not_count_it_twice(teacher):
     window, inputs = window_of(teacher, sink_logit=True), [texts(16, 64), texts(64, 7), texts(4, 1)]
-    fitted = sinks._fit(window, inputs, [Span.plain(*each.shape[:2]) for each in inputs])
+    fitted = fit_sinks(window, inputs, [Span.plain(*each.shape[:2]) for each in inputs])
     window.load_state_dict(fitted, strict=False)
     hidden, span = texts(8, 64), Span.plain(8, 64)
     plain, ours = ((each(hidden, span) - teacher(hidden, span)).square() for each in (window_of(teacher), window))
@@ -52,10 +52,13 @@ def test_fitted_sink_logits_stand_in_for_the_first_token_and_do_not_count_it_twi
 
 @torch.no_grad()
 def test_a_fit_that_does_worse_than_a_plain_window_is_dropped(teacher, monkeypatch):
-    solve = sinks._solve
-    monkeypatch.setattr(sinks, "_solve", lambda *arguments: [each + 50 for each in solve(*arguments)])
+    def go_astray(optimizer, closure):
+        for unknown in optimizer.param_groups[0]["params"]:
+            unknown += 50
+
+    monkeypatch.setattr(torch.optim.LBFGS, "step", go_astray)
     window, inputs = window_of(teacher, sink_logit=True), [texts(4, 64)]
-    fitted = sinks._fit(window, inputs, [Span.plain(4, 64)])
+    fitted = fit_sinks(window, inputs, [Span.plain(4, 64)])
     assert (fitted.pop("sink_logits") == NO_SINK / 2).all()
     assert all(torch.equal(tensor, window.get_parameter(name)) for name, tensor in fitted.items())
 
@@ -64,7 +67,7 @@ def test_a_fit_that_does_worse_than_a_plain_window_is_dropped(teacher, monkeypat
 def test_unusual_first_tokens_keep_their_output(teacher):
     def first_token_error(calibration):
         window = window_of(teacher, sink_logit=True)
-        fitted = sinks._fit(window, calibration, [Span.plain(*each.shape[:2]) for each in calibration])
+        fitted = fit_sinks(window, calibration, [Span.plain(*each.shape[:2]) for each in calibration])
         window.load_state_dict(fitted, strict=False)
         return (window(fresh, Span.plain(256, 1)) - teacher(fresh, Span.plain(256, 1))).square().mean()
 

@@ -14,14 +14,14 @@ from regraft.training.optimizer import Optimizer
 from regraft.training.sharding import finish_gradients, gradients
 
 # An epoch goes over as many tokens as have this many numbers in their hidden states, so that a round can hold it.
-_EPOCH_NUMBERS = 1 << 25
+EPOCH_NUMBERS = 1 << 25
 
 
 def epoch_steps(stage: AlignStage, hidden_size: int) -> int:
     """How many steps are repeated together. A round holds whole groups of them."""
     if (stage.epochs or 1) == 1:
         return 1
-    most = max(_EPOCH_NUMBERS // (hidden_size * stage.step_tokens), 1)
+    most = max(EPOCH_NUMBERS // (hidden_size * stage.step_tokens), 1)
     return math.ceil(stage.steps / math.ceil(stage.steps / most))
 
 

@@ -82,11 +82,11 @@ def sink_texts(
 def with_fitted_sinks(
     loader: Loader, student: Blueprint, teacher: Blueprint, batches: Sequence[list[list[int]]], journal: Journal
 ) -> Blueprint:
-    fits = dict.fromkeys(unfitted_sinks(student), _fit)
+    fits = dict.fromkeys(unfitted_sinks(student), fit_sinks)
     return calibrated(loader, student, teacher, fits, batches, journal, "sinks", "sink logits")
 
 
-def _fit(attention: Attention, inputs: Sequence[Tensor], spans: Sequence[Span]) -> dict[str, Tensor]:
+def fit_sinks(attention: Attention, inputs: Sequence[Tensor], spans: Sequence[Span]) -> dict[str, Tensor]:
     spec = attention.spec
     detector, change = _first_key_edit(attention, inputs)
     texts = list(zip(inputs, spans, strict=True))

@@ -1,0 +1,38 @@
+"""The benchmarks are too slow for the suite, but each must still import, and fail when it misses a target."""
+
+import importlib
+import re
+from pathlib import Path
+
+import pytest
+
+from benchmarks import convert, startup
+
+NAMES = [path.stem for path in sorted((Path(__file__).parents[1] / "benchmarks").glob("*.py"))]
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_a_benchmark_imports_and_names_its_command(name):
+    assert re.search(rf"python (-m )?benchmarks.{name}\b", importlib.import_module(f"benchmarks.{name}").__doc__)
+
+
+def status_of(benchmark):
+    with pytest.raises(SystemExit) as stopped:
+        benchmark.main()
+    return stopped.value.code
+
+
+@pytest.mark.parametrize(("seconds", "status"), [(0.1, 0), (0.5, 1)])
+def test_slow_help_fails(monkeypatch, seconds, status):
+    monkeypatch.setattr(startup, "median_seconds", lambda *_: seconds)
+    assert status_of(startup) == status
+
+
+@pytest.mark.parametrize(("bytes_a_layer", "status"), [(0, 0), (10**7, 1)])
+def test_a_conversion_whose_memory_grows_with_depth_fails(monkeypatch, bytes_a_layer, status):
+    def measure(layers, *_):
+        return {"convert_over_copy": 1, "peak_memory_bytes": 5 * 10**7 + layers * bytes_a_layer}
+
+    monkeypatch.setattr("sys.argv", ["convert.py"])
+    monkeypatch.setattr(convert, "measure", measure)
+    assert status_of(convert) == status
