@@ -20,11 +20,11 @@ from regraft.model.tokenizer import load_tokenizer
 from regraft.schema import load_config
 from regraft.surgery.blueprint import open_model
 from regraft.surgery.placement import per_layer
-from regraft.training import align, end_to_end, prediction
+from regraft.training import end_to_end, layerwise, prediction
 from regraft.training.config import TrainingConfig
 from regraft.training.ridge import Regression
 from regraft.training.sharding import check_split
-from tests.events import counted, rename
+from tests.events import counted, rename, update
 from tests.families import FAMILIES, save_tiny_family
 from tests.tiny import save_tiny_llama
 from tests.training.cases import HYBRID, ONE_GDN, WINDOW, config, convert, metrics, stage, weights
@@ -195,7 +195,7 @@ def test_a_gate_moves_as_far_in_a_step_whatever_the_size_of_its_inputs(tiny_llam
 
 def test_a_round_never_ends_inside_an_epoch(tiny_llama, one_gdn, chats, tmp_path, monkeypatch):
     hidden_size = open_model(tiny_llama).architecture.hidden_size
-    monkeypatch.setattr(align, "EPOCH_NUMBERS", 3 * 192 * hidden_size)
+    monkeypatch.setattr(layerwise, "EPOCH_NUMBERS", 3 * 192 * hidden_size)
     stages = stage("fit"), stage("align", 8, epochs=2)
     distill(one_gdn, tmp_path / "whole", teacher=tiny_llama, config=config(chats, *stages))
     settings = config(chats, *stages, hardware={"save_minutes": 0}, held_out={"tokens": 128, "every": 5})
@@ -214,11 +214,10 @@ def test_what_cannot_be_held_for_training_is_refused_first(tiny_llama, hybrid, c
     assert "1-fit" not in capsys.readouterr().err
 
 
-def test_running_out_of_memory_names_the_setting(cli, tiny_llama, one_gdn, chats, tmp_path, monkeypatch):
-    monkeypatch.setattr(prediction, "logit_losses", lambda *args: torch.empty(2**60, dtype=torch.uint8))
-    status, _, err = cli(
-        "distill", one_gdn, tmp_path / "out", "--teacher", tiny_llama, "--data", chats, "--tokens", 300
-    )
+def test_running_out_of_memory_names_the_setting(cli, tiny_llama, one_gdn, chats, tmp_path):
+    flags = "--teacher", tiny_llama, "--data", chats, "--tokens", 1500
+    with update(lambda: torch.empty(2**60, dtype=torch.uint8)):
+        status, _, err = cli("distill", one_gdn, tmp_path / "out", *flags)
     assert status == 2 and "not enough memory. Lower hardware.micro_batch_tokens" in err
 
 

@@ -10,8 +10,8 @@ from regraft.surgery.blueprint import open_model
 from regraft.surgery.placement import per_layer
 from regraft.training.checks import widest_new_window
 from regraft.training.config import SftStage
+from regraft.training.new_mixer import Projections
 from regraft.training.parts import trained_parts
-from regraft.training.projections import Projections
 from regraft.training.ridge import Regression
 from tests.tiny import save_tiny_llama
 from tests.training.cases import WINDOW, assert_same_training, config, convert, stage, weights

@@ -26,7 +26,7 @@ _MOST_RELATIVE_RATE = 1e-3
 
 
 def training_bytes(student: Blueprint, parts: Sequence[Part]) -> int:
-    """On each rank: these parts' weights, their gradients and Adam's two moments, all in float32."""
+    """The bytes that each rank needs for these parts' weights, gradients and Adam's two moments, all in float32."""
     names = tuple(f"{part.name}." for part in parts)
     count = sum(math.prod(weight.shape) for name, weight in student.plan.items() if name.startswith(names))
     return 16 * count // world_size()

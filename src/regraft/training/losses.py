@@ -27,7 +27,7 @@ def logit_losses(
     dtype: torch.dtype = torch.float32,
     mesh: DeviceMesh | None = None,
 ) -> tuple[Tensor, dict[str, Tensor]]:
-    """The weighted total, which can be differentiated, and each loss named in `weights`. All are sums over tokens.
+    """Return the differentiable weighted total, and each loss named in `weights`. All are sums over tokens.
 
     A divergence is taken between both models' logits over `temperature`, and multiplied by its square, so that the
     size of its gradient does not depend on it (Hinton et al., 2015). Cross-entropy ignores the temperature.
@@ -79,7 +79,7 @@ def _chunk(
 
 
 def _divergences(s: Tensor, t: Tensor, names: Collection[str]) -> dict[str, tuple[Tensor, Tensor]]:
-    """From the student's and teacher's log-probabilities, s = ln p and t = ln q, which it overwrites."""
+    """Each named divergence and its gradient. Overwrites the student's s = ln p and the teacher's t = ln q."""
     found = {}
     if "forward_kl" in names:  # Σ q (t − s), with gradient p − q
         found["forward_kl"] = kl_divergence(t, s).sum(), s.exp().sub_(t.exp())

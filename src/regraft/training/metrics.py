@@ -18,7 +18,7 @@ def tensorboard_writer() -> Any:
 
 
 class Metrics:
-    """Drops what was logged after the checkpoint that a run resumes from, which is at `size` bytes and `tokens`."""
+    """The log of a run. A resumed run gives the `size` and `tokens` of its last save, and later lines are dropped."""
 
     def __init__(self, path: Path, size: int, tensorboard: Path | None, tokens: int) -> None:
         path.parent.mkdir(parents=True, exist_ok=True)
@@ -27,7 +27,7 @@ class Metrics:
         self._board = tensorboard and tensorboard_writer()(tensorboard, purge_step=tokens + 1)
 
     def log(self, stage: str, step: int, tokens: int, figures: Mapping[str, Any]) -> None:
-        """`tokens` counts from the start of the run. A figure that is not finite is null."""
+        """Append a line. `tokens` counts from the start of the run, and a figure that is not finite becomes null."""
         flat = dict(_flattened(figures))
         finite = {name: value if math.isfinite(value) else None for name, value in flat.items()}
         self._file.write(json.dumps({"stage": stage, "step": step, "tokens": tokens, **finite}).encode() + b"\n")
@@ -37,7 +37,7 @@ class Metrics:
                 self._board.add_scalar(name if name.startswith("held_out/") else f"{stage}/{name}", value, tokens)
 
     def sync(self) -> int:
-        """Make what has been logged last, and return its size."""
+        """Flush the log to disk, and return its size in bytes."""
         os.fsync(self._file.fileno())
         return os.fstat(self._file.fileno()).st_size
 

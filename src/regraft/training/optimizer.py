@@ -23,7 +23,9 @@ class Optimizer:
         self.parameters, self.learning_rates, self.stage, self.dtype = parameters, learning_rates, stage, dtype
         self._muon = [each for each in parameters if stage.optimizer == "muon" and _is_layer_matrix(each)]
         alike: dict[tuple[float, float], list[Tensor]] = {}
-        for each in (each for each in parameters if each not in self._muon):
+        for each in parameters:
+            if each in self._muon:
+                continue
             decay = stage.weight_decay if _is_layer_matrix(each) else 0.0
             alike.setdefault((learning_rates[each.name], decay), []).append(each.tensor)
         groups = [{"params": group, "peak": rate, "weight_decay": decay} for (rate, decay), group in alike.items()]
@@ -31,12 +33,12 @@ class Optimizer:
         self._state = self._adam.state  # Muon's momenta too
 
     def state_dict(self, parameter: TrainedParameter) -> dict[str, Tensor]:
-        """Whole tensors, named "parameter:kind". Every rank must call it."""
+        """Gather a parameter's state into whole tensors, named "parameter:kind". Every rank must call it."""
         state = self._state[parameter.tensor].items()
         return {f"{parameter.name}:{kind}": parameter.gather(held) if held.ndim else held for kind, held in state}
 
     def load_state_dict(self, tensors: Mapping[str, Tensor]) -> None:
-        """Takes what it finds there for its parameters."""
+        """Load the tensors that belong to this optimiser's parameters, and ignore the others."""
         by_name = {parameter.name: parameter for parameter in self.parameters}
         for key, whole in tensors.items():
             name, _, kind = key.partition(":")

@@ -54,7 +54,7 @@ class Pair(nn.Module):
         return work()
 
     def release(self) -> None:
-        """Must come before the weights are read or changed."""
+        """Shard the root's weights again. Call this before reading or changing any weight."""
         if isinstance(self, FSDPModule):
             self.reshard()
 
@@ -83,9 +83,10 @@ class Pair(nn.Module):
     def head_inputs(
         self, batch: Batch, mesh: DeviceMesh | None, with_teacher: bool, match_activations: bool, recompute: bool
     ) -> tuple[Tensor, Tensor | None, Tensor]:
-        """The student's and the teacher's, both [B, T, D], on this rank's columns if a `mesh` shares them.
+        """Run both models up to their heads, on this rank's columns if a `mesh` shares them.
 
-        Third, if `match_activations`, the distance between their mixers' outputs [B, T], as a mean over the layers.
+        Return the student's hidden states [B, T, D], the teacher's, and the distance [B, T] between their mixers'
+        outputs, as a mean over the layers. The distance is zero unless `match_activations` is set.
         """
         inputs, reference, targets = ([batch.input_ids], [batch.span()], mesh), None, dict[int, Tensor]()
         with self.loader.autocast():
@@ -95,7 +96,8 @@ class Pair(nn.Module):
                 if depth := self._common_depth():
                     ours = theirs.through(self.teacher.blocks[:depth]).fork()
                 for layer, (call,) in theirs.walk(self.teacher.blocks):
-                    targets |= {layer: call.output} if match_activations else {}
+                    if match_activations:
+                        targets[layer] = call.output
                 reference = self.teacher.model.head_input(theirs.hidden[0])
             ours, blocks = ours or Activations.embedded(self.student, *inputs), self.student.blocks
             distance = torch.zeros_like(ours.hidden[0][..., 0], dtype=torch.float32)

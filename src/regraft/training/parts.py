@@ -12,8 +12,9 @@ from regraft.training.config import AlignStage, FitStage, LogitStage, Stage
 def trained_parts(
     stages: Sequence[Stage], student: Architecture, teacher: Architecture | None, same: Collection[str]
 ) -> list[list[Part]]:
-    """For each stage. `same` names the parts that are the teacher's."""
-    if not any(trained := [_trained_parts(stage, student, teacher, same) for stage in stages]):
+    """The parts that each stage trains. `same` names the parts that equal the teacher's."""
+    trained = [_trained_parts(stage, student, teacher, same) for stage in stages]
+    if not any(trained):
         raise UserError(
             "There is nothing to train: the student has no new mixers in the stages' layers. "
             "Convert some with `regraft convert`, or name other weights under a stage's `train`."
@@ -22,7 +23,7 @@ def trained_parts(
 
 
 def describe_parts(trained: Sequence[Part], architecture: Architecture) -> str:
-    """Such as "trains 15 of 30 mixers; freezes embeddings, norms, the other mixers, mlps"."""
+    """Say what is trained, as in "trains 15 of 30 mixers; freezes embeddings, norms, the other mixers, mlps"."""
     everything = list(parts_of(architecture))
     trains, freezes = [], []
     for group in dict.fromkeys(part.group for part in everything):
@@ -58,8 +59,9 @@ def _trained_parts(
         if stage.layers is None or part.layer is None or part.layer in stage.layers:
             if groups & {"all", part.group}:
                 trained.append(part)
-            elif "new_mixers" in groups and part.group == "mixers" and any(new := are_new(part)):
-                trained.append(replace(part, frozen=tuple(index for index, is_new in enumerate(new) if not is_new)))
+            elif "new_mixers" in groups and part.group == "mixers" and any(are_new(part)):
+                frozen = tuple(index for index, is_new in enumerate(are_new(part)) if not is_new)
+                trained.append(replace(part, frozen=frozen))
     return trained
 
 

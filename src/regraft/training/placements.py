@@ -14,7 +14,7 @@ def supernet_layers(architecture: Architecture) -> dict[int, StochasticSpec]:
 
 
 def mixer_names(architecture: Architecture) -> list[str]:
-    """Of the mixers that a supernet can choose among. A plain model has none."""
+    """The names of the mixers that a supernet can choose among. A plain model has none."""
     return list(dict.fromkeys(name for spec in supernet_layers(architecture).values() for name in spec.mixers))
 
 
@@ -35,7 +35,7 @@ def check_placements(placements: Placements, architecture: Architecture) -> None
 
 
 def draw_placement(placements: Placements, architecture: Architecture, seed: str) -> list[str]:
-    """The name of a mixer for each layer."""
+    """Draw the name of a mixer for each layer."""
     generator = random.Random(seed)
     chance = generator.random()
     for name, probability in (placements.named or {}).items():
@@ -60,7 +60,7 @@ def _odds(placements: Placements, spec: StochasticSpec) -> list[float]:
 
 
 def _by_counts(names: list[str], layers: int, generator: random.Random) -> list[str]:
-    """Every way to divide the layers among the mixers is as likely, so that extreme layouts are trained too."""
+    """Draw how many layers each mixer gets, with all counts equally likely, so that extreme layouts are trained too."""
     places = layers + len(names) - 1
     bars = [-1, *sorted(generator.sample(range(places), len(names) - 1)), places]  # stars and bars
     drawn = [name for name, (left, right) in zip(names, pairwise(bars), strict=True) for _ in range(right - left - 1)]

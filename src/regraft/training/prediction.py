@@ -28,7 +28,7 @@ def mean_losses(
 ) -> dict[str, float]:
     """Each loss as a mean over the supervised tokens of a batch that every rank has.
 
-    Unless gradients are off, that of the weighted total is added to the trained parameters'.
+    If gradients are enabled, this also backpropagates the weighted total.
     """
     count, device = max(int((batch.targets != IGNORED).sum()), 1), pair.ranks.device
     # Autograd would hold on to the weights of every streamed block.
@@ -45,7 +45,7 @@ def mean_losses(
 
 @torch.no_grad()
 def measure(pair: Pair, batch: Batch, hardware: Hardware, placement: str | None = None) -> Quality:
-    """Of one placement or, given none, of each that a supernet has."""
+    """Measure the student on `batch`. A supernet is measured in each of its placements, unless one is given."""
     architecture = pair.student.architecture
     if placement is None and (names := mixer_names(architecture)):
         placements = {name: measure(pair, batch, hardware, name) for name in [*names, *architecture.placements]}
@@ -86,7 +86,10 @@ def roll_out(pair: Pair, stream: TokenStream, stage: OnPolicyStage, seed: str) -
 
 
 def _own_share(batch: Batch, hardware: Hardware, mesh: DeviceMesh | None) -> Iterator[tuple[Batch, DeviceMesh | None]]:
-    """Each rank takes as many rows. Those left over come with the mesh, which shares their columns, so none idles."""
+    """Yield this rank's micro-batches, each with the mesh that shares it, if any.
+
+    The ranks take equal numbers of rows. They split the rows that are left over by columns, so that no rank idles.
+    """
     each, rows = len(batch) // size(mesh), hardware.micro_batch_rows(batch.real.shape[1])
     yield from ((micro, None) for micro in batch[index(mesh) * each :][:each].split(rows))
     yield from ((micro, mesh) for micro in batch[size(mesh) * each :].split(rows))

@@ -11,7 +11,7 @@ PENALTIES = (-5, 5)
 
 
 class Moments(NamedTuple):
-    """Of inputs X and targets Y."""
+    """The sufficient statistics of inputs X and targets Y."""
 
     gram: Tensor
     """XᵀX"""
@@ -21,7 +21,7 @@ class Moments(NamedTuple):
     """‖Y‖²"""
 
     def minus(self, weight: Tensor) -> "Moments":
-        """With what `weight` leaves unexplained, Y − X·weight, as the targets."""
+        """The moments of the residual, whose targets are Y − X·weight."""
         cross = self.cross - self.gram @ weight
         return Moments(self.gram, cross, self.energy - (weight * (self.cross + cross)).sum())
 
@@ -50,7 +50,7 @@ class Regression:
 
     @torch.no_grad()
     def solve(self, prior: Tensor) -> tuple[Tensor, float]:
-        """W, and its tested squared error as a share of the targets' energy.
+        """Return W, and its cross-validated squared error as a share of the targets' energy.
 
         Minimises error + λ‖W − prior‖², with the λ that does best from one half to the other. A sample too small to
         improve on `prior` thus leaves it alone, and so do statistics that are not finite.

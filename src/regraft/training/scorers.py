@@ -38,7 +38,10 @@ def unfitted_scorers(student: Blueprint) -> list[str]:
 def scorer_texts(
     tokenizer: PreTrainedTokenizerBase, context: int, tokens: int, data: Sources, seed: int
 ) -> list[list[int]]:
-    """About `tokens` in all. Half of the context is distance enough, for a quarter of the attention."""
+    """Calibration texts for the fit, of about `tokens` in all.
+
+    Each is half as long as the context. That is distance enough, and its attention costs a quarter as much.
+    """
     length = min(max(min(context // 2, tokens), _SHORTEST_TEXT), context)
     texts = calibration_texts(tokenizer, length, "train", f"scorers {seed}", data)
     return [text.tokens for text in islice(texts, max(tokens // length, 1))]
@@ -73,7 +76,7 @@ def _fit(attention: Attention, inputs: Sequence[Tensor], spans: Sequence[Span]) 
 
 
 def _log_importance(q: Tensor, k: Tensor, v: Tensor, sinks: int) -> tuple[slice, Tensor]:
-    """The tokens of one text that enough queries follow, and their targets [G, tokens]."""
+    """Return the slice of a text's tokens that enough queries follow, and their log importance [G, tokens]."""
     length, distance = k.shape[2], min(_DISTANCE, k.shape[2] // 4)
     # A quarter of the queries are at the very end, where a calibration text has its questions.
     spread = torch.linspace(distance, length - 1, 3 * _QUERIES // 4)

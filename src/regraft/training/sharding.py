@@ -38,7 +38,7 @@ class TrainedParameter:
     split: Split | None
     """How tensor parallelism would cut it."""
     is_cut: bool
-    """Whether it does."""
+    """Whether tensor parallelism has cut it on these ranks."""
     ranks: Ranks
 
     @torch.no_grad()
@@ -69,7 +69,7 @@ def check_split(architecture: Architecture, ranks: int) -> None:
 
 
 def load_part(empty: nn.Module, model: Blueprint, part: Part, dtype: torch.dtype, ranks: Ranks) -> nn.Module:
-    """A copy of the part that no other model holds, or of this rank's shard of it under tensor parallelism."""
+    """Load a private copy of the part or, under tensor parallelism, of this rank's shard of it."""
     module, hidden_size, spec = empty, model.architecture.hidden_size, part.spec
     if ranks.tensor is not None and part.group in _SPLIT_GROUPS:
         spec = spec.split(size(ranks.tensor))
@@ -103,8 +103,9 @@ def _partition(part: Part, hidden_size: int) -> dict[str, Split]:
 
 
 def _cuts(part: Part, hidden_size: int, ranks: Ranks) -> dict[str, Split]:
-    """`_partition`, less the tensors that these ranks hold whole."""
-    if ranks.tensor is None or not (splits := _partition(part, hidden_size)):
+    """How each of the part's tensors is cut among these ranks. Those that every rank holds whole are left out."""
+    splits = _partition(part, hidden_size)
+    if ranks.tensor is None or not splits:
         return {}
     whole, share = (spec.shapes(hidden_size) for spec in (part.spec, part.spec.split(size(ranks.tensor))))
     return {key: splits[key] for key in whole if whole[key] != share[key] and key in splits}

@@ -41,7 +41,7 @@ _RIDGE, _ITERATIONS, _TINY = 1e-3, 30, 1e-12
 
 
 class _Queries(NamedTuple):
-    """What the fit needs of n queries. Each is [G, H / G, n, ·]."""
+    """What the fit needs to know of n queries. Each field is [G, H / G, n, ·]."""
 
     log_sums: Tensor
     """a"""
@@ -50,7 +50,7 @@ class _Queries(NamedTuple):
     wanted: Tensor
     """The output of full attention."""
     shares: Tensor
-    """Of full attention's weight, that which falls in the window but not on the first token."""
+    """The share of full attention's weight that falls in the window, the first token aside."""
     slopes: Tensor
     """∂a / ∂b"""
     turns: Tensor
@@ -122,9 +122,9 @@ def _nearest_to_full_attention(
 
 
 def _first_key_edit(attention: Attention, inputs: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
-    """While the first token is in the window it would count twice, so a rank-one edit of its key lowers its weight.
+    """Find a rank-one edit of the keys that lowers the first token's weight, which counts twice while in the window.
 
-    Returns the direction [D] that is 1 at a first token and 0 elsewhere, and the change [G, d] of that token's key.
+    Return the direction [D] that is 1 at a first token and 0 elsewhere, and the change [G, d] of that token's key.
     """
     first = torch.cat([hidden[:, 0] for hidden in inputs]).float()
     others = torch.cat([hidden[:, 1:].flatten(0, 1) for hidden in inputs]).float()
@@ -132,8 +132,9 @@ def _first_key_edit(attention: Attention, inputs: Sequence[Tensor]) -> tuple[Ten
     gram.diagonal().add_(_RIDGE * gram.diagonal().mean() + _TINY)
     detector = torch.linalg.solve(gram, first.mean(0).double()).float()
     change = _FIRST_KEY_SHARE * attention.k_proj.weight.float() @ (others.mean(0) - first.mean(0))
-    # A norm after the projection would make neither this edit nor the key bias linear.
-    return detector, change.view(attention.spec.head_groups, -1) * (attention.spec.qk_norm is None)
+    if attention.spec.qk_norm is not None:  # after a norm, neither this edit nor the key bias would act linearly
+        change = torch.zeros_like(change)
+    return detector, change.view(attention.spec.head_groups, -1)
 
 
 def _observe(attention: Attention, hidden: Tensor, span: Span, key_edits: Tensor) -> _Queries:
@@ -169,9 +170,9 @@ def _observe(attention: Attention, hidden: Tensor, span: Span, key_edits: Tensor
 
 
 def _slow_channels(attention: Attention, q: Tensor) -> tuple[Tensor, Tensor]:
-    """Unrotated queries as they meet the key bias, in the channels that turn by less than a radian across the window.
+    """Return the unrotated queries as they meet the key bias, and their change for each token of distance.
 
-    Second, how they change with each token of distance.
+    Both are zero outside the channels that RoPE turns by less than a radian across the window.
     """
     spec, turns, slow = attention.spec, torch.zeros_like(q), q.new_full(q.shape[-1:], attention.spec.qk_norm is None)
     q = q * spec.query_gain * spec.head_size**-0.5
@@ -184,7 +185,7 @@ def _slow_channels(attention: Attention, q: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def _solve(queries: _Queries, metric: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """c [G, H / G, 1, 1], and u and b [G, 1, 1, d], for the least squared error after the output projection.
+    """Find the c [G, H / G, 1, 1], u and b [G, 1, 1, d] of least squared error after the output projection.
 
     Two linear regressions give them in closed form. Since that takes σ for a line, quasi-Newton steps then refine them.
     """
@@ -220,7 +221,8 @@ def _solve(queries: _Queries, metric: Tensor) -> tuple[Tensor, Tensor, Tensor]:
 
     def loss() -> Tensor:
         optimizer.zero_grad()
-        (total := (errors() + _TINY).log().sum()).backward()  # the log makes every group count alike
+        total = (errors() + _TINY).log().sum()  # the log makes every group count alike
+        total.backward()
         return total.detach()
 
     optimizer.step(loss)

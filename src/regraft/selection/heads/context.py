@@ -18,7 +18,7 @@ from regraft.selection.scorer import Row, calibration_row
 from regraft.surgery.blocks import within
 from regraft.surgery.blueprint import Blueprint
 from regraft.surgery.parts import mixer_name, with_mixers_of
-from regraft.training.head_outputs import with_outputs_by_head
+from regraft.training.calibration import with_outputs_by_head
 from regraft.training.scorers import scorer_texts, with_fitted_scorers
 
 _FITTED_ROW = 512
