@@ -12,7 +12,7 @@ from experiments.lab import Figures, Lab, report_of, training_of
 from experiments.long_context import LongContext
 from experiments.recurrent import RecurrentRecipe
 from regraft.data.sources import DataSource, mixed_in
-from regraft.report import canvas, palette
+from regraft.report import canvas
 from regraft.surgery.blueprint import open_model
 
 TEACHER = "ibm-granite/granite-4.0-350m"
@@ -103,9 +103,9 @@ class Reasoning:
 
 def draw(rows: dict[str, Figures], axes: Axes) -> None:
     teacher = next(iter(rows.values()))["teacher_accuracy"]
-    axes.axhspan(teacher["low"], teacher["high"], color=palette.ATTENTION, alpha=0.15, linewidth=0)
-    axes.axhline(teacher["value"], color=palette.ATTENTION, label="The teacher")
-    colours = {"recurrent": palette.HYBRID, "default": palette.OTHER_MIXERS[0], "apriel-h1": palette.BASELINE}
+    axes.axhspan(teacher["low"], teacher["high"], color=canvas.ATTENTION, alpha=0.15, linewidth=0)
+    axes.axhline(teacher["value"], color=canvas.ATTENTION, label="The teacher")
+    colours = {"recurrent": canvas.HYBRID, "default": canvas.OTHER_MIXERS[0], "apriel-h1": canvas.BASELINE}
     for recipe, colour in colours.items():
         if points := [row for name, row in rows.items() if name.startswith(recipe)]:
             tokens = [row["tokens"] for row in points]

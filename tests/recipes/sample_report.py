@@ -10,24 +10,38 @@ from regraft.evaluation.estimates import proportion
 from regraft.evaluation.long.key_tokens import TextFigures
 from regraft.evaluation.long.questions import TASKS
 from regraft.evaluation.long.results import Item, Job, Outcome, summary
+from regraft.mixers.registry import parse_mixer
 from regraft.perf.goal import Goal
+from regraft.report.layout import head_mixers
 from regraft.report.record import CacheSize, Report, StepReport
 from regraft.selection.result import Candidate, Effort, FrontierPoint, Score, SearchResult
 from regraft.training.summary import Quality, StageSummary, Summary
 
+FULL = parse_mixer({"type": "attention", "heads": 2, "head_size": 8})
+GDN = parse_mixer({"type": "gdn", "key_heads": 2, "value_heads": 2, "key_head_dim": 8, "value_head_dim": 8})
+
+
+def window(size, kept=None, **fields):
+    return FULL.model_copy(update={"window_size": size, "sink_tokens": 4, "kept_tokens": kept} | fields)
+
+
+def split(kv_heads):
+    return parse_mixer({"type": "per_head", "kv_heads": {heads: each.model_dump() for heads, each in kv_heads.items()}})
+
+
 DEPTH = 80
-LAYERS = ["attention" if n % 8 == 7 else "gdn" if n < 6 else f"window {256 << n // 40}+4" for n in range(DEPTH)]
+LAYERS = [FULL if n % 8 == 7 else GDN if n < 6 else window(256 << n // 40) for n in range(DEPTH)]
 SPLIT_LAYERS = [
-    "attention [0] + window 256+4 keeping 768 [1-2]",
-    "window 256+4 keeping 768",
-    "window 64+4 [0, 2] + gdn [1]",
-    "attention",
-    "window 128+4 keeping 128 [0] + window 1024+4 [1] + window 64+4 [2]",
+    split({"0": FULL, "1..2": window(256, 768)}),
+    window(256, 768),
+    split({"0, 2": window(64), "1": GDN}),
+    FULL,
+    split({"0": window(128, 128), "1": window(1024), "2": window(64)}),
 ] * 6
 GOAL = Goal(speedup=2.2)
 
 
-def sample_report(**changes):
+def sample_report(layers=LAYERS, **changes):
     speed = {
         "batch": 8,
         "context": 8000,
@@ -42,7 +56,8 @@ def sample_report(**changes):
         "teacher": "acme/Teacher-70B",
         "recipe": "auto",
         "goal": GOAL,
-        "layers": LAYERS,
+        "layers": [spec.label for spec in layers],
+        "mixers": head_mixers(layers),
         "layer_map": "",
         "cache": [CacheSize(context=n, bytes=10**7 + 4000 * n, teacher_bytes=21000 * n) for n in (512, 2048, 8000)],
         "predicted_speedup": 2.3,
@@ -57,14 +72,14 @@ def sample_report(**changes):
     return Report(**fields | changes)
 
 
-def sample_step():
+def sample_step(chosen_layers=LAYERS):
     generator = random.Random(0)
 
     def candidate(name, speedup, kl, layers, chosen=False):
         figures = {"predicted_speedup": speedup, "cache_ratio": 0.6 / speedup, "kl": kl, "recall_kl": 2 * kl}
-        return Candidate(
-            name=name, layers=layers, **figures, meets_goal=speedup >= 2.2, baseline=name == "uniform", chosen=chosen
-        )
+        figures["layers"] = [spec.label for spec in layers]
+        figures["cached_tokens"] = [[head.cached_tokens for head in heads] for heads in head_mixers(layers)]
+        return Candidate(name=name, **figures, meets_goal=speedup >= 2.2, baseline=name == "uniform", chosen=chosen)
 
     def stage(kind, steps, kl):
         curve = [(1024 * n, kl * (1 + 9 / n) * generator.uniform(0.8, 1.2)) for n in range(1, steps + 1)]
@@ -75,12 +90,12 @@ def sample_step():
         method="auto",
         goal=GOAL,
         score_meaning="KL with the layer under window 256+4",
-        layer_scores=[generator.lognormvariate(-3 if label == "attention" else -6, 1) for label in LAYERS],
+        layer_scores=[generator.lognormvariate(-3 if spec == FULL else -6, 1) for spec in chosen_layers],
         candidates=[
-            candidate("mix of 3", 2.3, 0.04, LAYERS, chosen=True),
-            candidate("uniform", 2.25, 0.15, ["window 256+4" if n % 7 else "attention" for n in range(DEPTH)]),
-            candidate("frontier 1", 1.4, 0.01, LAYERS[:40] + ["attention"] * 40),
-            candidate("frontier 2", 3.6, 0.3, ["window 128+4"] * DEPTH),
+            candidate("mix of 3", 2.3, 0.04, chosen_layers, chosen=True),
+            candidate("uniform", 2.25, 0.15, [window(256) if n % 7 else FULL for n in range(DEPTH)]),
+            candidate("frontier 1", 1.4, 0.01, LAYERS[:40] + [FULL] * 40),
+            candidate("frontier 2", 3.6, 0.3, [window(128)] * DEPTH),
         ],
         frontier=[
             FrontierPoint(cache_ratio=0.6 / speedup, predicted_speedup=speedup, estimated_kl=kl)

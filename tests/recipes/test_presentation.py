@@ -15,24 +15,29 @@ from hypothesis import example, given
 from hypothesis import strategies as st
 from markdown_it import MarkdownIt
 
+from regraft.evaluation.summary import summarise
+from regraft.mixers.registry import parse_mixer
 from regraft.perf.goal import Goal
-from regraft.report import markdown
-from regraft.report.documents import render_card, render_page
+from regraft.report.documents import escape_markdown, render_card, render_page
 from regraft.report.frontier import frontier_plot
-from regraft.report.ledger import ledger
+from regraft.report.overview import ledger
 from regraft.report.plots import kl_by_position
 from regraft.report.record import Report, StepReport
 from regraft.report.teacher import Licence
 from regraft.surgery.blueprint import open_model
 from regraft.surgery.placement import per_layer
 from tests.recipes.sample_report import (
+    FULL,
+    GDN,
     LAYERS,
     SPLIT_LAYERS,
     sample_long_suite,
     sample_quality,
     sample_report,
     sample_step,
+    split,
     suite_of,
+    window,
 )
 
 MARKUP = (
@@ -66,8 +71,8 @@ onload = () => {
 
 @pytest.fixture(scope="module")
 def folder(tiny_llama, tmp_path_factory):
-    window, folder = {"type": "attention", "window_size": 16, "sink_tokens": 4}, tmp_path_factory.mktemp("hybrid")
-    architecture = open_model(tiny_llama).apply(per_layer([window, None, window, None])).architecture
+    mixer, folder = {"type": "attention", "window_size": 16, "sink_tokens": 4}, tmp_path_factory.mktemp("hybrid")
+    architecture = open_model(tiny_llama).apply(per_layer([mixer, None, mixer, None])).architecture
     (folder / "config.json").write_text(json.dumps(architecture.to_config()))
     return folder
 
@@ -89,7 +94,7 @@ def report_with_text(text):
     for reply in quality["long_suite"]["replies"]:
         reply |= {"question": text, "answers": [text], "reply": text, "teacher_reply": text}
     texts = dict.fromkeys(("teacher", "recipe", "command", "hardware", "device", "reuse_command"), text)
-    layers = ["attention [0] + window 512+4 keeping 5632 [1..5] + mamba [6] + window 128+4 [7]"] * 32
+    layers = [split({"0": FULL, "1..5": window(512, 5632), "6": GDN, "7": window(128)})] * 32
     return sample_report(**texts, notes=[text], quality=quality, layers=layers)
 
 
@@ -151,27 +156,26 @@ def test_the_page_needs_nothing_outside_itself(written):
     [
         "200.0 160.0–250.0 80.0 64.0–100.0",
         "2.50× the teacher’s speed, timed at batch 8 and 8,000 tokens",
-        "Speed-up, timed at batch 8 and 8,000 tokens, in bfloat16 2.50×",
-        "Speed-up, predicted at batch 8 and 8,000 tokens 2.30×",
-        "8,000 tokens 42 MB 168 MB",
-        "chats.jsonl, up to position 512 0.030 0.027–0.033",
-        "made-up prose, up to position 8,000 0.060 0.054–0.066",
-        "Perplexity 12.50 11.25–13.75 12.00 10.80–13.20",
-        "Pass key, 8,000 tokens 4 trials 25% 5%–70% 100% 51%–100%",
-        "20 short questions 75% 53%–89% 100% 84%–100%",
+        "timed at batch 8 and 8,000 tokens, in bfloat16",
+        "speed-up, timed 2.50× speed-up, predicted 2.30× KV cache of 8,000 tokens 42 MB 25% 168 MB",
+        "512 tokens of chats.jsonl, up to position 512",
+        "perplexity 12.50 11.25–13.75 12.00 10.80–13.20 KL from the teacher 0.030 0.027–0.033",
+        "KL from the teacher 0.060 0.054–0.066 KL at 0–128 0.0076",
+        "8,000 tokens ○◐ 25% 5%–70% ●● 100% 51%–100%",
+        "right, of 20 questions 75% 53%–89% 100% 84%–100%",
         "7, 15, 23, 31, 39, 47, 55, 63, 71, 79",
         "regraft retrofit acme/Teacher-70B out --speedup 2.2",
     ],
 )
 def test_the_page_and_the_card_give_the_same_figures(written, figures):
     page, card = written
-    assert figures in words(page)
+    assert figures in re.sub("[()]", "", words(page))
     assert figures in re.sub("[()]", "", words(COMMONMARK.render(card)))
 
 
 def test_the_page_shows_every_layer_candidate_and_probe(written):
     page, shown = written[0], sections(written[0])
-    assert re.findall(r'<li>\d+<i [^>]*title="([^"]*)"', page) == LAYERS
+    assert re.findall(r'<li>\d+<i [^>]*title="([^"]*)"', page) == [spec.label for spec in LAYERS]
     assert (
         "frontier 1 1.40× 43% 0.010 0.020 uniform 2.25× 27% 0.150 0.300 mix of 3 chosen 2.30× 26% 0.040 0.080 "
         "after training 2.30× 26% 0.020 0.030 frontier 2 3.60× 17% 0.300 0.600"
@@ -188,16 +192,27 @@ def test_the_long_context_suite_is_in_the_page_the_card_and_the_summary(folder):
     report = sample_report(steps=[], quality={"long_suite": sample_long_suite()})
     page, card = as_read(report, folder)
     for figures in (
-        "Share kept at 8,000 tokens answers: 7 lost, 0 gained 92%",
-        "Share kept at 2,048 tokens answers: 0 lost, 0 gained 100%",
-        "KL on code on 1,000 tokens at the end of 8,000 tokens 0.012 KL on its key tokens 20 that depend on far",
+        "7 lost, 0 gained",
+        "KL on code 1,000 0.012 KL on code's key tokens 20 0.250",
         "0.012 nats a token on prose, in texts of up to 8,000 tokens",
-        "Plain facts 12 92% 100%",
-        "Common words 4 0% 0% – 0 0",
+        "Plain facts 12 92%",
+        "– 0 lost, 0 gained",
     ):
         assert figures in page and figures in card
     assert "Recall was measured up to 8,000 tokens" in card
-    assert "prose 0.250, code 0.250, manual none" in str(report)
+    assert re.search(r"KL on code's key tokens \(20\) +0.250", str(report)) and "manual's key" not in str(report)
+    assert "Plain facts (12)" not in str(report)
+
+
+def test_every_metric_that_eval_prints_is_in_the_page_and_the_card(folder):
+    quality = sample_quality() | {"long_suite": sample_long_suite()}
+    quality["lm_eval"] = {"hellaswag": {"acc_norm": {"value": 0.4321, "low": None, "high": None}}}
+    report = sample_report(steps=[], quality=quality)
+    rows = re.findall(r"^ +(\S.*?)  +(\S+)", summarise(quality).partition("\n\n")[0].partition("\n")[2], re.MULTILINE)
+    assert len(rows) > 40 and ("acc_norm", "0.4321") in rows
+    for text in as_read(report, folder):
+        assert [row for row in rows if re.sub("[()]", "", " ".join(row)) not in text] == []
+    assert re.search("acc_norm +0.4321", str(report))
 
 
 def test_all_three_lead_with_the_longest_length_alone(folder):
@@ -215,23 +230,24 @@ def test_long_replies_stand_side_by_side(folder):
     assert "lost Plain facts, at 8,000 tokens Question 8? Answer: yes Hybrid wrong no Teacher right yes" in page
     assert "lost at 8,000 tokens Question 8? yes no wrong yes right" in re.sub(" +", " ", card)
     assert all("1 of the 1 that lost an answer, then 5 of the 8 marked alike" in text for text in (page, card))
-    assert "> Question 8?\nAnswer:  yes\nTeacher: yes\nHybrid:  no" in str(report)
+    assert "> Question 8?\n  answer:   yes\n  teacher:  yes\n  hybrid:   no" in str(report)
 
 
 @pytest.mark.parametrize(
     ("part", "in_page", "in_card", "in_summary"),
     [
         (lambda quality: {}, 0, 0, 0),
-        (lambda quality: quality["likelihood"], 3, 3, 2),
-        (lambda quality: quality["long_context"], 3, 3, 1),
-        (lambda quality: quality["generation"], 4, 4, 1),
+        (lambda quality: quality["likelihood"], 3, 3, 3),
+        (lambda quality: quality["long_context"], 3, 3, 3),
+        (lambda quality: quality["generation"], 4, 4, 3),
         (lambda quality: quality["recall"]["pass_key"]["by_length"][0], 3, 1, 1),
     ],
 )
 def test_each_figure_inside_the_windows_says_so(folder, part, in_page, in_card, in_summary):
     part(quality := sample_quality())["inside_windows"] = True
-    report = sample_report(steps=[], quality=quality)
-    assert [text.count(UNTESTED) for text in (*as_read(report, folder), str(report))] == [in_page, in_card, in_summary]
+    report = sample_report(steps=[], quality=quality | {"smallest_window": 2100})
+    assert [text.count(UNTESTED) for text in as_read(report, folder)] == [in_page, in_card]
+    assert str(report).count(" †") == in_summary and ("† This tests nothing" in str(report)) == bool(in_summary)
 
 
 def test_a_length_of_the_suite_or_a_band_of_positions_inside_the_windows_says_so(folder):
@@ -240,9 +256,9 @@ def test_a_length_of_the_suite_or_a_band_of_positions_inside_the_windows_says_so
     quality["long_context"]["by_position"][0]["inside_windows"] = True
     report = sample_report(steps=[], quality=quality)
     for text in as_read(report, folder):
-        assert f"At 2,048 tokens {UNTESTED}" in text and f"At 8,000 tokens {UNTESTED}" not in text
-        assert f"0 lost, 0 gained {UNTESTED}" in text and "a text of up to 2,100 tokens" in text
-    assert re.search(f"Score kept at 2,048 .*{UNTESTED}", str(report))
+        assert f"All tasks 24 {UNTESTED}" in text and f"All tasks 84 {UNTESTED}" not in text
+        assert f"KL at 0–128 {UNTESTED}" in text and "a text of up to 2,100 tokens" in text
+    assert re.search(r"suite at 2,048 .*\n +All tasks .* †", str(report))
     assert "Hollow points" in kl_by_position(report).caption
 
 
@@ -258,16 +274,14 @@ def test_a_speed_has_the_batch_and_context_that_it_is_for(folder):
     report = sample_report(steps=[], quality={}, device="an H100")
     report.speed |= {"batch": 2, "context": 4000}
     for text in (*as_read(report, folder), str(report)):
-        assert "2.50× the teacher’s speed, timed at batch 2 and 4,000 tokens" in text
+        assert "2.50×" in text and "timed at batch 2 and 4,000 tokens" in text
     report.speed = None
     for text in (*as_read(report, folder), str(report)):
-        assert "2.30× the teacher’s speed, predicted and not timed, at batch 8 and 8,000 tokens, on an H100" in text
+        assert "2.30×" in text and "predicted and not timed, at batch 8 and 8,000 tokens, on an H100" in text
 
 
 def test_split_layers_are_drawn_and_counted_by_kv_head(folder):
-    step = sample_step()
-    step.search.chosen.layers, step.search.layer_scores = SPLIT_LAYERS, step.search.layer_scores[:30]
-    report = sample_report(layers=SPLIT_LAYERS, steps=[step], quality={})
+    report = sample_report(layers=SPLIT_LAYERS, steps=[sample_step(SPLIT_LAYERS)], quality={})
     page, card = as_read(report, folder)
     assert "0 ALL 1.0k 1.0k 1 1.0k 1.0k 1.0k 2 68 gdn 68 3 ALL ALL ALL 4 260 1.0k 68 5 ALL" in page
     assert "24 × full attention 36 × 1,028 tokens 6 × 260 tokens 18 × 68 tokens 6 × gdn" in page
@@ -278,8 +292,29 @@ def test_split_layers_are_drawn_and_counted_by_kv_head(folder):
     assert sentence in str(report) and "many windows" not in str(report)
 
 
+def test_a_window_is_known_by_its_fields_whatever_its_label(folder):
+    supernet = parse_mixer(
+        {"type": "stochastic", "main_mixer_name": "a", "mixers": {"a": window(60).model_dump(), "b": GDN.model_dump()}}
+    )
+    logit = window(512, sink_tokens=0, sink_logit=True)
+    page, card = as_read(sample_report(layers=[logit, FULL, logit, supernet], steps=[], quality={}), folder)
+    assert "0 512 1 ALL 2 512 3 64" in page
+    assert all("in 1 of its 4 layers, and has 3 with windows of 64–512 tokens." in text for text in (page, card))
+
+
+def test_a_search_by_an_earlier_release_is_drawn_without_its_layouts(folder):
+    stored = sample_report(layer_map="a line\n" * 30, quality={}).to_json()
+    del stored["mixers"]
+    for candidate in stored["steps"][0]["search"]["candidates"]:
+        del candidate["cached_tokens"]
+    earlier = Report.model_validate(stored)
+    assert earlier.layer_map in str(earlier)
+    shown = sections(render_page(sample_report(steps=earlier.steps, quality={}), folder))
+    assert "mix of 3 chosen 2.30×" in shown["frontier"] and "The auto search" in shown["scores"]
+
+
 def test_dozens_of_windows_take_a_few_colours_that_darken_with_their_size(folder):
-    layers = [f"window 128+4 keeping {kept}" for kept in range(128, 7000, 128)] + ["attention"]
+    layers = [window(128, kept) for kept in range(128, 7000, 128)] + [FULL]
     page = render_page(sample_report(layers=layers, steps=[], quality={}), folder)
     lightness = [sum(bytes.fromhex(fill)) for fill in re.findall(r'<li>\d+<i style="background:#(\w+)', page)]
     assert len(lightness) == 55 and len(set(lightness)) == 6
@@ -362,7 +397,7 @@ def test_markup_stays_text_in_the_card(folder, marked_up):
 @example("- item")
 @example("---")
 def test_escaped_text_reads_as_it_was_written(text):
-    *outer, inline = COMMONMARK.parse(f"- {markdown.escape(text)}")[:4]
+    *outer, inline = COMMONMARK.parse(f"- {escape_markdown(text)}")[:4]
     assert [token.type for token in outer] == ["bullet_list_open", "list_item_open", "paragraph_open"]
     assert [(token.type, token.content) for token in inline.children] == [("text", " ".join(text.split()))]
 

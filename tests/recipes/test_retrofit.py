@@ -67,7 +67,7 @@ def test_the_default_needs_no_data_and_prints_what_it_made(cli, tiny_llama, tmp_
     assert report["recipe"] == "auto" and report["predicted_speedup"] >= 2.1 and report["cache_ratio"] < 0.5
     assert any("uniform" in each["name"] for each in report["steps"][0]["search"]["candidates"])
     assert report["layer_map"] in out
-    assert all(label in out for label in ("KL from the teacher", "Cache saved", "Teacher: ", "Hybrid: "))
+    assert all(label in out for label in ("KL from the teacher", "KV cache of", "teacher: ", "hybrid: "))
     assert 0.5 * 3000 < report["trained_tokens"] <= 3000 and report["generated_tokens"] > 0
     assert shlex.split(report["command"]) == [
         "regraft",

@@ -10,7 +10,6 @@ from regraft.evaluation.long.contexts import ContextWriter
 from regraft.evaluation.long.haystacks import HAYSTACKS
 from regraft.evaluation.long.questions import TASKS, NeedleMaker
 from regraft.evaluation.long.results import Item, Job, Outcome, summary
-from regraft.perf.goal import Goal
 from regraft.report.replies import exchanges, long_replies
 from regraft.report.verdict import verdict
 from tests.recipes.sample_report import sample_long_suite, sample_report, suite_of
@@ -19,8 +18,8 @@ from tests.tiny import tiny_tokenizer
 BOTH, NEITHER, LOST, GAINED = [(1, 1)], [(0, 0)], [(0, 1)], [(1, 0)]
 
 
-def verdict_on(suite, **changes):
-    return verdict(sample_report(quality={"long_suite": suite}, **changes), "hybrid", "teacher")
+def verdict_on(suite, context=8000):
+    return verdict({"long_suite": suite}, context, "hybrid", "teacher")
 
 
 @pytest.mark.parametrize(
@@ -50,7 +49,7 @@ def test_one_context_settles_nothing():
 
 
 def test_questions_shorter_than_the_goal_settle_nothing():
-    found = verdict_on(suite_of(BOTH * 400), goal=Goal(context=32000))
+    found = verdict_on(suite_of(BOTH * 400), context=32000)
     assert "The goal is 32,000 tokens" in found.reading and "long=32000" in found.command
 
 
@@ -76,7 +75,7 @@ def test_replies_are_marked_as_the_suite_marked_them():
         outcomes.append(Outcome(job, [Item(job, question, f"Well, {text}", text) for question, text in answers], None))
     tasks = (suite := summary(outcomes))["by_length"][0]["tasks"]
     assert {"facts", "quotation", "multivalue"} < tasks.keys() and 0 < suite["lost"] < suite["questions"]
-    lost = Counter(each.task for each in exchanges(suite) if each.outcome == "lost")
+    lost = Counter(each.task for each in exchanges(suite) if each.change == "lost")
     assert lost == Counter({TASKS[task]: tally["lost"] for task, tally in tasks.items()})
 
 
@@ -93,7 +92,7 @@ def test_replies_are_marked_as_the_suite_marked_them():
 )
 def test_lost_answers_come_first_and_the_choice_is_told(marks, outcomes, method):
     selection = long_replies({"long_suite": suite_of(marks)})
-    assert [each.outcome for each in selection.exchanges] == outcomes and method in selection.method
+    assert [each.change for each in selection.exchanges] == outcomes and method in selection.method
 
 
 def test_replies_come_from_the_longest_contexts_and_from_different_tasks():

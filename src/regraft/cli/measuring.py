@@ -69,7 +69,8 @@ def eval(
     check_sources(data or ())  # before torch takes its seconds to load
 
     from regraft.evaluation.suite import DEFAULT_TASKS, evaluate
-    from regraft.evaluation.summary import summarise, verdicts
+    from regraft.evaluation.summary import summarise
+    from regraft.evaluation.verdict import verdict_lines
     from regraft.terminal import say
 
     results = evaluate(
@@ -91,8 +92,8 @@ def eval(
         template_options=template_option or (),
     )
     show(dumps(results) if as_json else summarise(results))
-    for line in verdicts(results) if as_json else ():
-        say(line)
+    if verdict := "\n".join(verdict_lines(results)):
+        (say if as_json else show)(f"\n{verdict}")
     if fail_under is not None and not results["fail_under"]["passed"]:
         raise Exit(1)
 

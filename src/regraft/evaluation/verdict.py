@@ -1,13 +1,12 @@
 """`--fail-under`: whether a model keeps enough of its teacher's score on every task that has one."""
 
+import math
 from collections.abc import Iterator
-from typing import Any
 
 from regraft.errors import UserError
 from regraft.evaluation.harness import KEPT, PREFIX
+from regraft.evaluation.metrics import Figures
 from regraft.evaluation.task_list import TaskList
-
-Results = dict[str, Any]
 
 
 def check_threshold(threshold: float, tasks: TaskList, has_teacher: bool) -> None:
@@ -19,7 +18,7 @@ def check_threshold(threshold: float, tasks: TaskList, has_teacher: bool) -> Non
         raise UserError("--fail-under needs a task with a score. Add --task long, a benchmark, or --task NAME=FILE.")
 
 
-def verdict(results: Results, threshold: float, tasks: TaskList) -> Results:
+def verdict(results: Figures, threshold: float, tasks: TaskList) -> Figures:
     """A task whose share could not be measured falls short. Each length of the long-context suite stands alone."""
     kept = dict(_shares(results))
     if "long" in tasks.built_in and "long_suite" not in results:
@@ -28,8 +27,27 @@ def verdict(results: Results, threshold: float, tasks: TaskList) -> Results:
     return {"threshold": threshold, "passed": bool(kept) and not short, "kept": kept, "short": short}
 
 
-def _shares(results: Results) -> Iterator[tuple[str, float | None]]:
-    def value(estimate: Results | None) -> float | None:
+def verdict_lines(results: Figures) -> Iterator[str]:
+    """Say for each model whether it passes, and on which tasks it falls short."""
+    if "fail_under" not in results:
+        return
+    for found in results.get("models", [results]):
+        gate, model = found["fail_under"], found.get("model", "The model")
+        goal = f"{100 * gate['threshold']:g}% of the teacher's score"
+        if gate["passed"]:
+            yield f"PASSED: {model} keeps at least {goal} on {', '.join(gate['kept'])}."
+        else:
+            short = "; ".join(f"{task} {_shortfall(gate['kept'][task])}" for task in gate["short"])
+            yield f"FAILED: {model} does not keep {goal}: {short or 'no share could be measured'}."
+
+
+def _shortfall(share: float | None) -> str:
+    """The share is rounded down, so that one just under the threshold does not read as reaching it."""
+    return "has no share to measure" if share is None else f"keeps {math.floor(round(1000 * share, 6)) / 10:g}%"
+
+
+def _shares(results: Figures) -> Iterator[tuple[str, float | None]]:
+    def value(estimate: Figures | None) -> float | None:
         return None if estimate is None else estimate["value"]
 
     for at in results.get("long_suite", {}).get("by_length", []):

@@ -2,21 +2,21 @@
 
 from collections.abc import Iterator
 from itertools import product
-from typing import Any
 
+from regraft.evaluation.metrics import Figures
 from regraft.mixers.attention.spec import AttentionSpec
 from regraft.mixers.per_head.spec import PerHeadSpec
 from regraft.mixers.spec import MixerSpec
 from regraft.surgery.architecture import Architecture
 
-Results = dict[str, Any]
+_LENGTH_KEYS = ("longest_text", "end", "length")  # the first that a group has counts
 
 
-def mark_inside_windows(results: Results, ours: Architecture, theirs: Architecture | None) -> None:
-    """Add `smallest_window`, and `inside_windows` to each figure whose longest text fits in it.
+def mark_inside_windows(results: Figures, ours: Architecture, theirs: Architecture | None) -> None:
+    """Add `smallest_window`, and `inside_windows` to each group of figures whose longest text fits in that window.
 
-    Only what the teacher lacks counts. A recurrent mixer, or a window with sink logits, differs from attention at any
-    length, so beside a new one no figure is marked. A supernet must have been `placed`.
+    Only windows that the teacher lacks count. A recurrent mixer, or a window with sink logits, differs from attention
+    at any length, so a hybrid that adds one has no figure marked. A supernet must have been `placed`.
     """
     new = [mixer for mixer in _new_mixers(ours, theirs) if mixer.bounded]
     windows = [int(mixer.slots) for mixer in new if isinstance(mixer, AttentionSpec)]
@@ -24,13 +24,11 @@ def mark_inside_windows(results: Results, ours: Architecture, theirs: Architectu
         return
     results["smallest_window"] = min(windows)
     if all(isinstance(mixer, AttentionSpec) and not mixer.sink_logit for mixer in new):
-        for figures, longest in _longest_texts(results):
-            if longest <= min(windows):
-                figures["inside_windows"] = True
+        _mark(results, min(windows))
 
 
 def _new_mixers(ours: Architecture, theirs: Architecture | None) -> Iterator[MixerSpec]:
-    """Those that remember otherwise than the teacher's mixer in the same layer and KV heads."""
+    """Yield the mixers whose memory differs from the teacher's in the same layer and KV heads."""
     originals = [] if theirs is None else theirs.mixers
     for layer, mixer in enumerate(ours.mixers):
         if layer >= len(originals):
@@ -43,7 +41,7 @@ def _new_mixers(ours: Architecture, theirs: Architecture | None) -> Iterator[Mix
 
 
 def _groups(mixer: MixerSpec) -> list[tuple[set[int], MixerSpec]]:
-    """A layer's plain mixers with their KV heads. The empty set stands for all."""
+    """List a layer's plain mixers with their KV heads. The empty set stands for all."""
     if isinstance(main := mixer.main, PerHeadSpec):
         return [(set(group.kv_heads), group.mixer) for group in main.groups]
     return [(set(), main)]
@@ -55,12 +53,19 @@ def _memory(mixer: MixerSpec) -> object:
     return mixer.model_dump()
 
 
-def _longest_texts(results: Results) -> Iterator[tuple[Results, int]]:
-    for figures in filter(None, map(results.get, ("likelihood", "long_context"))):
-        yield from ((part, part["end"]) for part in (figures, *figures["by_position"]))
-    for figures in results.get("recall", {}).values():
-        yield figures, figures["by_length"][-1]["length"]
-        yield from ((at, at["length"]) for at in figures["by_length"])
-    asked = [results.get("generation"), *results.get("long_suite", {}).get("by_length", [])]
-    asked += [*results.get("tasks", {}).values(), *results.get("lm_eval", {}).values()]
-    yield from ((figures, figures["longest_text"]) for figures in asked if figures)
+def _mark(figures: Figures, window: int) -> None:
+    """Mark `figures` and the groups within it. A group states its longest text under one of `_LENGTH_KEYS`."""
+    for key, value in figures.items():
+        if isinstance(value, dict):
+            _mark(value, window)
+        elif key in ("by_length", "by_position"):
+            for group in value:
+                _mark(group, window)
+    lengths = [figures[key] for key in _LENGTH_KEYS if isinstance(figures.get(key), int)]
+    if lengths:
+        fits = lengths[0] <= window
+    else:
+        parts = figures.get("by_length")
+        fits = isinstance(parts, list) and all(part.get("inside_windows") for part in parts)
+    if fits:
+        figures["inside_windows"] = True

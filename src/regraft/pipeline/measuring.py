@@ -24,6 +24,7 @@ from regraft.perf.devices import stated_device, weight_cost
 from regraft.perf.goal import Goal
 from regraft.pipeline.timing import time_against_teacher
 from regraft.report import write_presentation
+from regraft.report.layout import head_mixers
 from regraft.report.record import CacheSize, Report, StepReport
 from regraft.surgery.blueprint import Blueprint, open_model
 from regraft.surgery.parts import deduplicated
@@ -90,6 +91,7 @@ def _measure(
         recipe=history.recipe,
         goal=goal,
         layers=[spec.label for spec in ours.mixers],
+        mixers=head_mixers(ours.mixers),
         layer_map=ours.layer_map(),
         cache=[
             CacheSize(

@@ -1,5 +1,6 @@
-"""Fills the templates. Both escape every value, so a prompt, a reply or a file's name is only ever text."""
+"""Fills the templates of the page and the card. Both escape every value, so a prompt or a reply is only ever text."""
 
+import re
 from pathlib import Path
 from typing import Any
 
@@ -10,18 +11,26 @@ from markupsafe import Markup
 from regraft.checkpoint.location import read_json
 from regraft.checkpoint.output import add_to_output
 from regraft.checkpoint.side_files import LICENCE_FILES
-from regraft.report import frontier, markdown, palette, plots, readings
-from regraft.report.headlines import aim, headlines, predicted_for
-from regraft.report.layers import Layout, by_head, paints
-from regraft.report.ledger import ledger
-from regraft.report.measures import heat_maps, measures, task_scores
-from regraft.report.record import Report
+from regraft.evaluation.metrics import fits_windows, nats, sections
+from regraft.report import canvas, plots
+from regraft.report.frontier import frontier_plot
+from regraft.report.layout import MixerGrid
+from regraft.report.overview import TESTS_NOTHING, aim, headlines, ledger
+from regraft.report.record import Report, duration, percent
 from regraft.report.replies import long_replies
 from regraft.report.serving import serving
 from regraft.report.teacher import TEACHER, Licence, is_hub_id, teacher_licence
 from regraft.report.verdict import verdict
 from regraft.surgery.architecture import Architecture
 from regraft.terminal import printable
+
+# Marks of emphasis, code, links, HTML, tables and maths, and the places where a bare address becomes a link.
+_MARKDOWN_INLINE = re.compile(r"[\\`*_\[\]<>&|~$#@]|:(?=//)|(?<=www)\.", re.IGNORECASE)
+_OPENS_A_LIST = re.compile(r"^(?=[-+])|^\d+(?=[.)](?: |$))")
+
+
+class _Markdown(str):
+    """Text that is meant as Markdown, and is not escaped."""
 
 
 def write_presentation(report: Report, out: Path, teacher_name: str) -> None:
@@ -36,20 +45,18 @@ def write_presentation(report: Report, out: Path, teacher_name: str) -> None:
 
 
 def render_page(report: Report, folder: Path) -> str:
-    paint = paints(report)
     return _render(
         "report.html.jinja",
         report,
         folder,
         {"autoescape": True, "finalize": lambda value: value if isinstance(value, Markup) else printable(str(value))},
-        palette=palette,
-        paint=paint,
-        frontier=frontier.frontier_plot(report),
-        score_plots=plots.layer_scores(report, paint),
+        canvas=canvas,
+        frontier=frontier_plot(report),
+        score_plots=plots.layer_scores(report),
         position_plot=plots.kl_by_position(report),
         cache_plot=plots.cache_by_context(report),
         curves=plots.training_curves(report),
-        heat_maps=heat_maps(report),
+        heat_maps=plots.heat_maps(report),
         ledger=ledger(report),
     )
 
@@ -62,14 +69,27 @@ def render_card(report: Report, folder: Path, licence: Licence, base_model: str 
         "card.md.jinja",
         report,
         folder,
-        {"finalize": markdown.escape},
-        fenced=markdown.fenced,
+        {"finalize": escape_markdown},
+        fenced=_fenced,
         architecture=Architecture.from_config(read_json(folder / "config.json")),
         recalled_to=max((tally["length"] for kind in recall for tally in kind["by_length"]), default=0),
         licence=licence,
         licence_files=sorted(path.name for pattern in LICENCE_FILES for path in folder.glob(pattern)),
     )
     return f"---\n{yaml.safe_dump(metadata | {'tags': ['regraft', 'hybrid']}, sort_keys=False)}---\n\n{body}"
+
+
+def escape_markdown(value: object) -> str:
+    """Put `value` on one line that GitHub and the Hub show as written, in a heading, a sentence or a table's cell."""
+    if isinstance(value, _Markdown):
+        return value
+    line = " ".join(printable(str(value)).split())
+    return _OPENS_A_LIST.sub(r"\g<0>\\", _MARKDOWN_INLINE.sub(r"\\\g<0>", line))
+
+
+def _fenced(text: str, language: str = "text") -> _Markdown:
+    fence = "`" * max(3, 1 + max(map(len, re.findall("`+", text)), default=0))
+    return _Markdown(f"{fence}{language}\n{printable(text)}\n{fence}")
 
 
 def _render(template: str, report: Report, folder: Path, escaping: dict[str, Any], **values: Any) -> str:
@@ -84,23 +104,24 @@ def _render(template: str, report: Report, folder: Path, escaping: dict[str, Any
     environment.filters |= {
         "spec": format,
         "count": "{:,}".format,
-        "nats": readings.nats,
-        "percent": readings.percent,
-        "duration": readings.duration,
-        "by_head": by_head,
-        "predicted_for": lambda goal: predicted_for(report, goal),
+        "nats": nats,
+        "percent": percent,
+        "duration": duration,
+        "paint": lambda tokens: canvas.Paint.for_mixer(tokens, report.goal.context),
+        "predicted_for": report.predicted_for,
     }
-    environment.tests["inside_windows"] = readings.fits_windows
-    environment.globals["TESTS_NOTHING"] = readings.TESTS_NOTHING
+    environment.tests["inside_windows"] = fits_windows
+    environment.globals["TESTS_NOTHING"] = TESTS_NOTHING
+    measured = [report.speed_section(), *sections(report.quality)]
     return environment.get_template(template).render(
         report=report,
         teacher=None if report.teacher == TEACHER else report.teacher,
-        verdict=verdict(report, ".", report.teacher),
+        verdict=verdict(report.quality, report.goal.context, ".", report.teacher),
         headlines=headlines(report),
         aim=aim(report),
-        layout=Layout(report.layers),
-        measures=measures(report),
-        task_scores=task_scores(report),
+        layout=MixerGrid(report.mixers),
+        suite_sections=[section for section in measured if section.has_scores_kept],
+        other_sections=[section for section in measured if not section.has_scores_kept],
         long_replies=long_replies(report.quality),
         replies=report.quality.get("generation", {}).get("replies", []),
         smallest_window=report.quality.get("smallest_window"),

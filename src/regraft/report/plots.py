@@ -1,18 +1,17 @@
-"""The page's smaller plots."""
+"""The page's smaller plots, and its heat maps of recall."""
 
 import math
 from collections.abc import Sequence
 from functools import partial
+from typing import NamedTuple
 
 from matplotlib.axes import Axes
 from matplotlib.ticker import EngFormatter, MaxNLocator
 
-from regraft.report import canvas, palette
-from regraft.report.canvas import Plot
-from regraft.report.layers import Mixer, by_head
-from regraft.report.ledger import titled
-from regraft.report.palette import Paint
-from regraft.report.readings import Figures, fits_windows
+from regraft.evaluation.metrics import RECALL_TITLES, Figures, fits_windows, hits
+from regraft.report import canvas
+from regraft.report.canvas import Paint, Plot
+from regraft.report.overview import stage_title
 from regraft.report.record import CacheSize, Report
 from regraft.selection.result import SearchResult
 
@@ -20,7 +19,16 @@ _BAR_WIDTH = 0.78
 _LOSSES = {"align": "Error in the new mixers’ outputs", "sft": "Cross-entropy"}
 
 
-def layer_scores(report: Report, paints: dict[Mixer, Paint]) -> list[Plot]:
+class HeatMap(NamedTuple):
+    title: str
+    depths: list[float]
+    rows: dict[int, list[tuple[str, Paint] | None]]
+    """Each length's cells, as their text and colour. A cell is None where no probe was that long and that deep."""
+    inside_windows: list[int]
+    """The lengths that test nothing."""
+
+
+def layer_scores(report: Report) -> list[Plot]:
     scored = {
         number: step.search
         for number, step in enumerate(report.steps, 1)
@@ -28,9 +36,9 @@ def layer_scores(report: Report, paints: dict[Mixer, Paint]) -> list[Plot]:
     }
     return [
         canvas.plot(
-            titled(report, number, f"the {search.method} search"),
+            stage_title(report, number, f"the {search.method} search"),
             f"{search.score_meaning[0].upper()}{search.score_meaning[1:]}.",
-            partial(_draw_scores, search, paints),
+            partial(_draw_scores, search),
             height=2.4,
             spans=len(scored) == 1,
         )
@@ -39,9 +47,9 @@ def layer_scores(report: Report, paints: dict[Mixer, Paint]) -> list[Plot]:
 
 
 def training_curves(report: Report) -> list[Plot]:
-    """One for each stage that took more than one step. Stages minimise different losses, so they share no axis."""
+    """Plot each stage that took more than one step. Stages minimise different losses, so they share no axis."""
     stages = [
-        (titled(report, number, stage.type), stage)
+        (stage_title(report, number, stage.type), stage)
         for number, step in enumerate(report.steps, 1)
         for stage in (step.training.stages if step.training else ())
         if len(stage.curve) > 1
@@ -63,9 +71,10 @@ def kl_by_position(report: Report) -> Plot | None:
     if not figures:
         return None
     bands = figures["by_position"]
-    intervals = ", with 95% intervals" * any(band["kl"]["low"] is not None for band in bands)
-    hollow = " Hollow points fit inside the windows, so they test nothing." * any(map(fits_windows, bands))
-    caption = f"Nats a token on {figures['text']}{intervals}.{hollow}"
+    caption = f"Nats a token on {figures['text']}"
+    caption += ", with 95% intervals." if any(band["kl"]["low"] is not None for band in bands) else "."
+    if any(map(fits_windows, bands)):
+        caption += " Hollow points fit inside the windows, so they test nothing."
     return canvas.plot("KL by position", caption, partial(_draw_positions, bands), height=3.05)
 
 
@@ -74,14 +83,35 @@ def cache_by_context(report: Report) -> Plot:
     return canvas.plot("KV cache by context", caption, partial(_draw_cache, report.cache))
 
 
-def _draw_scores(search: SearchResult, paints: dict[Mixer, Paint], axes: Axes) -> None:
+def heat_maps(report: Report) -> list[HeatMap]:
+    """Map recall by length and depth: for each kind of probe, the hybrid's and then the teacher's."""
+    return [
+        _heat_map(f"{RECALL_TITLES[kind].capitalize()}: {model}", figures, key)
+        for kind, figures in report.quality.get("recall", {}).items()
+        for model, key in (("hybrid", "recall"), ("teacher", "teacher_recall"))
+    ]
+
+
+def _heat_map(title: str, figures: Figures, key: str) -> HeatMap:
+    cells = {}
+    for tally in figures["cells"]:
+        paint = Paint.along(canvas.RECALLED, tally[key]["value"])
+        cells[tally["length"], tally["depth"]] = f"{hits(tally, key)}/{tally['trials']}", paint
+    lengths, depths = (sorted(set(axis)) for axis in zip(*cells, strict=True))
+    rows = {length: [cells.get((length, depth)) for depth in depths] for length in lengths}
+    return HeatMap(title, depths, rows, [tally["length"] for tally in figures["by_length"] if fits_windows(tally)])
+
+
+def _draw_scores(search: SearchResult, axes: Axes) -> None:
     scores = {layer: score for layer, score in enumerate(search.layer_scores) if score and math.isfinite(score)}
+    chosen = dict(enumerate(search.chosen.cached_tokens))  # empty if an earlier release searched
     for layer, score in scores.items():  # a stripe for each KV head
-        colours = [paints[mixer].fill for mixer in by_head(search.chosen.layers[layer])]
+        colours = [Paint.for_mixer(tokens, search.goal.context).fill for tokens in chosen.get(layer, [])]
+        colours = colours or [canvas.RULE]
         width = _BAR_WIDTH / len(colours)
         edges = [layer - _BAR_WIDTH / 2 + head * width for head in range(len(colours))]
         axes.bar(edges, score, width=width, align="edge", color=colours)
-        axes.bar(layer, score, width=_BAR_WIDTH, fill=False, edgecolor=palette.TEACHER, linewidth=0.5)
+        axes.bar(layer, score, width=_BAR_WIDTH, fill=False, edgecolor=canvas.TEACHER, linewidth=0.5)
     axes.set(xlabel="Layer", xlim=(-0.7, len(search.layer_scores) - 0.3))
     axes.xaxis.set_major_locator(MaxNLocator("auto", integer=True, steps=[1, 2, 5, 10]))
     if min(scores.values(), default=0) > 0:
@@ -91,7 +121,7 @@ def _draw_scores(search: SearchResult, paints: dict[Mixer, Paint], axes: Axes) -
 def _draw_curve(curve: Sequence[tuple[int, float]], axes: Axes) -> None:
     tokens, losses = zip(*curve, strict=True)
     marker = "o" if len(curve) < 30 else ""
-    axes.plot(tokens, canvas.floored(losses), color=palette.HYBRID, linewidth=1.4, marker=marker, markersize=4)
+    axes.plot(tokens, canvas.floored(losses), color=canvas.HYBRID, linewidth=1.4, marker=marker, markersize=4)
     _over_tokens(axes, "Tokens")
     canvas.log_scale(axes, losses)
 
@@ -99,13 +129,13 @@ def _draw_curve(curve: Sequence[tuple[int, float]], axes: Axes) -> None:
 def _draw_positions(bands: list[Figures], axes: Axes) -> None:
     """Bands double in length, so equal widths make that axis logarithmic too."""
     values = canvas.floored(band["kl"]["value"] for band in bands)
-    axes.plot(values, color=palette.HYBRID, linewidth=1)
+    axes.plot(values, color=canvas.HYBRID, linewidth=1)
     for place, band in enumerate(bands):
-        if (kl := band["kl"])["low"] is not None:
-            low, high = canvas.floored([kl["low"], kl["high"]])
-            axes.vlines(place, low, high, color=palette.TEACHER, linewidth=1.2)
-        face = "white" if fits_windows(band) else palette.HYBRID
-        axes.plot(place, values[place], "o", color=palette.HYBRID, markerfacecolor=face, clip_on=False, zorder=3)
+        if band["kl"]["low"] is not None:
+            low, high = canvas.floored([band["kl"]["low"], band["kl"]["high"]])
+            axes.vlines(place, low, high, color=canvas.TEACHER, linewidth=1.2)
+        face = "white" if fits_windows(band) else canvas.HYBRID
+        axes.plot(place, values[place], "o", color=canvas.HYBRID, markerfacecolor=face, clip_on=False, zorder=3)
     edges = [bands[0]["start"], *(band["end"] for band in bands)]
     ticks = [(place - 0.5, f"{edge:,}") for place, edge in enumerate(edges)][:: -math.ceil(len(edges) / 8)]
     axes.set_xticks(*zip(*ticks, strict=True), fontsize=9)
@@ -115,8 +145,8 @@ def _draw_positions(bands: list[Figures], axes: Axes) -> None:
 
 def _draw_cache(sizes: list[CacheSize], axes: Axes) -> None:
     line = partial(axes.plot, [size.context for size in sizes], marker="o", markersize=4, clip_on=False)
-    line([size.teacher_bytes for size in sizes], color=palette.TEACHER, label="Teacher")
-    line([size.bytes for size in sizes], color=palette.HYBRID, label="Hybrid")
+    line([size.teacher_bytes for size in sizes], color=canvas.TEACHER, label="Teacher")
+    line([size.bytes for size in sizes], color=canvas.HYBRID, label="Hybrid")
     _over_tokens(axes, "Tokens of context")
     axes.set_ylim(bottom=0)
     axes.yaxis.set(major_locator=MaxNLocator(5, steps=[1, 2, 5, 10]), major_formatter=EngFormatter("B"))

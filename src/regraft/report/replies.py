@@ -5,16 +5,16 @@ from typing import NamedTuple
 
 from regraft.data.facts import Question
 from regraft.evaluation.long.questions import TASKS
-from regraft.report.readings import Figures, counted, fits_windows
+from regraft.evaluation.metrics import Figures, counted, fits_windows
 
 _SHOWN = 6
 _MOST = {"lost": 4, "gained": 1}
 
 
-class Reply(NamedTuple):
+class MarkedReply(NamedTuple):
     text: str
     found: list[bool]
-    """For each answer."""
+    """Whether it has each of the question's answers."""
 
     @property
     def mark(self) -> str:
@@ -29,54 +29,59 @@ class Exchange(NamedTuple):
     inside_windows: bool
     question: str
     answers: list[str]
-    hybrid: Reply
-    teacher: Reply
+    hybrid: MarkedReply
+    teacher: MarkedReply
 
     @property
-    def outcome(self) -> str:
-        """A question with several answers is lost if any one is, whatever others it gains."""
+    def change(self) -> str:
+        """One of "lost", "gained" and "same". A question with several answers is lost if any one of them is."""
         changes = {ours - theirs for ours, theirs in zip(self.hybrid.found, self.teacher.found, strict=True)}
-        return "lost" if -1 in changes else "gained" if 1 in changes else "same"
+        if -1 in changes:
+            return "lost"
+        return "gained" if 1 in changes else "same"
 
 
-class Selection(NamedTuple):
+class ShownReplies(NamedTuple):
     exchanges: list[Exchange]
     method: str
     """How they were picked, in words."""
 
 
 def exchanges(suite: Figures) -> list[Exchange]:
-    """From the longest contexts down, and within a length one of each task in turn."""
+    """Order the questions from the longest contexts down and, within a length, one of each task in turn."""
     untested = {tally["length"] for tally in suite["by_length"] if fits_windows(tally)}
     turns, ranked = Counter[tuple[int, str, str]](), []
     for each in (_exchange(reply, reply["length"] in untested) for reply in suite["replies"]):
-        turns[kind := (each.length, each.task, each.outcome)] += 1
+        kind = each.length, each.task, each.change
+        turns[kind] += 1
         ranked.append((-each.length, turns[kind], each))
     return [each for *_, each in sorted(ranked, key=lambda entry: entry[:2])]
 
 
-def long_replies(quality: Figures) -> Selection | None:
-    """Lost answers first, then a gained one, then questions on which the two models got the same marks."""
-    if not (suite := quality.get("long_suite")):
+def long_replies(quality: Figures) -> ShownReplies | None:
+    """Pick lost answers first, then a gained one, then questions on which the two models got the same marks."""
+    if "long_suite" not in quality:
         return None
-    asked, picked, shares = exchanges(suite), list[Exchange](), []
-    for outcome, words in (("lost", "that lost an answer"), ("gained", "that gained one"), ("same", "marked alike")):
-        alike = [each for each in asked if each.outcome == outcome]
-        taken = alike[: _MOST.get(outcome, _SHOWN - len(picked))]
+    asked, picked, shares = exchanges(quality["long_suite"]), list[Exchange](), []
+    for change, words in (("lost", "that lost an answer"), ("gained", "that gained one"), ("same", "marked alike")):
+        alike = [each for each in asked if each.change == change]
+        taken = alike[: _MOST.get(change, _SHOWN - len(picked))]
         picked += taken
-        shares += [f"{len(taken)} of the {len(alike):,} {words}"] * bool(alike)
-    none_lost = "" if picked[0].outcome == "lost" else "No answer was lost. "
+        if alike:
+            shares.append(f"{len(taken)} of the {len(alike):,} {words}")
+    none_lost = "" if picked[0].change == "lost" else "No answer was lost. "
     method = (
         f"{none_lost}Of {counted(len(asked), 'question')} at all lengths, these are {', then '.join(shares)}. "
         "Each kind is taken from the longest contexts first, one task after another, so this is not a random sample."
     )
-    return Selection(picked, method)
+    return ShownReplies(picked, method)
 
 
 def _exchange(reply: Figures, inside_windows: bool) -> Exchange:
     # Marking asks only whether a reply was begun for the model, as it is in every task but one.
     opening = "" if reply["task"] == "facts" else "…"
     question = Question(reply["task"], reply["question"], tuple(reply["answers"]), opening)
-    hybrid, teacher = (Reply(reply[key].strip(), question.found(reply[key])) for key in ("reply", "teacher_reply"))
+    texts = reply["reply"], reply["teacher_reply"]
+    hybrid, teacher = (MarkedReply(text.strip(), question.found(text)) for text in texts)
     task = TASKS[question.task]
     return Exchange(task, reply["length"], inside_windows, question.text, reply["answers"], hybrid, teacher)

@@ -4,8 +4,7 @@ import math
 import shlex
 from typing import NamedTuple
 
-from regraft.report.readings import Figures, Reading, counted, fits_windows
-from regraft.report.record import Report
+from regraft.evaluation.metrics import Figures, Reading, counted, fits_windows
 
 # An interval that reaches further than this from its estimate cannot tell a sound hybrid from a damaged one.
 _WIDEST_MARGIN = 0.05
@@ -16,23 +15,26 @@ _MOST_QUESTIONS = 2000
 
 class Verdict(NamedTuple):
     share: str | None
-    """None where there is none that deserves to stand in large type."""
+    """The share of the score that is kept, or None if the questions give none that can be trusted."""
     claim: str
     """What follows the share in its sentence, or a whole sentence where there is no share."""
     evidence: str
     reading: str
     """What may be concluded."""
     command: str | None
-    """What would settle it, if it is not settled."""
+    """The evaluation that would settle the question, if it is open."""
 
     @property
     def headline(self) -> str:
         return f"{self.share} {self.claim}" if self.share else self.claim
 
 
-def verdict(report: Report, model: str, teacher: str) -> Verdict:
-    """From the suite's longest length alone. A hybrid loses less in shorter contexts, which would flatter it."""
-    lengths, wanted = report.quality.get("long_suite", {}).get("by_length"), report.goal.context
+def verdict(quality: Figures, wanted: int, model: str, teacher: str) -> Verdict:
+    """Judge a hybrid that was made for a context of `wanted` tokens. `model` and `teacher` go into the command.
+
+    Only the suite's longest length counts. A hybrid loses less in shorter contexts, which would flatter it.
+    """
+    lengths = quality.get("long_suite", {}).get("by_length")
     if not lengths:
         reading = "Recall from far back is what a hybrid loses first."
         settling = _eval_command(model, teacher, wanted, 2 * _ENOUGH_ANSWERS)
@@ -62,7 +64,7 @@ def verdict(report: Report, model: str, teacher: str) -> Verdict:
 
 
 def _conclusion(tally: Figures) -> tuple[str, bool]:
-    """Second, whether the questions were enough to reach it."""
+    """Return what may be concluded, and whether the questions were enough to settle it."""
     kept = tally["kept"]
     if fits_windows(tally):
         return "Their contexts fit inside every window, so no token was dropped.", False
@@ -82,7 +84,7 @@ def _conclusion(tally: Figures) -> tuple[str, bool]:
 
 
 def _questions_needed(tally: Figures) -> int:
-    """In round hundreds, and at least enough to halve the interval."""
+    """Return a number of questions, in round hundreds, that at least halves the interval."""
     for_answers = _ENOUGH_ANSWERS / max(tally["teacher_score"]["value"], _ENOUGH_ANSWERS / _MOST_QUESTIONS)
     return 100 * math.ceil(max(for_answers, 4 * tally["questions"]) / 100)
 

@@ -29,6 +29,8 @@ class Candidate(Score):
     name: str
     layers: list[str]
     """Each layer's mixer."""
+    cached_tokens: list[list[int | None]] = []
+    """By layer and KV head, as `surgery.heads.cached_tokens` counts them. Earlier releases did not record it."""
     predicted_speedup: float
     cache_ratio: float
     meets_goal: bool

@@ -19,6 +19,7 @@ from regraft.selection.optimiser import Layout
 from regraft.selection.problem import SearchProblem
 from regraft.selection.result import Candidate, FrontierPoint, Score, SearchResult
 from regraft.surgery.blueprint import Blueprint
+from regraft.surgery.heads import by_kv_head, cached_tokens
 
 
 class Search:
@@ -105,6 +106,7 @@ def run_search(context: SearchContext) -> SearchResult:
         Candidate(
             name=name,
             layers=[spec.label for spec in menu.architecture(layout).mixers],
+            cached_tokens=[[*map(cached_tokens, by_kv_head(spec))] for spec in menu.architecture(layout).mixers],
             predicted_speedup=problem.speedup(layout),
             cache_ratio=problem.cost.cache_ratio(menu.architecture(layout)),
             **scores[layout].model_dump(),

@@ -24,6 +24,21 @@ def groups_of(spec: MixerSpec) -> list[HeadGroup]:
     raise Invalid(f"this layer is {spec.type}, which has no KV heads to divide. Only attention has them.")
 
 
+def by_kv_head(spec: MixerSpec) -> list[MixerSpec]:
+    """List the mixer that runs in each KV head of a layer. A layer that is not split by heads has one entry."""
+    if not isinstance(spec.main, PerHeadSpec):
+        return [spec.main]
+    mixers = {head: group.mixer for group in spec.main.groups for head in group.kv_heads}
+    return [mixers[head] for head in sorted(mixers)]
+
+
+def cached_tokens(spec: MixerSpec) -> int | None:
+    """Return the most tokens that a plain mixer caches: None if there is no limit, and 0 if it is recurrent."""
+    if not spec.bounded:
+        return None
+    return int(spec.slots) if isinstance(spec, AttentionSpec) else 0
+
+
 def regrouped(source: MixerSpec, keys: Collection[str]) -> Iterator[tuple[str | None, HeadGroup]]:
     """Cut the source's groups along `keys`, such as "0, 2". Yield each piece with its key, or None if it has none."""
     groups = groups_of(source)
