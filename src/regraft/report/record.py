@@ -95,13 +95,13 @@ class Report(Record):
         """Return the metrics that a report adds to those of `regraft eval`."""
         cache, metrics, details = self.cache[-1], [], []
         if self.speed:
-            speed, runs = self.speed, self.speed["model"]["step_seconds"]["runs"]
+            speed = self.speed
             metrics += [
                 Metric("decoding, tokens a second", _throughput(speed, "model"), _throughput(speed, "teacher")),
                 Metric("speed-up, timed", Reading(f"{speed['decode_speedup']:.2f}×")),
             ]
             setting = workload(speed["batch"], speed["context"])
-            details.append(f"timed at {setting}, in {speed['dtype']}, as the median and range of {runs} runs")
+            details.append(f"timed at {setting}, in {speed['dtype']} (median and range)")
         details.append(f"predicted{'' if self.speed else ' and not timed,'} at {self.predicted_for(self.goal)}")
         ours = Reading(f"{format_size(cache.bytes)} ({percent(self.cache_ratio)})")
         metrics += [
