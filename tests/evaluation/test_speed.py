@@ -1,8 +1,10 @@
 import json
+import shutil
 
 import pytest
 import torch
 
+import regraft
 from regraft.execution.weights import load_model
 from regraft.perf import bench as comparison
 from regraft.perf import timing
@@ -41,6 +43,12 @@ def test_the_command_reports_every_case_and_draws_them(cli, hybrid, tiny_llama, 
     assert "teacher in transformers, batch 3" in (tmp_path / "plot.svg").read_text()
     table = format_bench(result)
     assert "synthetic" in table and f"{result['decode_speedup']:.2f}×" in table
+
+
+def test_a_teacher_s_config_cannot_name_a_kernel_for_transformers_to_fetch(hybrid, tiny_llama, tmp_path):
+    path = shutil.copytree(tiny_llama, tmp_path / "teacher") / "config.json"
+    path.write_text(json.dumps(json.loads(path.read_text()) | {"attn_implementation": "no such kernel"}))
+    assert regraft.bench(hybrid, path.parent, batches=[1], contexts=[4])["decode_speedup_vs_transformers"] > 0
 
 
 def test_a_model_alone_has_no_ratios_to_a_teacher(cli, hybrid):

@@ -5,6 +5,7 @@ import sys
 import pytest
 import torch
 
+import regraft
 from regraft.data.sources import as_sources
 from regraft.evaluation import recall, replies
 from regraft.evaluation.answering import Reply, answer
@@ -97,7 +98,9 @@ def test_long_texts_come_from_running_text_where_there_is_enough(other_llama, to
         Sizes(lengths=(200,), tokens=0),
     )
     results = evaluated(other_llama, None, tokenizer, data=data, tasks=["likelihood"], sizes=sizes)
-    assert results["long_context"]["text"] == str(data[0])
+    assert results["long_context"]["text"] == "held-out training data"  # a report names no file
+    named = regraft.eval(other_llama, data=data, tasks=["likelihood"], context=200, tokens=16)
+    assert named["long_context"]["text"] == str(data[0])
     assert "perplexity at 128–199" in summarise(results)
 
 

@@ -1,1 +1,1 @@
-"""How good a model is, beside its teacher, and how fast."""
+"""How good a model is, beside its teacher."""

@@ -24,7 +24,7 @@ class Reply(NamedTuple):
 
     @property
     def text_length(self) -> int:
-        """In tokens, with its prompt."""
+        """The tokens of the prompt and the reply together."""
         return self.prompt_tokens + len(self.tokens)
 
 
@@ -35,7 +35,7 @@ def answer(
     max_new_tokens: int,
     label: str,
 ) -> list[Reply]:
-    """A reply to each chat."""
+    """Write a reply to each chat."""
     return reply_to(model, tokenizer, [*map(ChatFormat(tokenizer).prompt, chats)], max_new_tokens, label)
 
 
@@ -46,9 +46,10 @@ def reply_to(
     max_new_tokens: int,
     label: str,
 ) -> list[Reply]:
-    """A reply to each prompt. It is cut at the model's limit, wherever the others in its batch are."""
+    """Write a reply to each prompt. Each may run to the model's limit, however long the others in its batch are."""
     chat, limit = ChatFormat(tokenizer), model.config.max_position_embeddings
-    if (longest := max(map(len, prompts))) >= limit:
+    longest = max(map(len, prompts))
+    if longest >= limit:
         raise UserError(f"{label}: a prompt of {longest:,} tokens leaves no room in the model's limit of {limit:,}.")
     stop, replies = stop_tokens(model, tokenizer), dict[int, Reply]()
     groups = list(_batches(model, [*map(len, prompts)], max_new_tokens))
@@ -68,7 +69,7 @@ def reply_to(
 
 
 def _batches(model: RegraftForCausalLM, lengths: list[int], max_new_tokens: int) -> Iterator[list[int]]:
-    """Indices, longest first. A pad costs as much to prefill as a token, so short prompts stay apart from long ones."""
+    """Group the prompts' indices by length, longest first, since a pad costs as much to prefill as a token."""
     waiting = sorted(range(len(lengths)), key=lengths.__getitem__, reverse=True)
     while waiting:
         longest = lengths[waiting[0]]

@@ -16,7 +16,7 @@ from regraft.execution.head import Logits, compare_logits
 from regraft.execution.ranks import share
 from regraft.model import RegraftForCausalLM
 
-_FIRST_BAND = 128  # positions are reported in bands: up to this one, then doubling
+_FIRST_BAND = 128  # positions are reported in bands, the first of which ends here; each later one doubles
 
 
 @dataclass(frozen=True)
@@ -56,7 +56,7 @@ def compare(student: RegraftForCausalLM, teacher: RegraftForCausalLM | None, bat
     if not whole:
         raise UserError("There is nothing to measure: no token of the data counts towards the loss.")
     by_position = tuple(
-        _summary(bands[band], _FIRST_BAND << band - 1 if band else 0, min(_FIRST_BAND << band, end))
+        _summary(bands[band], _FIRST_BAND * 2 ** (band - 1) if band else 0, min(_FIRST_BAND * 2**band, end))
         for band in sorted(bands)
     )
     return _summary(whole, by_position[0].start, end, by_position)
@@ -74,7 +74,7 @@ def token_figures(logits: Sequence[Logits], targets: Tensor) -> Tensor:
 
 
 def estimates(sums: Tensor) -> dict[str, Estimate]:
-    """`Divergence`'s estimates by name, from each document's sum of `token_figures`."""
+    """Return `Divergence`'s estimates by name, from each document's sum of `token_figures`."""
     tokens, loss, *against = sums.T.tolist()
     found = {"perplexity": mean_per_token(loss, tokens).exp()}
     if against:

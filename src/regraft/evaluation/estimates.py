@@ -12,7 +12,7 @@ _Z = 1.959964  # 95% of a normal distribution lies within this many standard dev
 
 @dataclass(frozen=True)
 class Estimate:
-    """`low` and `high` are None where one sample is all there was."""
+    """A value and its 95% interval. `low` and `high` are None if there was only one sample."""
 
     value: float
     low: float | None
@@ -34,7 +34,7 @@ def around(value: float, standard_error: float | None) -> Estimate:
 
 
 def proportion(hits: int, trials: int) -> Estimate:
-    """Wilson's interval, which stays honest for few trials and for shares near 0 or 1."""
+    """Estimate a share with Wilson's interval, which holds for few trials and for shares near 0 or 1."""
     share, pull = hits / trials, _Z**2 / trials
     centre = (share + pull / 2) / (1 + pull)
     half = math.sqrt(pull * share * (1 - share) + pull**2 / 4) / (1 + pull)
@@ -42,7 +42,7 @@ def proportion(hits: int, trials: int) -> Estimate:
 
 
 def difference(ours: Sequence[bool], theirs: Sequence[bool]) -> Estimate:
-    """How much more often we are right on the same questions, with Agresti and Min's interval for pairs."""
+    """Estimate our accuracy minus theirs on the same questions, with Agresti and Min's interval for pairs."""
     gained = sum(one > other for one, other in zip(ours, theirs, strict=True))
     lost = sum(one < other for one, other in zip(ours, theirs, strict=True))
     value, pairs = (gained - lost) / len(ours), len(ours) + 2
@@ -51,7 +51,7 @@ def difference(ours: Sequence[bool], theirs: Sequence[bool]) -> Estimate:
 
 
 def side_by_side(name: str, ours: Sequence[bool], theirs: Sequence[bool] | None) -> dict[str, object]:
-    """A share as JSON under `name`, and the teacher's, if there is one, under `teacher_name`."""
+    """Return our share of hits as JSON under `name`, and the teacher's, if there is one, under `teacher_name`."""
     marks = {name: ours, f"teacher_{name}": theirs}
     return {key: proportion(sum(hits), len(hits)).to_json() for key, hits in marks.items() if hits is not None}
 
@@ -90,7 +90,8 @@ def clustered_ratio(
     strata = [list(each.values()) for each in sums.values()]
     if min(map(len, strata)) < 2:
         strata = [[each for stratum in strata for each in stratum]]
-    if not (freedom := sum(len(stratum) - 1 for stratum in strata)):
+    freedom = sum(len(stratum) - 1 for stratum in strata)
+    if not freedom:
         return Estimate(ratio, None, None)
     clustered = _student_t(freedom) * math.sqrt(sum(len(stratum) * np.var(stratum, ddof=1) for stratum in strata))
     half = max(clustered, _Z * math.sqrt(np.square(residuals).sum() + 2)) / total
@@ -98,7 +99,7 @@ def clustered_ratio(
 
 
 def _student_t(freedom: int) -> float:
-    """The 97.5th percentile: exact for 1 and 2 degrees of freedom, then within 1% by Fisher's expansion."""
+    """The 97.5th percentile of Student's t: exact up to 2 degrees of freedom, then within 1% by Fisher's expansion."""
     if freedom <= 2:
         return (12.706, 4.303)[freedom - 1]
     return _Z + 2.3723 / freedom + 2.8225 / freedom**2 + 2.5558 / freedom**3

@@ -17,27 +17,27 @@ PREFIX, KEPT = "lm-eval:", "kept_"
 _BATCH = 8
 
 
-class _Metric(NamedTuple):
+class _HarnessMetric(NamedTuple):
     value: float
     standard_error: float | None
     is_score: bool  # higher is better, and no group sums it up
 
 
-class _Outcome(NamedTuple):
-    metrics: dict[str, dict[str, _Metric]]  # by task
+class _HarnessRun(NamedTuple):
+    metrics: dict[str, dict[str, _HarnessMetric]]  # by task
     longest_text: int
 
 
 class HarnessTask:
-    """`name` is a task, group or tag of the library, or the path of a task's YAML file. Its data is loaded here."""
+    """A task, group or tag of the library, or the path of a task's YAML file. Its data is loaded at once."""
 
     def __init__(self, name: str, limit: int, shots: int | None, seed: int, chat_template: bool = False) -> None:
         self.name, self._limit, self._shots, self._seed, self._chat_template = name, limit, shots, seed, chat_template
         self._library = import_extra("lm_eval", "lm-eval", f"The task {PREFIX}{name}")
         is_file = name.endswith((".yaml", ".yml"))
         self._manager = import_extra("lm_eval.tasks", "lm-eval", name).TaskManager(include_defaults=not is_file)
-        if not is_file and name not in (known := self._manager.all_tasks):
-            hint = suggest(name, known)
+        if not is_file and name not in self._manager.all_tasks:
+            hint = suggest(name, self._manager.all_tasks)
             raise UserError(f"lm-eval has no task '{name}'. {hint if len(hint) < 200 else 'See `lm-eval ls tasks`.'}")
         try:
             with contextlib.redirect_stdout(sys.stderr):
@@ -52,9 +52,9 @@ class HarnessTask:
         tokenizer: PreTrainedTokenizerBase,
         memo: Memo = NO_MEMO,
     ) -> dict[str, dict[str, Any]]:
-        """Each task's figures as JSON, by its name."""
+        """Run the task on both models. Return its figures, or those of each task in its group, as JSON by name."""
 
-        def run(one: RegraftForCausalLM) -> _Outcome:
+        def run(one: RegraftForCausalLM) -> _HarnessRun:
             return self._run(one, tokenizer) if one is model else memo.once(self.name, self._run, one, tokenizer)
 
         ours, *others = share(filter(None, (model, teacher)), run)
@@ -63,7 +63,7 @@ class HarnessTask:
             for task, metrics in ours.metrics.items()
         }
 
-    def _run(self, model: RegraftForCausalLM, tokenizer: PreTrainedTokenizerBase) -> _Outcome:
+    def _run(self, model: RegraftForCausalLM, tokenizer: PreTrainedTokenizerBase) -> _HarnessRun:
         wrapper = import_extra("lm_eval.models.huggingface", "lm-eval", self.name).HFLM
         longest = 0
 
@@ -85,12 +85,12 @@ class HarnessTask:
                 apply_chat_template=self._chat_template,
                 fewshot_as_multiturn=self._chat_template,
             )
-        return _Outcome(_metrics(results), longest)
+        return _HarnessRun(_metrics(results), longest)
 
 
-def _metrics(results: dict[str, Any]) -> dict[str, dict[str, _Metric]]:
+def _metrics(results: dict[str, Any]) -> dict[str, dict[str, _HarnessMetric]]:
     """The library names a figure "metric,filter", and its standard error "metric_stderr,filter"."""
-    found: dict[str, dict[str, _Metric]] = {}
+    found: dict[str, dict[str, _HarnessMetric]] = {}
     for task, figures in results["results"].items():
         found[task], groups = {}, [group for group, parts in results["group_subtasks"].items() if task in parts]
         for key, value in figures.items():
@@ -100,17 +100,17 @@ def _metrics(results: dict[str, Any]) -> dict[str, dict[str, _Metric]]:
                 is_summed_up = any(key in results["results"].get(group, ()) for group in groups)
                 is_score = bool(results["higher_is_better"].get(task, {}).get(metric)) and not is_summed_up
                 name = key.removesuffix(",none")
-                found[task][name] = _Metric(value, error if isinstance(error, float) else None, is_score)
+                found[task][name] = _HarnessMetric(value, error if isinstance(error, float) else None, is_score)
     return found
 
 
-def _figures(ours: dict[str, _Metric], theirs: dict[str, _Metric]) -> dict[str, Any]:
+def _figures(ours: dict[str, _HarnessMetric], theirs: dict[str, _HarnessMetric]) -> dict[str, Any]:
     both = ours | {f"teacher_{name}": metric for name, metric in theirs.items()}
     figures = {name: around(metric.value, metric.standard_error).to_json() for name, metric in both.items()}
     return figures | {f"{KEPT}{name}": _kept(ours[name], metric) for name, metric in theirs.items() if metric.is_score}
 
 
-def _kept(ours: _Metric, theirs: _Metric) -> dict[str, float | None] | None:
+def _kept(ours: _HarnessMetric, theirs: _HarnessMetric) -> dict[str, float | None] | None:
     """The library's errors are not paired, so the interval is wider than a built-in task's."""
     if not theirs.value > 0:
         return None

@@ -25,7 +25,7 @@ from regraft.execution.weights import Loader
 from regraft.model import RegraftForCausalLM
 from regraft.terminal import progress
 
-_ROW = 1024  # longer contexts are the long texts' job
+_ROW = 1024  # in tokens; longer contexts are measured on the long texts
 _OWN_TEXT_SEED = 1 << 30  # apart from the seeds with which training data is generated
 
 
@@ -41,7 +41,7 @@ def measure_likelihood(
     replies_only: bool = False,
     memo: Memo = NO_MEMO,
 ) -> dict[str, Any]:
-    """`likelihood` for the sources together, and `long_context`. Either is absent where there is no text for it.
+    """Measure `likelihood` on the sources together, and `long_context`. Either is absent if it has no text.
 
     Only the text that the teacher writes goes into `memo`. Its predictions cost one pass, and would take memory in
     proportion to the tokens.
@@ -76,7 +76,7 @@ def measure_likelihood(
             path, tokens = Path(folder, "teacher.jsonl"), math.ceil((1 if replies_only else 0.6) * sizes.tokens)
             arguments = loader, tokenizer, Journal(path.parent), tokens, _OWN_TEXT_SEED + seed
             write_rows(path, memo.once("own text", generate_rows, *arguments))
-            text = "the teacher's own chats" + " and prose" * (not replies_only)
+            text = "the teacher's own chats" if replies_only else "the teacher's own chats and prose"
             results["likelihood"] = {"text": text, **on(as_sources(path), "all")}
 
     if sizes.long_texts:
@@ -113,7 +113,7 @@ def _with_replies(sources: Sequence[DataSource]) -> list[DataSource]:
 def _chats(
     sources: Sequence[DataSource], tokenizer: PreTrainedTokenizerBase, length: int, split: Split, seed: int
 ) -> TokenStream:
-    """Whole chats, since a reply that is cut off from its prompt says nothing of how the model would answer."""
+    """Stream whole chats, since a reply that is cut off from its prompt says nothing of how the model would answer."""
     try:
         return TokenStream(
             sources, tokenizer, length=length, split=split, loss_on="replies", seed=seed, repeat=False, whole_chats=True

@@ -35,8 +35,8 @@ _OPEN_PROMPTS = (
     "Explain the rules of tic-tac-toe.",
     "I have just finished a hard project. How might I celebrate?",
 )
-# Questions that a small model can answer, and what a right answer contains. No answer is given away by its question,
-# but for those that must be picked out of it.
+# Questions that a small model can answer, and what a right answer contains. Only the last three questions
+# contain their answers.
 _QUIZ = {
     "What is the capital of France?": "paris",
     "What is the capital of Japan?": "tokyo",
@@ -70,7 +70,7 @@ def measure_replies(
     sizes: Sizes,
     memo: Memo = NO_MEMO,
 ) -> dict[str, Any]:
-    """The shares of quiz questions answered rightly, and of open replies that end and that loop, with the replies."""
+    """Measure the share of quiz answers that are right, and of open replies that end and that loop."""
     chat, limit = ChatFormat(tokenizer), common_limit(model, teacher)
 
     def fitting(prompts: Sequence[str]) -> list[str]:
@@ -91,7 +91,7 @@ def measure_replies(
     if not questions:
         say(f"Leaving out generation: no prompt fits in {limit:,} tokens.")
         return results
-    room = TRACE_TOKENS * chat.thinks
+    room = TRACE_TOKENS if chat.thinks else 0
     answered = replies(questions, room + min(_QUIZ_TOKENS, sizes.reply_tokens), "Quiz")
     marks = [[*map(_is_right, questions, answers)] for answers in answered]
     results |= {"questions": len(questions), **shares("correct", marks)}

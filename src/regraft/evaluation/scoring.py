@@ -38,7 +38,7 @@ def finite(hidden: Tensor) -> Tensor:
 
 
 def score_spans(model: RegraftForCausalLM, spans: Sequence[tuple[Sequence[int], range]]) -> tuple[Tensor, Tensor]:
-    """For a range of each sequence, its log-probability, and whether greedy decoding would write all of it.
+    """Return the log-probability of a range of each sequence, and whether greedy decoding would write all of it.
 
     Sequences that differ at most in their last token share a row, so the letters of a question cost one pass.
     """
@@ -66,7 +66,7 @@ def score_spans(model: RegraftForCausalLM, spans: Sequence[tuple[Sequence[int], 
 def _look_up(
     model: RegraftForCausalLM, inputs: Sequence[Sequence[int]], rows: Tensor, positions: Tensor, wanted: Tensor
 ) -> tuple[Tensor, Tensor]:
-    """After `inputs[rows[i]][positions[i]]`: the log-probability of `wanted[i]`, and the likeliest token."""
+    """Return the log-probability of `wanted[i]`, and the likeliest token, after `inputs[rows[i]][positions[i]]`."""
     batch = Batch.from_rows([[Piece.scoring_last(tokens, 0)] for tokens in inputs])
     batch.targets[rows, positions] = 0  # any token will do to mark a position as scored
     ranks = (batch.targets != IGNORED).flatten().cumsum(0).view_as(batch.targets)[rows, positions] - 1

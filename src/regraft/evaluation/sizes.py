@@ -8,7 +8,7 @@ _SHORTEST = 128
 
 
 class LongSuite(Strict):
-    """At each length, each model reads about eight contexts for every 40 to 250 questions: the longer, the more."""
+    """The size of the long-context suite. Eight contexts hold 40 to 250 questions, the more the longer they are."""
 
     lengths: tuple[Size, ...] = ()  # by default the longest of the evaluation's; each cut to the model's limit
     questions: Count = 64  # at least, at each length, if they fit
@@ -19,7 +19,7 @@ class LongSuite(Strict):
 
 
 class Sizes(Strict):
-    """The defaults suit a small model on a CPU.
+    """The size of each measurement. The defaults suit a small model on a CPU.
 
     Besides its replies, each model reads tokens + long_texts · max(lengths) + (depths + key_rows) · sum(lengths),
     and the contexts of the long-context suite.
@@ -46,7 +46,7 @@ class Sizes(Strict):
 
 
 def lengths_up_to(context: int) -> tuple[int, ...]:
-    """`context`, and each quarter of the one before down to a few hundred tokens."""
+    """Return `context`, a quarter of it, and so on down to a few hundred tokens, in rising order."""
     lengths = [context]
     while lengths[0] // 4 > _SHORTEST:
         lengths.insert(0, lengths[0] // 4)

@@ -4,7 +4,6 @@ import os
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 from transformers import PreTrainedTokenizerBase
@@ -16,6 +15,7 @@ from regraft.errors import UserError, check_seed, out_of_memory
 from regraft.evaluation.likelihood import check_replies, measure_likelihood
 from regraft.evaluation.long.suite import measure_long_suite
 from regraft.evaluation.memo import NO_MEMO, Memo
+from regraft.evaluation.metrics import Figures
 from regraft.evaluation.recall import measure_recall
 from regraft.evaluation.replies import measure_replies
 from regraft.evaluation.sizes import Sizes, lengths_up_to
@@ -33,8 +33,7 @@ from regraft.surgery.blueprint import Blueprint, ModelSource, as_blueprint
 from regraft.surgery.parts import deduplicated
 from regraft.terminal import say, say_once
 
-Results = dict[str, Any]
-Part = Callable[[RegraftForCausalLM, RegraftForCausalLM | None, Memo], Results]
+_Measurement = Callable[[RegraftForCausalLM, RegraftForCausalLM | None, Memo], Figures]
 
 
 def evaluate(
@@ -55,34 +54,42 @@ def evaluate(
     placement: str | None = None,
     template_options: TemplateOptions = (),
     seed: int = 0,
-) -> Results:
+) -> Figures:
     """Measure `model`, and `teacher` on the same inputs. All of `data` is taken to be unseen by the model.
 
     The arguments are the flags of `regraft eval`, and the result is what it prints with `--json`. For a list of models,
     each one's result is under `models`. Falling short of `fail_under` raises nothing: the result says so.
     """
     started = time.monotonic()
-    given: dict[str, object] = {"tokens": tokens, "questions": limit, "shots": shots, "answer_tokens": answer_tokens}
     tasks, long_lengths = split_long_lengths([tasks] if isinstance(tasks, str) else tasks)
-    given |= {"lengths": None if context is None else lengths_up_to(context)}
-    given |= {"long_suite": {"lengths": long_lengths} | ({} if limit is None else {"questions": limit})}
+    given = {
+        "lengths": None if context is None else lengths_up_to(context),
+        "tokens": tokens,
+        "questions": limit,
+        "shots": shots,
+        "answer_tokens": answer_tokens,
+        "long_suite": {"lengths": long_lengths} if limit is None else {"lengths": long_lengths, "questions": limit},
+    }
     sizes = parse_config(Sizes, {name: value for name, value in given.items() if value is not None}, "eval")
     check_seed(seed)
-    check_sources(sources := as_sources(data))
+    sources = as_sources(data)
+    check_sources(sources)
     check_unseen(sources)
 
     listed = [model] if isinstance(model, str | os.PathLike | Blueprint) else list(model)
     if not listed:
         raise UserError("There is no model to measure.")
     hybrids, theirs = [*map(as_blueprint, listed)], None if teacher is None else as_blueprint(teacher)
-    reach = _common_limit(*hybrids, theirs)
-    if (longest := max([context or 0, *long_lengths])) > reach:
-        raise UserError(f"A context of {longest:,} tokens is past the model's limit of {reach:,}.")
-    tokenizer, sizes = with_options(_common_tokenizer(hybrids, theirs), template_options), sizes.within(reach)
+    context_limit = _common_limit(*hybrids, theirs)
+    longest = max([context or 0, *long_lengths])
+    if longest > context_limit:
+        raise UserError(f"A context of {longest:,} tokens is past the model's limit of {context_limit:,}.")
+    tokenizer, sizes = with_options(_common_tokenizer(hybrids, theirs), template_options), sizes.within(context_limit)
     if answer_tokens is None and ChatFormat(tokenizer).thinks:
         sizes = sizes.model_copy(update={"answer_tokens": sizes.answer_tokens + TRACE_TOKENS})
-    tasks += ["likelihood"] * bool(sources or replies_only)
-    task_list = TaskList.read(tasks, tokenizer, sizes, reach, seed, match, chat_template)
+    if sources or replies_only:
+        tasks.append("likelihood")
+    task_list = TaskList.read(tasks, tokenizer, sizes, context_limit, seed, match, chat_template)
     if replies_only:
         check_replies(sources, theirs is not None, tokenizer, sizes)
     if fail_under is not None:
@@ -97,7 +104,7 @@ def evaluate(
         each = [found | {"fail_under": verdict(found, fail_under, task_list)} for found in each]
     if isinstance(model, str | os.PathLike | Blueprint):
         return each[0]
-    results: Results = {"models": [{"model": _name(one), **found} for one, found in zip(listed, each, strict=True)]}
+    results: Figures = {"models": [{"model": _name(one), **found} for one, found in zip(listed, each, strict=True)]}
     if fail_under is not None:
         results["fail_under"] = {"threshold": fail_under, "passed": all(one["fail_under"]["passed"] for one in each)}
     return results | {"seconds": round(time.monotonic() - started, 1)}
@@ -114,16 +121,17 @@ def evaluate_with(
     seed: int = 0,
     tasks: Sequence[str] = DEFAULT_TASKS,
     placement: str | None = None,
-) -> Results:
-    """As `evaluate`, on one `split` of the sources and at any `sizes`. The teacher, if any, is `loader.base`."""
-    sizes = sizes.within(reach := _common_limit(ours, theirs))
-    task_list = TaskList.read(tasks, tokenizer, sizes, reach, seed)
+) -> Figures:
+    """Evaluate on one `split` of the sources, and at any `sizes`. The teacher, if there is one, is `loader.base`."""
+    context_limit = _common_limit(ours, theirs)
+    sizes = sizes.within(context_limit)
+    task_list = TaskList.read(tasks, tokenizer, sizes, context_limit, seed)
     return _Evaluation(loader, task_list, tokenizer, sources, split, sizes, seed).run([ours], theirs, placement)[0]
 
 
 @dataclass(frozen=True)
 class _Evaluation:
-    """All that decides which inputs a model gets."""
+    """The settings that decide which inputs a model gets."""
 
     loader: Loader
     tasks: TaskList
@@ -136,22 +144,22 @@ class _Evaluation:
 
     @out_of_memory("Lower --context.")
     @torch.no_grad()
-    def run(self, hybrids: Sequence[Blueprint], theirs: Blueprint | None, placement: str | None) -> list[Results]:
-        """One hybrid is in memory at a time, beside the teacher."""
+    def run(self, hybrids: Sequence[Blueprint], theirs: Blueprint | None, placement: str | None) -> list[Figures]:
+        """Measure each hybrid in turn, so that only one is in memory beside the teacher."""
         placed, several = [_placed(ours.architecture, placement) for ours in hybrids], len(hybrids) > 1
         hybrids = [deduplicated(ours, self.loader.base) for ours in hybrids]
-        results, seconds = [Results() for _ in hybrids], [0.0] * len(hybrids)
+        results, seconds = [Figures() for _ in hybrids], [0.0] * len(hybrids)
         memo = Memo({}) if several else NO_MEMO
 
-        def in_turn(loader: Loader, *parts: Part) -> None:
+        def in_turn(loader: Loader, *measurements: _Measurement) -> None:
             teacher = None if theirs is None else loader.model(theirs)
             for at, ours in enumerate(hybrids):
                 if several:
                     loader.release()
                     say(f"Measuring {ours.location} ({at + 1} of {len(hybrids)})")
                 started, model = time.monotonic(), loader.model(ours, placement)
-                for part in parts:
-                    results[at] |= part(model, teacher, memo)
+                for measure in measurements:
+                    results[at] |= measure(model, teacher, memo)
                 seconds[at] += time.monotonic() - started
                 del model
 
@@ -165,19 +173,19 @@ class _Evaluation:
             found["seconds"] = round(taken, 1)
         return results
 
-    def _read(self, model: RegraftForCausalLM, teacher: RegraftForCausalLM | None, memo: Memo) -> Results:
-        """The figures on given text, which streamed weights serve well."""
+    def _read(self, model: RegraftForCausalLM, teacher: RegraftForCausalLM | None, memo: Memo) -> Figures:
+        """Measure the figures on given text. These need few passes, so the weights may be streamed."""
         inputs = model, teacher, self.tokenizer, self.sources, self.split, self.sizes, self.seed
-        results: Results = {}
+        results: Figures = {}
         if "likelihood" in self.tasks.built_in:
             results |= measure_likelihood(self.loader, *inputs, self.replies_only, memo.within("likelihood"))
         if "recall" in self.tasks.built_in:
             results["recall"] = measure_recall(*inputs, memo.within("recall"))
         return results
 
-    def _write(self, model: RegraftForCausalLM, teacher: RegraftForCausalLM | None, memo: Memo) -> Results:
-        """The figures that may need decoding."""
-        tokenizer, sizes, results = self.tokenizer, self.sizes, Results()
+    def _write(self, model: RegraftForCausalLM, teacher: RegraftForCausalLM | None, memo: Memo) -> Figures:
+        """Measure the figures that may need decoding."""
+        tokenizer, sizes, results = self.tokenizer, self.sizes, Figures()
         if "generation" in self.tasks.built_in:
             results["generation"] = measure_replies(model, teacher, tokenizer, sizes, memo.within("generation"))
         if "long" in self.tasks.built_in and sizes.long_suite.questions:
@@ -197,10 +205,11 @@ def _common_limit(*models: Blueprint | None) -> int:
 
 
 def _common_tokenizer(hybrids: Sequence[Blueprint], theirs: Blueprint | None) -> PreTrainedTokenizerBase:
-    """The first model's, so that all get the same tokens."""
+    """Return the first model's tokenizer, so that all models get the same tokens."""
     first, tokenizer = hybrids[0].location, common_tokenizer(hybrids[0], theirs)
     for ours in hybrids[1:]:
-        if (other := common_tokenizer(ours, None)).get_vocab() != tokenizer.get_vocab():
+        other = common_tokenizer(ours, None)
+        if other.get_vocab() != tokenizer.get_vocab():
             raise UserError(f"{first} and {ours.location} have different tokenizers. Measure them one at a time.")
         if other.chat_template != tokenizer.chat_template:
             say_once(f"{ours.location} has another chat template. To ask all alike, that of {first} is used.")

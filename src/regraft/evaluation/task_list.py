@@ -33,7 +33,7 @@ class TaskList:
         match: str | None = None,
         chat_template: bool = False,
     ) -> "TaskList":
-        """`limit` is the longest text that the models take."""
+        """Load the tasks that `specs` name. `limit` is the longest text that the models take."""
         if match not in (None, *MATCHES):
             raise UserError(f"Unknown --match '{match}'. {suggest(str(match), MATCHES)}")
         if chat_template and not tokenizer.chat_template:
@@ -79,7 +79,7 @@ class TaskList:
 
 
 def split_long_lengths(specs: Sequence[str]) -> tuple[list[str], list[int]]:
-    """Takes the lengths out of a task such as `long=8000,32000`."""
+    """Take the lengths out of a task such as `long=8000,32000`. Return the plain tasks, and those lengths."""
     plain, lengths = list[str](), list[int]()
     for spec in specs:
         name, equals, value = spec.partition("=")

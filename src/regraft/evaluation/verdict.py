@@ -19,7 +19,7 @@ def check_threshold(threshold: float, tasks: TaskList, has_teacher: bool) -> Non
 
 
 def verdict(results: Figures, threshold: float, tasks: TaskList) -> Figures:
-    """A task whose share could not be measured falls short. Each length of the long-context suite stands alone."""
+    """Judge each task, and each length of the long-context suite. A share that could not be measured falls short."""
     kept = dict(_shares(results))
     if "long" in tasks.built_in and "long_suite" not in results:
         kept["long"] = None

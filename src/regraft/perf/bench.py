@@ -21,6 +21,8 @@ from regraft.terminal import progress
 
 BATCHES = (1, 8)
 CONTEXTS = (256, 2048)
+USABLE_MEMORY = 0.7
+"""The share of a device that the weights and KV caches of a timing may fill."""
 _DECODE_SECONDS, _PREFILL_SECONDS = 3.0, 5.0
 _PROBE_BYTES = 1 << 28  # past any CPU's or GPU's own cache
 
@@ -51,15 +53,18 @@ def bench(
     loader = Loader(blueprints.get("teacher", blueprints["model"]), dtype, decoding=True)
     blueprints["model"], device = deduplicated(blueprints["model"], loader.base), loader.device
     stock = vs is not None and not isinstance(vs, Blueprint) and Transformers.runs(loader.base)
-    copies = [list(blueprints.values()), *[[loader.base]] * stock]
-    if (needed := sum(memory_needed(each, batches[-1], contexts[-1], dtype) for each in copies)) > loader.memory:
+    needed = memory_needed(list(blueprints.values()), batches[-1], contexts[-1], dtype)
+    if stock:  # transformers loads a copy of its own
+        needed += memory_needed([loader.base], batches[-1], contexts[-1], dtype)
+    if needed > loader.memory:
         raise UserError(
             f"The weights and caches for a batch of {batches[-1]:,} at {contexts[-1]:,} tokens take "
             f"{format_size(needed)}, and this device has {format_size(loader.memory)}. Lower --batch or --context."
         )
 
     loader.streamed = False
-    engines: dict[str, Engine] = {"model": Regraft(loaded := loader.model(blueprints["model"], placement))}
+    loaded = loader.model(blueprints["model"], placement)
+    engines: dict[str, Engine] = {"model": Regraft(loaded)}
     if vs is not None:
         engines["teacher"] = Regraft(loader.model(loader.base))
     if stock:
@@ -82,21 +87,17 @@ def bench(
     }
 
 
-USABLE_MEMORY = 0.7
-"""The share of a device that the weights and KV caches of a timing may fill."""
-
-
 def compare_decoding(
     model: RegraftForCausalLM, teacher: RegraftForCausalLM | None = None, *, batch: int, context: int
 ) -> dict[str, Any]:
-    """One of `bench`'s decode cases, for models that are already loaded. It takes a few seconds."""
+    """Time one of `bench`'s decode cases, on models that are already loaded. It takes a few seconds."""
     models = {"model": model, "teacher": teacher}
     return time_decoding({name: Regraft(each) for name, each in models.items() if each is not None}, batch, context)
 
 
 @torch.no_grad()
 def time_decoding(engines: Mapping[str, Engine], batch: int, context: int) -> dict[str, Any]:
-    """`engines` has a "model", and may have its "teacher" and the teacher in "transformers"."""
+    """Time a decode step. `engines` has a "model", and may have its "teacher" and the teacher in "transformers"."""
     for engine in engines.values():
         engine.fill(batch, context)
     sizes = {name: engine.cache_bytes for name, engine in engines.items()}
@@ -139,7 +140,7 @@ def time_decoding(engines: Mapping[str, Engine], batch: int, context: int) -> di
 
 @torch.no_grad()
 def time_prefill(engines: Mapping[str, Engine], context: int, rounds: int = 2) -> dict[str, Any]:
-    """One prompt, so that its time is also the time to the first token."""
+    """Time the prefill of one prompt, which is also the time to the first token."""
     peaks = {}
     for name, engine in engines.items():
         with PeakMemory() as memory:  # also the warm-up

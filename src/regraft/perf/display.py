@@ -8,6 +8,8 @@ from regraft.checkpoint.output import check_output_file, staged_file
 from regraft.checkpoint.sizes import format_size
 from regraft.checkpoint.unmarked import PLOT_CREATOR
 from regraft.errors import UserError
+from regraft.evaluation.metrics import counted
+from regraft.terminal import format_table
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -74,7 +76,7 @@ def save_plot(result: Result, path: Path) -> None:
 
 
 def plot_bench(result: Result) -> "Figure":
-    """Against the context: a decode step's time, the cache, the time to the first token and the peak memory."""
+    """Plot a decode step's time, the cache, the time to the first token and the peak memory against the context."""
     from matplotlib.figure import Figure
 
     figure = Figure(figsize=(10, 7), layout="constrained")
@@ -115,7 +117,7 @@ def _engines(case: Result) -> list[str]:
 
 
 def _setting(result: Result) -> str:
-    return f"{result['device']}, {result['threads']} thread{'s' * (result['threads'] > 1)}, {result['dtype']}"
+    return f"{result['device']}, {counted(result['threads'], 'thread')}, {result['dtype']}"
 
 
 def _spread(seconds: Result) -> str:
@@ -125,9 +127,6 @@ def _spread(seconds: Result) -> str:
 
 
 def _table(rows: list[list[str]]) -> str:
-    """Columns with no heading are names, and the rest are figures. One with no figures is left out."""
+    """Leave out the empty columns. Those with a heading hold figures, which are aligned to the right."""
     columns = [column for column in zip(*rows, strict=True) if any(column[1:])]
-    padded = [
-        [(cell.rjust if column[0] else cell.ljust)(max(map(len, column))) for cell in column] for column in columns
-    ]
-    return "\n".join("  ".join(row).rstrip() for row in zip(*padded, strict=True))
+    return format_table(zip(*columns, strict=True), right=[at for at, column in enumerate(columns) if column[0]])

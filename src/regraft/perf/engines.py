@@ -12,6 +12,7 @@ from torch import Tensor
 from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoModelForCausalLM, DynamicCache, PreTrainedConfig
 from transformers.models.auto import CONFIG_MAPPING
 
+from regraft.checkpoint.adapter import ADAPTER_CONFIG
 from regraft.mixers.attention.spec import AttentionSpec
 from regraft.model import HybridCache, RegraftConfig, RegraftForCausalLM
 from regraft.surgery.blueprint import Blueprint
@@ -42,7 +43,7 @@ class Engine:
         raise NotImplementedError
 
     def prefill(self, context: int) -> None:
-        """From one prompt to its reply's first token."""
+        """Read one prompt, and pick its reply's first token."""
         self.model(self._tokens(1, context), use_cache=True, logits_to_keep=1).logits.argmax(dim=-1).tolist()
 
     def decode(self) -> None:
@@ -89,13 +90,17 @@ class Transformers(Engine):
     steps = 1  # it is slow, and its cache cannot be wound back
 
     def __init__(self, blueprint: Blueprint, like: RegraftForCausalLM) -> None:
-        model = AutoModelForCausalLM.from_pretrained(blueprint.folder, dtype=like.dtype, trust_remote_code=False)
+        # Left to the folder, transformers could unpickle weights, or fetch the attention kernel that a config names.
+        safely = {"trust_remote_code": False, "use_safetensors": True, "attn_implementation": "sdpa"}
+        model = AutoModelForCausalLM.from_pretrained(blueprint.folder, dtype=like.dtype, **safely)
         super().__init__(model.to(like.device))
         self._mixers = blueprint.architecture.mixers
 
     @staticmethod
     def runs(blueprint: Blueprint) -> bool:
         """Whether this is an attention model that transformers has a class of its own for."""
+        if (blueprint.folder / ADAPTER_CONFIG).exists():  # transformers would apply it, maybe a second time
+            return False
         kind = PreTrainedConfig.get_config_dict(blueprint.folder)[0].get("model_type")
         stock = kind != RegraftConfig.model_type and kind in CONFIG_MAPPING
         attention = all(isinstance(mixer, AttentionSpec) for mixer in blueprint.architecture.mixers)

@@ -15,7 +15,7 @@ _MOST_ROUNDS = 15
 
 
 def race(runs: Mapping[str, Callable[[], object]], *, rounds: int, seconds: float = 0.0) -> dict[str, list[float]]:
-    """The seconds that each run takes. They take turns, so that a change in the machine's load falls on all alike.
+    """Time each run, in seconds. The runs take turns, so that a change in the machine's load falls on all alike.
 
     After `rounds` turns each, they go on until `seconds` have passed.
     """
