@@ -16,7 +16,7 @@ from regraft.evaluation.estimates import clustered_ratio
 from regraft.evaluation.long import suite
 from regraft.evaluation.long.contexts import Context, Prompt
 from regraft.evaluation.long.key_tokens import ScoredTail
-from regraft.evaluation.long.results import Item, Job, Outcome, summary
+from regraft.evaluation.long.results import Item, Job, JobResult, summary
 from regraft.evaluation.long.suite import fork, greedy, prefill
 from regraft.evaluation.sizes import LongSuite
 from regraft.evaluation.summary import summarise
@@ -133,10 +133,10 @@ def test_key_tokens_are_those_that_the_teacher_knows_only_from_far_back(student,
 def test_shares_and_changes_are_counted_by_answer():
     job, question = Job("filler", 1000, 1, 0), Question("multivalue", "?", ("a", "b", "c", "d"))
     items = [Item(job, question, "a d", "a b c"), Item(job, question, "a", "a b c")]
-    found = summary([Outcome(job, items, None)])
+    found = summary([JobResult(job, items, None)])
     assert (found["score"]["value"], found["teacher_score"]["value"]) == (3 / 8, 6 / 8)
     assert (found["kept"], found["lost"], found["gained"]) == ({"value": 0.5, "low": None, "high": None}, 4, 1)
-    assert summary([Outcome(job, items[:1], None)])["kept"] is None
+    assert summary([JobResult(job, items[:1], None)])["kept"] is None
 
 
 @pytest.mark.parametrize("rounds", [1, 3])

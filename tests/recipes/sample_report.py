@@ -9,7 +9,7 @@ from regraft.data.facts import Question
 from regraft.evaluation.estimates import proportion
 from regraft.evaluation.long.key_tokens import TextFigures
 from regraft.evaluation.long.questions import TASKS
-from regraft.evaluation.long.results import Item, Job, Outcome, summary
+from regraft.evaluation.long.results import Item, Job, JobResult, summary
 from regraft.mixers.registry import parse_mixer
 from regraft.perf.goal import Goal
 from regraft.report.layout import head_mixers
@@ -153,7 +153,7 @@ def sample_long_suite():
             for n in range(4)
         ]
         sums = torch.tensor([[1000, 2000, 1990, 12, 950], [20, 30, 20, 5, 15]], dtype=torch.float64)
-        return Outcome(job, items, TextFigures(sums[0], sums[1] * (haystack != "manual")) if length == 8000 else None)
+        return JobResult(job, items, TextFigures(sums[0], sums[1] * (haystack != "manual")) if length == 8000 else None)
 
     real = ["single_2", "single_3", "multikey_1", "multivalue", "multiquery", "quotation", "facts"]
     outcomes = [outcome(kind, 8000, real) for kind in ("prose", "code", "manual")]
@@ -167,7 +167,7 @@ def suite_of(marks, length=8000, contexts=4):
         Item(jobs[n % contexts], Question("facts", f"Question {n}?", ("yes",)), *(("no", "yes")[m] for m in pair))
         for n, pair in enumerate(marks)
     ]
-    return summary([Outcome(job, [item for item in items if item.job == job], None) for job in jobs])
+    return summary([JobResult(job, [item for item in items if item.job == job], None) for job in jobs])
 
 
 def _timing(seconds):

@@ -9,7 +9,7 @@ import pytest
 from regraft.evaluation.long.contexts import ContextWriter
 from regraft.evaluation.long.haystacks import HAYSTACKS
 from regraft.evaluation.long.questions import TASKS, NeedleMaker
-from regraft.evaluation.long.results import Item, Job, Outcome, summary
+from regraft.evaluation.long.results import Item, Job, JobResult, summary
 from regraft.report.replies import exchanges, long_replies
 from regraft.report.verdict import verdict
 from tests.recipes.sample_report import sample_long_suite, sample_report, suite_of
@@ -72,7 +72,9 @@ def test_replies_are_marked_as_the_suite_marked_them():
     for haystack, write in HAYSTACKS.items():
         job, context = Job(haystack, 8000, 1, 0), write(writer, NeedleMaker(random.Random(0)), 1)
         answers = [(prompt.question, " ".join(prompt.question.answers)) for prompt in context.prompts]
-        outcomes.append(Outcome(job, [Item(job, question, f"Well, {text}", text) for question, text in answers], None))
+        outcomes.append(
+            JobResult(job, [Item(job, question, f"Well, {text}", text) for question, text in answers], None)
+        )
     tasks = (suite := summary(outcomes))["by_length"][0]["tasks"]
     assert {"facts", "quotation", "multivalue"} < tasks.keys() and 0 < suite["lost"] < suite["questions"]
     lost = Counter(each.task for each in exchanges(suite) if each.change == "lost")

@@ -32,31 +32,31 @@ class Item(NamedTuple):
     teacher_reply: str | None = None
 
 
-class Outcome(NamedTuple):
+class JobResult(NamedTuple):
     job: Job
     items: list[Item]
     text: TextFigures | None
     longest_text: int = 0  # in tokens: the context, a question and the room for its reply
 
 
-def summary(outcomes: Sequence[Outcome]) -> dict[str, Any]:
-    items = [item for outcome in outcomes for item in outcome.items]
+def summary(results: Sequence[JobResult]) -> dict[str, Any]:
+    items = [item for result in results for item in result.items]
     lengths = sorted({item.job.length for item in items})
     return {
         **_tally(items),
-        "by_length": [_at_length(outcomes, length) for length in lengths],
+        "by_length": [_at_length(results, length) for length in lengths],
         "replies": [_reply(item) for item in items],
     }
 
 
-def _at_length(outcomes: Sequence[Outcome], length: int) -> dict[str, Any]:
-    outcomes = [outcome for outcome in outcomes if outcome.job.length == length]
-    items = [item for outcome in outcomes for item in outcome.items]
+def _at_length(results: Sequence[JobResult], length: int) -> dict[str, Any]:
+    results = [result for result in results if result.job.length == length]
+    items = [item for result in results for item in result.items]
     tasks = {task: [item for item in items if item.question.task == task] for task in TASKS}
-    texts = {kind: [each.text for each in outcomes if each.text and each.job.haystack == kind] for kind in KINDS}
+    texts = {kind: [each.text for each in results if each.text and each.job.haystack == kind] for kind in KINDS}
     return {
         "length": length,
-        "longest_text": max(outcome.longest_text for outcome in outcomes),
+        "longest_text": max(result.longest_text for result in results),
         **_tally(items),
         "tasks": {task: _tally(chosen) for task, chosen in tasks.items() if chosen},
         "texts": {kind: _text(found) for kind, found in texts.items() if found},

@@ -18,7 +18,7 @@ from regraft.evaluation.long.contexts import Context, ContextWriter, Prompt
 from regraft.evaluation.long.haystacks import HAYSTACKS, questions_a_round
 from regraft.evaluation.long.key_tokens import ScoredTail
 from regraft.evaluation.long.questions import NeedleMaker
-from regraft.evaluation.long.results import Item, Job, Outcome, summary
+from regraft.evaluation.long.results import Item, Job, JobResult, summary
 from regraft.evaluation.memo import NO_MEMO, Memo
 from regraft.evaluation.scoring import finite
 from regraft.evaluation.sizes import LongSuite
@@ -45,23 +45,23 @@ def measure_long_suite(
     """Measure `long_suite`. The result is empty if no question fits."""
     models = [model] if teacher is None else [model, teacher]
     jobs = [job for job in plan(sizes) if ContextWriter(tokenizer, job.length).room >= _SHORTEST_CONTEXT]
-    outcomes = run_jobs(jobs, models, tokenizer, seed, memo)
-    if not any(outcome.items for outcome in outcomes):
+    results = run_jobs(jobs, models, tokenizer, seed, memo)
+    if not any(result.items for result in results):
         say(f"Leaving out the long-context suite: no question fits in {max(sizes.lengths):,} tokens.")
         return {}
-    return {"long_suite": summary(outcomes)}
+    return {"long_suite": summary(results)}
 
 
 def run_jobs(
     jobs: list[Job], models: list[RegraftForCausalLM], tokenizer: PreTrainedTokenizerBase, seed: int, memo: Memo
-) -> list[Outcome]:
+) -> list[JobResult]:
     """Run each job on `models`: the model, and then its teacher if it has one."""
-    outcomes = []
+    results = []
     with progress("Long-context suite", sum(job.length for job in jobs), "tokens") as shown:
-        for outcome in share(jobs, lambda job: _run(job, models, tokenizer, seed, memo.within(job))):
-            outcomes.append(outcome)
-            shown.advance(outcome.job.length)
-    return outcomes
+        for result in share(jobs, lambda job: _run(job, models, tokenizer, seed, memo.within(job))):
+            results.append(result)
+            shown.advance(result.job.length)
+    return results
 
 
 def highest_density(length: int) -> int:
@@ -90,12 +90,12 @@ def plan(sizes: LongSuite) -> list[Job]:
 
 def _run(
     job: Job, models: list[RegraftForCausalLM], tokenizer: PreTrainedTokenizerBase, seed: int, memo: Memo
-) -> Outcome:
+) -> JobResult:
     writer = ContextWriter(tokenizer, job.length)
     maker = NeedleMaker(random.Random(f"long suite {seed} {job.haystack} {job.length} {job.round}"))
     context = HAYSTACKS[job.haystack](writer, maker, job.density)
     if not context.prompts:
-        return Outcome(job, [], None)
+        return JobResult(job, [], None)
     tail = ScoredTail(context, job.density) if job.haystack in KINDS else None
 
     def read(model: RegraftForCausalLM) -> tuple[list[str], Tensor]:
@@ -108,7 +108,7 @@ def _run(
     replies, predicting = zip(*readings, strict=True)
     items = [Item(job, prompt.question, *both) for prompt, *both in zip(context.prompts, *replies, strict=True)]
     longest = len(context.tokens) + max(len(prompt.tokens) + prompt.max_new_tokens for prompt in context.prompts)
-    return Outcome(job, items, tail.figures(models, predicting, writer.opening, memo) if tail else None, longest)
+    return JobResult(job, items, tail.figures(models, predicting, writer.opening, memo) if tail else None, longest)
 
 
 def prefill(model: RegraftForCausalLM, context: Context) -> tuple[HybridCache, Tensor]:
