@@ -24,6 +24,7 @@ test: $(INSTALLED)
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 	$(BIN)/pytest --quiet --numprocesses 2
+	$(MAKE) test-gpu-paths
 
 # Installs vLLM, llama.cpp and a transformers without regraft, each on its own, and starts real servers on loopback.
 test-serving: $(INSTALLED)
@@ -41,4 +42,4 @@ build/gpu-paths: | $(INSTALLED)
 	$(BIN)/pip install --quiet --target $@ --no-deps fla-core==0.6.2 triton==3.9.0 einops "numpy<2.4"
 
 test-gpu-paths: build/gpu-paths
-	TRITON_INTERPRET=1 PYTHONPATH=build/gpu-paths $(BIN)/pytest --quiet tests/kernels/test_gpu*.py
+	TRITON_INTERPRET=1 PYTHONPATH=build/gpu-paths $(BIN)/pytest --quiet --numprocesses 2 tests/kernels/test_gpu*.py

@@ -3,7 +3,7 @@ import pytest
 from regraft.errors import UserError
 from regraft.surgery.blueprint import open_model
 from regraft.surgery.placement import per_layer
-from regraft.vllm.layout import Layout, is_served_by_head, lay_out
+from regraft.vllm.layout import HeadAllocation, is_served_by_head, lay_out
 from regraft.vllm.versions import OVERRIDE, require_known
 
 KEPT = {"window_size": 100, "sink_tokens": 4, "kept_tokens": 900}
@@ -37,7 +37,7 @@ def test_no_head_has_more_slots_than_a_request_has_tokens(build):
 
 @pytest.mark.parametrize(("full", "slots", "pages"), [(5, 133_000, 80), (5, 6000, 10), (5, 900, 2), (0, 9000, 19)])
 def test_pages_make_few_and_whole_groups_beside_the_full_heads(full, slots, pages):
-    assert Layout([], full, slots).pages == pages
+    assert HeadAllocation([], full, slots).pages == pages
 
 
 def test_an_unknown_release_gets_one_message_that_names_the_ways_out(monkeypatch):

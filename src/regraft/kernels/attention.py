@@ -27,7 +27,7 @@ _AMX = torch.cpu.get_capabilities().get("amx_bf16", False)
 
 
 def window_expiry(indices: Tensor, window: int | None, sinks: int, past: Tensor | int, length: int) -> Tensor:
-    """Of the keys at `indices` of their rows, in a pass of `length` after `past` tokens. A negative one is absent."""
+    """The expiry of the keys at `indices`, in a pass of `length` tokens after `past`. A negative index has no key."""
     expiry = torch.full_like(indices, length)
     if window is not None:
         expiry = torch.where(indices < sinks, expiry, indices + window - past)
@@ -45,7 +45,7 @@ def attention(
     starts: Tensor | None = None,
     sink_logits: Tensor | None = None,
 ) -> Tensor:
-    """Whole sequences over themselves. `starts` [B, T] cuts rows into documents that do not see each other."""
+    """Self-attention with no cache. `starts` [B, T] cuts rows into documents that do not see each other."""
     length, steps = q.shape[2], torch.arange(q.shape[2], device=q.device)
     plain = sink_logits is None and (window is None or length <= window + sinks)
     if starts is not None and (not causal or (plain and q.is_cpu)):
@@ -72,9 +72,9 @@ def _each_document(q: Tensor, k: Tensor, v: Tensor, starts: Tensor, causal: bool
 def attention_until(
     q: Tensor, k: Tensor, v: Tensor, keys: Tensor, values: Tensor, expiry: Tensor, sink_logits: Tensor | None = None
 ) -> Tensor:
-    """Over S cached `keys` and `values` and the pass's own, each until its `expiry`, which broadcasts to [B, G, S + T].
+    """Attend to S cached `keys` and `values` and to the T new ones, each until its `expiry` [B, G, S + T].
 
-    Each block of queries meets only the keys that it can see, so with a bounded cache the cost is linear in T.
+    `expiry` may be broadcast. A block of queries meets only the keys that it sees, so a bounded cache costs O(T).
     """
     # The cache is written in place before a backward pass would read it.
     keys, values = (each.to(k.dtype, copy=needs_gradient(q, k, v)) for each in (keys, values))
@@ -106,7 +106,7 @@ class _ExpiringAttention(torch.autograd.Function):
 
 
 def decode_attention(q: Tensor, k: Tensor, v: Tensor, counts: Tensor, sink_logits: Tensor | None = None) -> Tensor:
-    """One query a row, [B, H, 1, d], over the first `counts` [B] of its keys."""
+    """Attend with one query a row, [B, H, 1, d], to the first `counts` [B] keys of that row."""
     if gpu.suits(q) and not needs_gradient(q):
         from regraft.kernels.gpu.decoding import attend_contiguous
 
@@ -122,7 +122,7 @@ def decode_attention(q: Tensor, k: Tensor, v: Tensor, counts: Tensor, sink_logit
 
 
 def attention_weights(q: Tensor, k: Tensor, steps: Tensor) -> Tensor:
-    """[G, H / G, n, steps[-1] + 1] in fp32: of one row's queries [H, n, d] at rising `steps`, over all their past."""
+    """The fp32 softmax weights [G, H / G, n, steps[-1] + 1] of one row's queries [H, n, d] at ascending `steps`."""
     first, stop = int(steps[0]), int(steps[-1]) + 1
     queries = q.float().reshape(len(k), -1, q.shape[2]) * q.shape[2] ** -0.5
     scores = (queries @ k[:, :stop].float().mT).unflatten(1, (-1, len(steps)))
@@ -161,7 +161,7 @@ def _backend(q: Tensor) -> ModuleType:
 
 
 def _ours_is_faster(q: Tensor, k: Tensor, v: Tensor) -> bool:
-    """Than torch's kernel, at plain causal attention."""
+    """Whether our CPU kernel beats SDPA at plain causal attention on these inputs."""
     matrix_unit = _AMX and q.dtype == torch.bfloat16
     return q.shape[2] >= _LONG and _suits_cpu_kernel(q, k, v) and not matrix_unit and not needs_gradient(q, k, v)
 

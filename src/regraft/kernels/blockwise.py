@@ -47,7 +47,7 @@ def backward(
 
 
 def _blocks(q: Tensor, expiry: Tensor) -> Iterator[tuple[tuple[int, slice, slice], tuple[int, int], Tensor, Tensor]]:
-    """The index of a block in q, that of its KV head, the keys that any of it sees, and which query misses which."""
+    """For each block of queries, yield its index in q, its KV head's, the keys that it sees, and the hidden pairs."""
     (batch, groups, total), (_, heads, length, _) = expiry.shape, q.shape
     steps, cached, shared = torch.arange(length - total, length, device=q.device), total - length, heads // groups
     for b, g, start in product(range(batch), range(groups), range(0, length, _QUERIES_AT_ONCE)):

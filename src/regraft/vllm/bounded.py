@@ -8,7 +8,7 @@ from torch import Tensor
 from regraft.kernels import paged
 from regraft.mixers.attention.attend import attend, empty_cache
 from regraft.vllm.layout import Head
-from regraft.vllm.pages import Prompt, Stateful, Step
+from regraft.vllm.pages import Prompt, ScheduledBatch, Stateful
 from regraft.vllm.pool import Pool
 
 
@@ -22,7 +22,7 @@ class BoundedAttention(Stateful):
             [(head.place, head.spec.sink_tokens, head.spec.kept_tokens or 0, int(head.spec.slots)) for head in heads]
         )
 
-    def advance(self, step: Step, output: Tensor, *inputs: Tensor) -> None:
+    def advance(self, step: ScheduledBatch, output: Tensor, *inputs: Tensor) -> None:
         q, k, v, scores, sink_logits = inputs
         q, output = (x.view(len(x), len(self.heads), -1, k.shape[2]) for x in (q, output))
         rows, prompts = slice(step.decoding), step.prompts
@@ -40,7 +40,7 @@ class BoundedAttention(Stateful):
     def _read_prompt(
         self, head: Head, prompt: Prompt, q: Tensor, k: Tensor, v: Tensor, scores: Tensor, sink_logits: Tensor
     ) -> Tensor:
-        """Of one KV head: [T, H / G, d]."""
+        """Attend with one KV head over a chunk of a prompt, and update its pages. Return [T, H / G, d]."""
         spec, span, cache = head.spec, prompt.span, empty_cache(head.spec)
         pages = self.pool.cache(slice(prompt.request, prompt.request + 1), self.stretches)
         stored = {"keys": pages.keys, "values": pages.values}

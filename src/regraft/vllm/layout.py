@@ -23,11 +23,11 @@ _MOST_GROUPS, _SHORTEST_PAGE = 16, 496
 class Head(NamedTuple):
     layer: int
     member: int
-    """Of the layer's mixer."""
+    """Which of the layer's groups of KV heads it belongs to."""
     kv_head: int
-    """Among that member's KV heads."""
+    """Its number within that group."""
     spec: AttentionSpec
-    """Of this head alone."""
+    """The group's spec, narrowed to this head."""
     place: int
     """A bounded head's first slot, or a full head's number, among its rank's heads of that size."""
 
@@ -42,8 +42,11 @@ def is_served_by_head(architecture: Architecture) -> bool:
 
 
 @dataclass(frozen=True)
-class Layout:
-    """Of the attention heads of one size. vLLM needs every rank to declare the same caches, so these are the most."""
+class HeadAllocation:
+    """Where the attention heads of one size are served.
+
+    vLLM needs every rank to declare the same caches, so `full_heads` and `slots` are the most that any rank has.
+    """
 
     by_rank: list[list[Head]]
     full_heads: int
@@ -61,8 +64,8 @@ class Layout:
         return math.ceil(self.slots / self.pages)
 
 
-def lay_out(architecture: Architecture, ranks: int, longest: int) -> dict[int, Layout]:
-    """By head size, for requests of up to `longest` tokens."""
+def lay_out(architecture: Architecture, ranks: int, longest: int) -> dict[int, HeadAllocation]:
+    """Allocate the heads of each size to the ranks, for requests of up to `longest` tokens."""
     attention = [
         (layer, number, member)
         for layer, mixer in enumerate(architecture.mixers)
@@ -73,8 +76,8 @@ def lay_out(architecture: Architecture, ranks: int, longest: int) -> dict[int, L
     return {size: _deal([each for each in attention if each[2].head_size == size], ranks, longest) for size in sizes}
 
 
-def _deal(members: list[tuple[int, int, AttentionSpec]], ranks: int, longest: int) -> Layout:
-    """Largest first in each layer, to the rank with the fewest of that layer's heads, and then the least cache."""
+def _deal(members: list[tuple[int, int, AttentionSpec]], ranks: int, longest: int) -> HeadAllocation:
+    """Give each head, largest first, to the rank with the fewest of its layer's heads. Ties go to the least cache."""
     by_rank: list[list[Head]] = [[] for _ in range(ranks)]
     full, slots, dealt = [0] * ranks, [0] * ranks, Counter[tuple[int, int]]()
     for layer, number, spec in sorted(members, key=lambda member: (member[0], -member[2].slots)):
@@ -84,4 +87,4 @@ def _deal(members: list[tuple[int, int, AttentionSpec]], ranks: int, longest: in
             by_rank[rank].append(Head(layer, number, index, narrowed(spec, 1), used[rank]))
             used[rank] += size
             dealt[layer, rank] += 1
-    return Layout(by_rank, max(full), max(slots))
+    return HeadAllocation(by_rank, max(full), max(slots))

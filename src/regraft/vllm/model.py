@@ -60,9 +60,8 @@ class ServedModel(LlamaForCausalLM, HasInnerState, IsHybrid):
         from regraft.vllm.pool import Pool
 
         model, ranks = vllm_config.model_config, vllm_config.parallel_config.tensor_parallel_size
-        layouts = (
-            lay_out(served, ranks, model.max_model_len) if is_served_by_head(served := model.hf_config.served) else {}
-        )
+        served = model.hf_config.served
+        layouts = lay_out(served, ranks, model.max_model_len) if is_served_by_head(served) else {}
         pools = {size: Pool(layout, size, vllm_config) for size, layout in layouts.items()}
         super().__init__(vllm_config=vllm_config, prefix=prefix, layer_type=partial(ServedBlock, pools=pools))
 

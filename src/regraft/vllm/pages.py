@@ -27,7 +27,7 @@ class Prompt(NamedTuple):
 
     request: int
     tokens: slice
-    """In vLLM's flat batch."""
+    """Its place in vLLM's flat batch."""
     span: Span
 
     @classmethod
@@ -40,8 +40,8 @@ class Prompt(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Step:
-    """The first `decoding` requests have one token each, and `prompts` are the rest.
+class ScheduledBatch:
+    """The requests of one step. The first `decoding` have one token each, and `prompts` are the rest.
 
     The tensors [requests] keep their addresses from step to step, so that a CUDA graph can read them.
     """
@@ -54,7 +54,7 @@ class Step:
 
 
 class StepBuilder(AttentionMetadataBuilder):
-    """Makes, once a step, what a group of layers finds in the forward context. It never waits for the device."""
+    """Builds each step's `ScheduledBatch`, which layers find in the forward context. It never waits for the device."""
 
     _cudagraph_support = AttentionCGSupport.UNIFORM_SINGLE_TOKEN_DECODE
     reorder_batch_threshold = 1  # puts the requests that are decoding first
@@ -67,23 +67,23 @@ class StepBuilder(AttentionMetadataBuilder):
 
     def build(
         self, common_prefix_len: int, common_attn_metadata: CommonAttentionMetadata, fast_build: bool = False
-    ) -> Step:
+    ) -> ScheduledBatch:
         batch, count = common_attn_metadata, common_attn_metadata.num_reqs
         table, totals = batch.block_table_tensor[:count], self._totals[:count].copy_(batch.seq_lens[:count])
         if self.vllm_config.cache_config.enable_prefix_caching:  # the state moves on to a new page with each block
             table = table.gather(1, (totals[:, None] - 1).clamp_(min=0) // self.kv_cache_spec.block_size)
         pages = self._pages[:count].copy_(table[:, 0]).clamp_(min=0)  # padding gets page 0, which no request has
         if batch.max_query_len == 1:
-            return Step(pages, totals, count, [])
+            return ScheduledBatch(pages, totals, count, [])
         edges, lengths = batch.query_start_loc_cpu.tolist(), batch.seq_lens_cpu_upper_bound.tolist()
         decoding = next((request for request in range(count) if edges[request + 1] != request + 1), count)
         rest = (request for request in range(decoding, count) if edges[request + 1] > edges[request])
         prompts = [Prompt.of(each, edges[each], edges[each + 1], lengths[each], self.device) for each in rest]
-        return Step(pages, totals, decoding, prompts)
+        return ScheduledBatch(pages, totals, decoding, prompts)
 
 
 def most_requests(config: Any) -> int:
-    """In one step, padding included."""
+    """The most requests that one step can have, padding included."""
     return max(config.scheduler_config.max_num_seqs, config.compilation_config.max_cudagraph_capture_size or 0)
 
 
@@ -118,7 +118,7 @@ class Pages(nn.Module, MambaBase):
 
 
 class Stateful(nn.Module):
-    """Work on `pages`. Like vLLM's own attention, it is one operator that the compiler does not look into."""
+    """A layer that works on `pages`. Like vLLM's own attention, it is one operator, opaque to the compiler."""
 
     def __init__(self, prefix: str, pages: Pages, width: int) -> None:
         super().__init__()
@@ -129,7 +129,7 @@ class Stateful(nn.Module):
         if compilation.splitting_ops and f"vllm::{_OPERATOR}" not in compilation.splitting_ops:
             compilation.splitting_ops.append(f"vllm::{_OPERATOR}")
 
-    def advance(self, step: Step, output: Tensor, *inputs: Tensor) -> None:
+    def advance(self, step: ScheduledBatch, output: Tensor, *inputs: Tensor) -> None:
         """Fill `output` [tokens, width], reading and updating the step's pages."""
         raise NotImplementedError
 

@@ -11,14 +11,14 @@ from vllm.model_executor.layers.attention import Attention
 
 from regraft.errors import UserError
 from regraft.kernels.paged import PagedCache
-from regraft.vllm.layout import Layout
-from regraft.vllm.pages import Pages, Step, StepBackend, StepBuilder, most_requests
+from regraft.vllm.layout import HeadAllocation
+from regraft.vllm.pages import Pages, ScheduledBatch, StepBackend, StepBuilder, most_requests
 
 
 class Pool:
     """vLLM sees each page of the run of slots as a layer with a state. Kernels see them all through one table."""
 
-    def __init__(self, layout: Layout, size: int, config: VllmConfig) -> None:
+    def __init__(self, layout: HeadAllocation, size: int, config: VllmConfig) -> None:
         self.heads = layout.by_rank[get_tp_group().rank_in_group]
         full = {head.place: head.spec for head in self.heads if not head.spec.bounded}
         example = next(head.spec for heads in layout.by_rank for head in heads)
@@ -45,7 +45,7 @@ class Pool:
         return PagedCache(*self._views, self.table[requests], heads)
 
     def list_pages(self, columns: Tensor, blocks: Tensor) -> None:
-        """Enter in the table each request's block of vLLM's, for the pages `columns`."""
+        """Point these `columns` of the table at the block that vLLM has given each request."""
         if self._places is None:
             self._places = self._map_memory()
         firsts, steps = self._places[:, columns]
@@ -57,7 +57,7 @@ class Pool:
     def _map_memory(self) -> Tensor:
         """All of vLLM's caches are views of one buffer, so a view of the whole reaches any layer's pages.
 
-        Returns [2, pages]: where in that view each has its block 0, and how far apart its blocks are.
+        Return [2, pages]: the index in that view of each page's block 0, and the stride between its blocks.
         """
         held, (both, scores) = [page.kv_cache[0] for page in self.pages], self.pages[0].kv_cache
         if len({each.untyped_storage().data_ptr() for each in held}) > 1:
@@ -96,7 +96,7 @@ class _TableBuilder(StepBuilder):
         pages = [self.vllm_config.compilation_config.static_forward_context[name] for name in self.layer_names]
         self._pool, self._columns = pages[0].pool, torch.tensor([page.number for page in pages], device=self.device)
 
-    def build(self, *arguments: Any, **keywords: Any) -> Step:
+    def build(self, *arguments: Any, **keywords: Any) -> ScheduledBatch:
         step = super().build(*arguments, **keywords)
         self._pool.list_pages(self._columns, step.pages)
         return step

@@ -18,7 +18,7 @@ from regraft.mixers.layer import Mixer
 from regraft.mixers.span import Span
 from regraft.mixers.spec import MixerSpec
 from regraft.mixers.state import RecurrentState
-from regraft.vllm.pages import Pages, Stateful, Step
+from regraft.vllm.pages import Pages, ScheduledBatch, Stateful
 
 
 def has_vllm_kernels(spec: GdnSpec, dtype: torch.dtype) -> bool:
@@ -105,7 +105,7 @@ class PagedMixer(Stateful):
                 bias = child.bias is not None
                 setattr(mixer, name, ReplicatedLinear(child.in_features, child.out_features, bias, return_bias=False))
 
-    def advance(self, step: Step, output: Tensor, *inputs: Tensor) -> None:
+    def advance(self, step: ScheduledBatch, output: Tensor, *inputs: Tensor) -> None:
         if step.decoding:
             rows, past = slice(step.decoding), (step.totals[: step.decoding] - 1).clamp(min=0)
             span = Span(past[:, None], past=past, longest_past=1)

@@ -123,7 +123,7 @@ def _pair_rows(vectors: Array, count: int, apart: int) -> None:
 
 @inlined
 def _pair_block(keys: Array, values: Array, count: int) -> None:
-    """Along the axis that each is summed over: a key's channels as the queries' are, and values as the weights are."""
+    """Pack keys and values into bf16 pairs along the axis that is summed: channels for keys, tokens for values."""
     for n in range(count):
         for j in range(0, keys.shape[1], 2 * LANES):
             store(keys, (n, j // 2), paired(load(keys, (n, j), LANES), load(keys, (n, j + LANES), LANES)))

@@ -216,7 +216,7 @@ def _retreat(gradient: Array, j: int, count: int, keys: _KeySide, beta: Array, v
 
 @inlined
 def _apply_beta(beta: Array, errors: Array, count: int, values: _ValueSide, d_beta: Array) -> None:
-    """From e and Gᵀk to βe, dv and dβ."""
+    """Compute βe, dv and dβ from e and Gᵀk."""
     for t in range(count):
         products = splat(0, LANES)
         for j in range(0, errors.shape[1], LANES):

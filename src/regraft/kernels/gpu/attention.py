@@ -59,7 +59,7 @@ def backward(
 
 
 def _tile(q: Tensor) -> int:
-    """Queries or keys at once: as many as the smallest recent cards have shared memory for."""
+    """How many queries or keys a tile has: as many as fit in the shared memory of the smallest recent cards."""
     return max(16, min(64, 16384 // (triton.next_power_of_2(q.shape[3]) * q.element_size())))
 
 

@@ -53,7 +53,7 @@ def decode(
 def _attend(
     q: Tensor, keys: Tensor, values: Tensor, table: Tensor, firsts: Tensor, counts: Tensor, sink_logits: Tensor | None
 ) -> Tensor:
-    """Over `counts` [B, G] slots from `firsts` [G], in the pages that `table` [B, G, N] lists."""
+    """Attend to `counts` [B, G] slots from `firsts` [G] on, in the pages that `table` [B, G, N] lists."""
     assert keys.stride() == values.stride() and keys.stride()[1:] == (keys.shape[2], 1)
     batch, groups, shared, size = q.shape
     splits = min(triton.cdiv(_PROGRAMS, batch * groups), _MOST_SPLITS)

@@ -78,7 +78,7 @@ def _recur(
 
 
 def _documents(starts: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """fla takes packed documents in a single row. Their bounds there, and each of our rows' first and last document."""
+    """Return the documents' bounds in the one flat row that fla takes, and each row's first and last document."""
     starts = F.pad(starts[:, 1:], (1, 0), value=True)
     counts = starts.sum(1)
     ends = counts.cumsum(0)

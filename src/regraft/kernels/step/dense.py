@@ -40,7 +40,7 @@ def linear(program: Program, x: Tensor, weight: Tensor) -> Tensor:
 
 
 def operand(program: Program, x: Tensor, matrix: Tensor) -> Tensor:
-    """`x` [B, width] for `multiply`: rounded to the matrix's bf16, on a CPU that multiplies that twice as fast."""
+    """Prepare `x` [B, width] for `multiply`. It is rounded to bf16 if the matrix is bf16 and this CPU gains by it."""
     if not (pairs.FAST_PAIRS and matrix.dtype == torch.bfloat16):
         return x
     rounded = program.buffer(*x.shape).view(torch.bfloat16)[:, : x.shape[1]]
@@ -49,7 +49,7 @@ def operand(program: Program, x: Tensor, matrix: Tensor) -> Tensor:
 
 
 def rms_norm(program: Program, x: Tensor, weight: Tensor, epsilon: float) -> Tensor:
-    """Over each run of `len(weight)` channels."""
+    """Normalise each run of `len(weight)` channels."""
     out = program.buffer(*x.shape)
     heads = (-1, len(weight))
     program.launch(_rms_norm, len(x), x.unflatten(1, heads), weight, float(epsilon), out.unflatten(1, heads))

@@ -22,7 +22,7 @@ def keep(
     sinks: int,
     kept: int,
 ) -> None:
-    """Comes before `attend`, which then overwrites the slot of the token that leaves the window.
+    """Score the new token, and keep the one that leaves the window if it ranks. Call this before `attend`.
 
     `qkv` are unrotated, and `weight` [G, features] is the scorer's. `cache` has the keys, the values and the scores
     [B, G, slots], whose slots are as `regraft.kernels.cpu.eviction.evict` describes.

@@ -25,7 +25,7 @@ class Program:
         self._taken: Counter[tuple[int, ...]] = Counter()
 
     def buffer(self, *shape: int) -> Tensor:
-        """Room in fp32, which is the caller's until `recycle`."""
+        """An fp32 buffer, which is the caller's until `recycle`."""
         self._taken[shape] += 1
         key = shape, self._taken[shape]
         if key not in self._buffers:

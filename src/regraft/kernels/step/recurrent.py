@@ -26,7 +26,7 @@ from regraft.kernels.step.program import Program
 
 
 def causal_conv(program: Program, x: Tensor, weight: Tensor, bias: Tensor | None, history: Tensor) -> Tensor:
-    """`x` [B, C] after `history` [B, K − 1, C], by `weight` [C, K]."""
+    """Convolve `x` [B, C] and the `history` [B, K − 1, C] before it with `weight` [C, K]."""
     out = program.buffer(*x.shape)
     bias = weight.new_zeros(len(weight)) if bias is None else bias
     program.launch(_convolve, math.ceil(len(weight) / LANES), x, weight, bias, history, out)
