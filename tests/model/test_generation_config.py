@@ -101,6 +101,11 @@ def test_a_stop_token_that_a_surgery_sets_reaches_the_generation_config(tiny_lla
     assert (config.eos_token_id, config.pad_token_id, config.bos_token_id) == ([5, 6], 0, 1)
 
 
-def test_a_bad_generation_config_is_named(with_settings):
-    with pytest.raises(regraft.UserError, match="generation config"):
-        load_model(with_settings(max_new_tokens=-1))
+def test_stop_tokens_that_are_written_as_text_still_stop(with_settings):
+    assert stop_tokens(load_model(with_settings(eos_token_id=["2", 7.0]))) == {2, 7}
+
+
+@pytest.mark.parametrize(("key", "value"), [("max_new_tokens", -1), ("temperature", "n/a"), ("repetition_penalty", 0)])
+def test_a_bad_setting_is_named(with_settings, key, value):
+    with pytest.raises(regraft.UserError, match=key):
+        load_model(with_settings(**{key: value}))

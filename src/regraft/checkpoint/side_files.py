@@ -6,9 +6,12 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
+from pydantic import BaseModel
+
 from regraft.checkpoint.location import read_json
 from regraft.checkpoint.tokenizer_files import TOKENIZER_FILES, pin_tokenizer
 from regraft.checkpoint.writer import write_json
+from regraft.schema import Count, Positive, parse_config
 
 GENERATION_CONFIG = "generation_config.json"
 LICENCE_FILES = ("LICEN[CS]E*", "NOTICE*", "USE_POLICY*")
@@ -49,6 +52,19 @@ __all__ = ["RegraftConfig", "RegraftForCausalLM"]
 '''
 
 
+class _GenerationConfig(BaseModel, extra="allow", allow_inf_nan=False, defer_build=True):
+    """The types of the settings that regraft's decoding reads. transformers checks none of them."""
+
+    eos_token_id: int | list[int] | None = None
+    do_sample: bool | None = None
+    temperature: float | None = None
+    top_k: int | None = None
+    top_p: float | None = None
+    min_p: float | None = None
+    repetition_penalty: Positive | None = None
+    no_repeat_ngram_size: Count | None = None
+
+
 def copy_side_files(source: Path, folder: Path, patterns: Iterable[str] = SIDE_FILES) -> None:
     """Copy the side files into `folder`, leaving out code and any setting that names a local path."""
     for pattern in patterns:
@@ -69,8 +85,9 @@ def copy_side_files(source: Path, folder: Path, patterns: Iterable[str] = SIDE_F
 
 def read_generation_config(folder: Path) -> dict[str, Any]:
     """Return a model's generation settings. As in transformers, config.json has them if there is no file for them."""
-    if (folder / GENERATION_CONFIG).is_file():
-        return read_json(folder / GENERATION_CONFIG)
+    path = folder / GENERATION_CONFIG
+    if path.is_file():
+        return parse_config(_GenerationConfig, read_json(path), str(path)).model_dump(exclude_unset=True)
     if not (folder / "config.json").is_file():
         return {}
     config = read_json(folder / "config.json")

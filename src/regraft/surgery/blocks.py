@@ -6,6 +6,7 @@ from typing import Annotated, Any, Literal, Self, TypeVar
 from pydantic import BeforeValidator, Field, model_validator
 
 from regraft.errors import UserError, suggest
+from regraft.mixers.attention.spec import AttentionSpec
 from regraft.mixers.registry import AnyMixer
 from regraft.mixers.spec import MixerSpec, Projection, Split, has_bias, linear_shapes
 from regraft.plan.weight import Shape
@@ -171,8 +172,8 @@ class BlockSequence(Strict):
         for layer in layers:
             name = next((name for name, block in blocks.items() if block == layer), None)
             if name is None:
-                plain = len(layer.mixer.choices) == len(layer.mixer.members) == 1
-                stem = layer.mixer.label.split()[0] if plain else layer.mixer.type
+                is_window = isinstance(layer.mixer, AttentionSpec) and layer.mixer.bounded
+                stem = "window" if is_window else layer.mixer.type
                 name = stem if stem not in blocks else f"{stem}_{len(pattern)}"
                 blocks[name] = layer
             pattern.append(name)
