@@ -148,6 +148,7 @@ def test_a_teacher_with_another_tokenizer_is_refused(cli, tiny_llama, tmp_path):
 def test_lm_eval_agrees_with_the_built_in_task(cli, other_llama, tiny_llama, tmp_path, monkeypatch):
     monkeypatch.setenv("REGRAFT_DTYPE", "float32")  # the two batch differently, so bfloat16 would break ties apart
     monkeypatch.setattr("datasets.config.HF_DATASETS_CACHE", tmp_path / "cache")
+    monkeypatch.setenv("REGRAFT_DTYPE", "float32")  # lm-eval keeps logits in bf16, which swaps close choices
     rows = [{"query": f"Question: {n}?", "choices": [f"{n}th", f"x{n * n}", "none"], "gold": n % 3} for n in range(30)]
     (tmp_path / "set").mkdir()
     path = write_jsonl(tmp_path / "set" / "test.jsonl", rows)
