@@ -6,11 +6,10 @@ from statistics import fmean
 
 from transformers import PreTrainedTokenizerBase
 
-from regraft.data.batches import IGNORED
+from regraft.data.batches import Batch
 from regraft.data.stream import TokenStream
+from regraft.evaluation.divergence import compare
 from regraft.execution.weights import Loader
-from regraft.selection.result import Effort
-from regraft.selection.scorer import Row, Scorer
 from regraft.surgery.blueprint import open_model
 
 # The file, its split, the tokens that count, and the rows of 1,024 tokens.
@@ -27,21 +26,15 @@ class Judge:
         self._teacher = loader.model(loader.base)
 
     def kl(self, student: Path) -> dict[str, float]:
-        """KL(teacher ‖ student) on each kind of text, and their mean. The student's head must be the teacher's."""
-        blocks = dict(enumerate(self._loader.model(open_model(student)).blocks))
-        found = {name: scorer.score(blocks).kl for name, scorer in self._scorers.items()}
+        """KL(teacher ‖ student) on each kind of text, and their mean."""
+        model = self._loader.model(open_model(student))
+        found = {name: compare(model, self._teacher, rows).kl.value for name, rows in self._rows.items()}
         return found | {"kl": fmean(found.values())}
 
     @cached_property
-    def _scorers(self) -> dict[str, Scorer]:
-        scorers, length = {}, min(1024, self._teacher.config.max_position_embeddings)
+    def _rows(self) -> dict[str, list[Batch]]:
+        rows, length = {}, min(1024, self._teacher.config.max_position_embeddings)
         for name, (file, split, loss_on, count) in _TEXTS.items():
             stream = TokenStream([self._data / file], self._tokenizer, length=length, split=split, loss_on=loss_on)
-            rows = []
-            for text in stream.take(count).split(1):
-                scored = (text.targets != IGNORED)[text.real].nonzero()[:, 0]
-                rows.append(
-                    Row(text.input_ids[text.real][None], text.position_ids[text.real][None], scored, scored[:0])
-                )
-            scorers[name] = Scorer(self._teacher, self._teacher, rows, Effort())
-        return scorers
+            rows[name] = list(stream.take(count).split(1))
+        return rows
