@@ -9,7 +9,7 @@ from regraft.mixers.attention.spec import AttentionSpec
 from regraft.mixers.per_head.spec import PerHeadSpec
 from regraft.mixers.spec import MixerSpec
 from regraft.plan.ranges import format_ranges
-from regraft.surgery.heads import groups_of
+from regraft.surgery.heads import by_kv_head
 
 _LETTERS = ascii_uppercase + ascii_lowercase
 
@@ -28,7 +28,7 @@ def layer_map(mixers: Sequence[MixerSpec]) -> str:
     """Draw a line for each kind of layer. If a layer's KV heads differ, draw a grid with a letter for each head."""
     counts = [sum(len(group.kv_heads) for group in each.groups) for each in mixers if isinstance(each, PerHeadSpec)]
     if counts:
-        columns = [_by_kv_head(mixer, max(counts)) for mixer in mixers]
+        columns = [_column(mixer, max(counts)) for mixer in mixers]
         if len({spec.label for column in columns for spec in column}) <= len(_LETTERS):
             return _grid(columns)
     layers = defaultdict(list)
@@ -38,12 +38,11 @@ def layer_map(mixers: Sequence[MixerSpec]) -> str:
     return "\n".join(f"{label:<{width}}  {len(found):>3} × [{format_ranges(found)}]" for label, found in layers.items())
 
 
-def _by_kv_head(mixer: MixerSpec, usual_count: int) -> list[MixerSpec]:
+def _column(mixer: MixerSpec, usual_count: int) -> list[MixerSpec]:
     """Return each KV head's mixer. A recurrent layer is drawn with as many heads as the other layers have."""
     if not isinstance(mixer, AttentionSpec | PerHeadSpec):
         return [mixer] * usual_count
-    specs = {head: group.mixer for group in groups_of(mixer) for head in group.kv_heads}
-    return [specs[head] for head in sorted(specs)]
+    return by_kv_head(mixer)
 
 
 def _grid(columns: Sequence[Sequence[MixerSpec]]) -> str:
