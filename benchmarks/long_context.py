@@ -15,7 +15,7 @@ from regraft.data.long_texts import KINDS
 from regraft.evaluation.long.haystacks import HAYSTACKS
 from regraft.evaluation.long.results import Job, summary
 from regraft.evaluation.long.suite import highest_density, run_jobs
-from regraft.evaluation.memo import NO_MEMO
+from regraft.evaluation.scoring import NO_MEMO
 from regraft.evaluation.summary import summarise
 from regraft.execution.weights import Loader
 from regraft.model.tokenizer import load_tokenizer

@@ -7,7 +7,7 @@ from experiments.lab import Figures, Lab
 from regraft.data.long_texts import KINDS
 from regraft.evaluation.long.results import Job, summary
 from regraft.evaluation.long.suite import highest_density, run_jobs
-from regraft.evaluation.memo import Memo
+from regraft.evaluation.scoring import Memo
 from regraft.surgery.blueprint import Blueprint
 
 CONTEXT, BATCH = 8000, 8

@@ -9,7 +9,7 @@ from transformers import PreTrainedTokenizerBase
 
 from regraft.errors import UserError, import_extra, suggest
 from regraft.evaluation.estimates import around
-from regraft.evaluation.memo import NO_MEMO, Memo
+from regraft.evaluation.scoring import NO_MEMO, Memo
 from regraft.execution.ranks import share
 from regraft.model import RegraftForCausalLM
 

@@ -18,7 +18,7 @@ from regraft.data.sources import DataSource, as_sources
 from regraft.data.stream import TokenStream
 from regraft.errors import UserError
 from regraft.evaluation.divergence import compare
-from regraft.evaluation.memo import NO_MEMO, Memo
+from regraft.evaluation.scoring import NO_MEMO, Memo
 from regraft.evaluation.sizes import Sizes
 from regraft.execution.journal import Journal
 from regraft.execution.weights import Loader

@@ -12,8 +12,7 @@ from regraft.data.facts import Fact, Question, Quiz, at_depths, write_quiz
 from regraft.data.long_texts import long_texts, running_text
 from regraft.data.sources import DataSource
 from regraft.evaluation.estimates import side_by_side
-from regraft.evaluation.memo import NO_MEMO, Memo
-from regraft.evaluation.scoring import score_spans
+from regraft.evaluation.scoring import NO_MEMO, Memo, score_spans
 from regraft.evaluation.sizes import Sizes
 from regraft.execution.ranks import share
 from regraft.model import RegraftForCausalLM

@@ -10,8 +10,7 @@ from regraft.data.chat import TRACE_TOKENS, ChatFormat
 from regraft.data.documents import after_trace
 from regraft.evaluation.answering import Reply, answer
 from regraft.evaluation.estimates import side_by_side
-from regraft.evaluation.memo import NO_MEMO, Memo
-from regraft.evaluation.scoring import common_limit
+from regraft.evaluation.scoring import NO_MEMO, Memo, common_limit
 from regraft.evaluation.sizes import Sizes
 from regraft.model import RegraftForCausalLM
 from regraft.terminal import say

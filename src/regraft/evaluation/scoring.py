@@ -1,7 +1,12 @@
-"""A model's predictions at a batch's scored positions, without ever holding tokens × vocabulary."""
+"""What the measurements share: scores of given tokens, and a memo of the teacher's results.
+
+Logits are taken a chunk at a time, so that no tensor of tokens × vocabulary is ever held.
+"""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
@@ -13,6 +18,34 @@ from regraft.execution.head import Logits
 from regraft.model import RegraftForCausalLM
 
 _TOKENS_AT_ONCE = 4096
+
+Value = TypeVar("Value")
+
+
+@dataclass(frozen=True)
+class Memo:
+    """The teacher's side of a comparison, worked out for the first hybrid and kept for the others.
+
+    Each rank has its own. `share` deals the same jobs to the same ranks, so each finds what it has put in.
+    """
+
+    values: dict[Hashable, Any] | None
+    """None for a memo that keeps nothing."""
+    scope: tuple[Hashable, ...] = ()
+
+    def once(self, key: Hashable, work: Callable[..., Value], *arguments: Any) -> Value:
+        if self.values is None:
+            return work(*arguments)
+        key = (*self.scope, key)
+        if key not in self.values:
+            self.values[key] = work(*arguments)
+        return self.values[key]
+
+    def within(self, scope: Hashable) -> "Memo":
+        return Memo(self.values, (*self.scope, scope))
+
+
+NO_MEMO = Memo(None)
 
 
 def common_limit(*models: RegraftForCausalLM | None) -> int:

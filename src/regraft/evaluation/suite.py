@@ -14,10 +14,10 @@ from regraft.data.sources import DataSource, Sources, accounting_for, as_sources
 from regraft.errors import UserError, check_seed, out_of_memory
 from regraft.evaluation.likelihood import check_replies, measure_likelihood
 from regraft.evaluation.long.suite import measure_long_suite
-from regraft.evaluation.memo import NO_MEMO, Memo
 from regraft.evaluation.metrics import Figures
 from regraft.evaluation.recall import measure_recall
 from regraft.evaluation.replies import measure_replies
+from regraft.evaluation.scoring import NO_MEMO, Memo
 from regraft.evaluation.sizes import Sizes, lengths_up_to
 from regraft.evaluation.task_list import DEFAULT_TASKS, TaskList, split_long_lengths
 from regraft.evaluation.tasks.results import task_figures

@@ -1,5 +1,6 @@
 """A forecast's figures, and how they are printed."""
 
+import textwrap
 from collections.abc import Sequence
 
 from pydantic import BaseModel
@@ -7,6 +8,7 @@ from pydantic import BaseModel
 from regraft.checkpoint.sizes import format_size
 from regraft.perf.goal import Goal
 from regraft.schema import Record
+from regraft.terminal import format_table
 
 
 class Workload(BaseModel):
@@ -15,11 +17,11 @@ class Workload(BaseModel):
     batch: int
     context: int
     max_speedup: float
-    """With the smallest mixer everywhere, which would keep few answers."""
+    """That of a hybrid with the smallest mixer everywhere, which would keep few answers."""
     speedup: float
-    """With the planned share of the KV cache."""
+    """That of a hybrid with the planned share of the KV cache."""
     kv8_speedup: float
-    """The teacher's own, with an 8-bit KV cache, if reading that costs only its bytes."""
+    """That of the teacher with an 8-bit KV cache, assuming that reading such a cache costs only its bytes."""
     teacher_fits: bool
 
 
@@ -48,7 +50,7 @@ class Forecast(Record, Workload, Capacity):
     workloads: list[Workload]
     capacities: list[Capacity]
     seconds: float
-    """Of the run, on this machine."""
+    """The time of the run on this machine."""
     peak_memory_bytes: int
     device_seconds: float | None
     """A lower bound for the run on the device that was named, from its data sheet."""
@@ -99,5 +101,4 @@ def _roughly(seconds: float) -> str:
 
 
 def _table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
-    widths = [max(map(len, column)) for column in zip(header, *rows, strict=True)]
-    return "\n".join("".join(map(str.rjust, row, (width + 2 for width in widths))).rstrip() for row in [header, *rows])
+    return textwrap.indent(format_table([header, *rows], right=range(len(header))), "  ")

@@ -13,8 +13,7 @@ from torch import Tensor
 from regraft.data.batches import Batch, Piece
 from regraft.evaluation.divergence import token_figures
 from regraft.evaluation.long.contexts import Context
-from regraft.evaluation.memo import NO_MEMO, Memo
-from regraft.evaluation.scoring import scored_logits
+from regraft.evaluation.scoring import NO_MEMO, Memo, scored_logits
 from regraft.execution.head import Logits
 from regraft.model import RegraftForCausalLM
 

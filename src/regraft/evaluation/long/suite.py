@@ -19,8 +19,7 @@ from regraft.evaluation.long.haystacks import HAYSTACKS, questions_a_round
 from regraft.evaluation.long.key_tokens import ScoredTail
 from regraft.evaluation.long.questions import NeedleMaker
 from regraft.evaluation.long.results import Item, Job, JobResult, summary
-from regraft.evaluation.memo import NO_MEMO, Memo
-from regraft.evaluation.scoring import finite
+from regraft.evaluation.scoring import NO_MEMO, Memo, finite
 from regraft.evaluation.sizes import LongSuite
 from regraft.execution.ranks import share
 from regraft.model import RegraftForCausalLM
