@@ -40,9 +40,9 @@ def layer_map(mixers: Sequence[MixerSpec]) -> str:
 
 def _column(mixer: MixerSpec, usual_count: int) -> list[MixerSpec]:
     """Return each KV head's mixer. A recurrent layer is drawn with as many heads as the other layers have."""
-    if not isinstance(mixer, AttentionSpec | PerHeadSpec):
-        return [mixer] * usual_count
-    return by_kv_head(mixer)
+    if isinstance(mixer, PerHeadSpec):
+        return by_kv_head(mixer)
+    return [mixer] * (mixer.head_groups if isinstance(mixer, AttentionSpec) else usual_count)
 
 
 def _grid(columns: Sequence[Sequence[MixerSpec]]) -> str:
