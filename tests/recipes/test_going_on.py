@@ -27,7 +27,7 @@ def finished(tiny_llama, tmp_path_factory, untimed):
 
 @pytest.fixture
 def no_scoring(monkeypatch):
-    monkeypatch.setattr("regraft.selection.heads.damage.sensitivities", None)
+    monkeypatch.setattr("regraft.selection.methods.estimates.sensitivities", None)
 
 
 def report_of(out):

@@ -248,7 +248,7 @@ def test_the_default_gives_one_hybrid_alone_on_two_ranks_streamed_or_resumed(tin
         patched.setattr(Scorer, "score", interrupt)
         by_head(tiny_llama, tmp_path / "resumed")
     with monkeypatch.context() as patched:
-        patched.setattr("regraft.selection.heads.damage.sensitivities", None)
+        patched.setattr("regraft.selection.methods.estimates.sensitivities", None)
         by_head(tiny_llama, tmp_path / "resumed")
     monkeypatch.setattr(weights, "_CPU_WEIGHT_BYTES", 0)
     by_head(tiny_llama, tmp_path / "streamed")

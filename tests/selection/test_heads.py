@@ -2,7 +2,6 @@
 
 from itertools import product
 
-import numpy as np
 import pytest
 import torch
 from transformers import AutoTokenizer
@@ -14,14 +13,12 @@ from regraft.execution.journal import Journal
 from regraft.execution.weights import Loader, load_model
 from regraft.mixers.span import Span
 from regraft.perf.goal import Goal
-from regraft.selection import context
-from regraft.selection.config import SearchConfig
-from regraft.selection.heads import fisher
-from regraft.selection.heads.context import HeadSearchContext
-from regraft.selection.optimiser import allocate
+from regraft.selection.config import SearchConfig, window
+from regraft.selection.context import SearchContext
+from regraft.selection.methods import fisher
 from regraft.selection.problem import SearchProblem
 from regraft.selection.result import Effort
-from regraft.selection.scorer import Row, Scorer
+from regraft.selection.scorer import ScoredRow, Scorer
 from regraft.surgery.blueprint import open_model
 from regraft.surgery.placement import per_layer
 from regraft.training.scorers import scorer_texts, unfitted_scorers, with_fitted_scorers
@@ -32,8 +29,7 @@ ROWS = {"texts": 0, "probes": 0, "long_probes": 2}
 
 
 @pytest.fixture(autouse=True)
-def untimed(monkeypatch):
-    monkeypatch.setattr("regraft.perf.bench._DECODE_SECONDS", 0)
+def untimed(quick_timing, monkeypatch):
     monkeypatch.setenv("REGRAFT_DTYPE", "float32")
 
 
@@ -46,29 +42,11 @@ def in_one_head(layer, head, mixer):
     return {"decoder": {"layers": {str(layer): {"mixer": {"type": "per_head", "kv_heads": {str(head): mixer}}}}}}
 
 
-@pytest.mark.parametrize("seed", range(5))
-def test_allocation_is_within_one_change_of_the_best(seed):
-    generator = np.random.default_rng(seed)
-    prices = np.sort(generator.integers(1, 100, (5, 4)))
-    damage = generator.random((5, 1)) / prices
-    every = np.array(
-        [(prices[range(5), each].sum(), damage[range(5), each].sum()) for each in product(range(4), repeat=5)]
-    )
-    for budget in np.linspace(every[:, 0].min(), every[:, 0].max(), 7):
-        chosen, rate = allocate(prices, damage, budget)
-        spent, harm = prices[range(5), chosen].sum(), damage[range(5), chosen].sum()
-        bound = (damage + rate * prices).min(1).sum() - rate * budget
-        assert (
-            spent <= budget
-            and bound - 1e-9 <= every[every[:, 0] <= budget, 1].min() <= harm <= bound + rate * 100 + 1e-9
-        )
-
-
 @pytest.mark.parametrize("mixer", [{"window_size": 128}, KEEPING | {"window_size": 80}])
 @torch.no_grad()
 def test_the_estimate_is_near_the_measured_kl_of_each_head(recaller, mixer):
     teacher, ids = open_model(recaller), torch.randint(3, 259, (1, 400), generator=torch.Generator().manual_seed(0))
-    model, row = load_model(teacher), Row(ids, torch.arange(400)[None], torch.arange(100, 399), torch.arange(0))
+    model, row = load_model(teacher), ScoredRow(ids, torch.arange(400)[None], torch.arange(100, 399), torch.arange(0))
     changed = load_model(teacher.apply(per_layer([mixer] * 4)))
     estimates = torch.zeros(4, 2)
     for seed in range(8):
@@ -81,13 +59,36 @@ def test_the_estimate_is_near_the_measured_kl_of_each_head(recaller, mixer):
         assert 0.75 * measured < estimates[layer, head] < 1.25 * measured
 
 
+@torch.no_grad()
+def test_the_estimate_is_near_the_measured_kl_of_a_layer_with_sink_logits(recaller, tmp_path):
+    teacher, tokenizer = open_model(recaller), AutoTokenizer.from_pretrained(recaller)
+    config = SearchConfig(method="heads", mixers=[{"window_size": 128, "sink_logit": True}], fit_tokens=1024)
+    problem = SearchProblem(teacher, teacher, Goal(cache=0.9), config)
+    context = SearchContext(Loader(teacher), problem, tokenizer, (), (), 0, Journal(tmp_path))
+    with torch.enable_grad():
+        model, changed = load_model(teacher), load_model(context.fitted_by_unit("window 128+logit")).blocks[3]
+    ids = torch.randint(3, 259, (1, 400), generator=torch.Generator().manual_seed(0))
+    row, estimate = ScoredRow(ids, torch.arange(400)[None], torch.arange(100, 399), torch.arange(0)), 0
+    for seed in range(8):
+        *_, last = fisher.sensitivities(model, row, seed, recompute=False)
+        estimate += float(last.of_mixers(model.blocks[3].mixer, [changed.mixer], 1)[0, 0, 0]) / 299 / 8
+    assert estimate == pytest.approx(Scorer(model, model, [row], Effort()).score({3: changed}).kl, rel=0.25)
+
+
+def test_a_stock_target_gets_whole_layers_with_sink_logits(recaller, chats, tmp_path):
+    config = {"mixers": [KEEPING, window(32), window(64)], "sample": ROWS, "check": ROWS, "fit_tokens": 512}
+    flags = {"cache": 0.4, "target": "transformers", "data": [chats], "config": config}
+    layers = regraft.search(recaller, tmp_path / "found", method="heads", **flags).chosen.layers
+    assert layers.pop(1) == "attention" and set(layers) in ({"window 32+logit"}, {"window 64+logit"})
+
+
 def test_a_fitted_scorer_keeps_the_tokens_that_a_head_looks_for(recaller, tmp_path):
     teacher, tokenizer = open_model(recaller), AutoTokenizer.from_pretrained(recaller)
     student, texts = teacher.apply(in_one_head(1, 0, KEEPING)), scorer_texts(tokenizer, 512, 4096, (), seed=0)
     fitted = with_fitted_scorers(Loader(teacher), student, teacher, texts, Journal(tmp_path))
     assert unfitted_scorers(student) and not unfitted_scorers(fitted)
     ids = torch.tensor([tokenizer("The number is 7171." + " And so on, and on." * 20).input_ids])
-    row = Row(ids, torch.arange(ids.shape[1])[None], torch.arange(300, 350), torch.arange(0))
+    row = ScoredRow(ids, torch.arange(ids.shape[1])[None], torch.arange(300, 350), torch.arange(0))
     scorer = Scorer(load_model(teacher), load_model(teacher), [row], Effort())
     before, after = (scorer.score({1: load_model(each).blocks[1]}).kl for each in (student, fitted))
     assert after < before / 10
@@ -140,28 +141,24 @@ def test_the_passes_do_not_grow_with_depth(recaller, chats, tmp_path):
 
 
 @pytest.mark.parametrize(("cache", "is_fitted"), [(0.2, True), (0.99, False)])
-def test_a_recurrent_mixer_is_fitted_only_where_it_could_win(recaller, chats, tmp_path, monkeypatch, cache, is_fitted):
-    fits, fit = [], context.SearchContext.fit
-    monkeypatch.setattr(context.SearchContext, "fit", lambda *arguments: fits.append(arguments[2]) or fit(*arguments))
+def test_a_recurrent_mixer_is_fitted_only_where_it_could_win(recaller, chats, tmp_path, cache, is_fitted):
     mixers = [{"type": "gdn"}] if is_fitted else [{"window_size": 4}, {"type": "gdn"}]
     result = search(recaller, tmp_path, chats, mixers, cache)
-    assert bool(fits) == is_fitted and result.chosen.meets_goal
+    assert bool(result.effort.trained_tokens) == is_fitted and result.chosen.meets_goal
     assert not is_fitted or result.chosen.layers[1] == "attention [0] + gdn [1]"
 
 
 @pytest.mark.parametrize("kind", ["gdn", "kda", "mamba", "mamba2"])
 def test_a_recurrent_mixers_heads_are_cut_from_one_fit_and_add_up_to_it(recaller, chats, tmp_path, kind):
     teacher, config = open_model(recaller), SearchConfig(method="heads", mixers=[{"type": kind}], fit_tokens=256)
-    problem, tokenizer = (
-        SearchProblem(teacher, teacher, Goal(cache=0.9), config),
-        AutoTokenizer.from_pretrained(recaller),
-    )
-    found = HeadSearchContext(Loader(teacher), problem, config, tokenizer, as_sources([chats]), 0, Journal(tmp_path))
+    problem = SearchProblem(teacher, teacher, Goal(cache=0.9), config)
+    tokenizer = AutoTokenizer.from_pretrained(recaller)
+    found = SearchContext(Loader(teacher), problem, tokenizer, as_sources([chats]), (), 0, Journal(tmp_path))
     present, hidden = problem.menu.present, torch.randn(1, 20, teacher.architecture.hidden_size)
     models = [found.student((*present[:head], kind, *present[head + 1 :])) for head in (0, 1)]
     first, second, whole, own = (
         found.loader.mixer(each, 0)(hidden, Span.plain(1, 20))
-        for each in (*models, found.fitted_by_head(kind), teacher)
+        for each in (*models, found.fitted_by_unit(kind), teacher)
     )
     torch.testing.assert_close(first + second, whole + own)
     assert not torch.allclose(first, own)
@@ -183,7 +180,7 @@ def test_heads_that_cannot_be_separated_are_chosen_by_layer(chats, tmp_path):
         ({"cache": 25}, "between 0 and 1, such as 0.25"),
         ({"cache": 0.01}, "would keep less than 0.1"),
         ({"cache": 0.5, "speedup": 2}, "either --speedup or --cache"),
-        ({"layers": 2}, "cannot follow --layers"),
+        ({"target": "transformers", "config": {"mixers": [KEEPING]}}, "cannot run kept tokens"),
     ],
 )
 def test_goals_that_cannot_be_met_are_refused(recaller, tmp_path, flags, message):

@@ -6,21 +6,14 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import regraft
-from regraft.data.sources import as_sources
-from regraft.execution.journal import Journal
-from regraft.execution.weights import Loader
-from regraft.perf.goal import Goal
-from regraft.selection.config import SearchConfig
-from regraft.selection.context import SearchContext
-from regraft.selection.methods.auto import estimate_damage
-from regraft.selection.methods.rankings import swap_each
-from regraft.selection.problem import SearchProblem
-from regraft.selection.scorer import Scorer
+from regraft.selection.config import METHODS
 from regraft.surgery.blueprint import open_model
+from tests.events import counted, rename, stopped_at
 
 WINDOW = {"type": "attention", "window_size": 32, "sink_tokens": 4}
 QUICK = {"sample": {"length": 384, "texts": 1, "probes": 1}, "check": {"length": 384, "texts": 0, "probes": 1}}
 SETTINGS = {
+    "heads": {"mixers": [WINDOW]},
     "loo": {"fit_tokens": 512},
     "mmr": {"steps": 3, "step_tokens": 64, "fit_tokens": 512},
     "swap": {"fit_tokens": 512, "align_tokens": 1024},
@@ -31,9 +24,7 @@ SETTINGS = {
 }
 
 
-@pytest.fixture(autouse=True)
-def untimed(monkeypatch):
-    monkeypatch.setattr("regraft.perf.bench._DECODE_SECONDS", 0)
+pytestmark = pytest.mark.usefixtures("quick_timing")
 
 
 def full_layers(architecture):
@@ -47,7 +38,7 @@ def test_the_fixture_recalls_across_hundreds_of_tokens(recaller):
         assert tokenizer.decode(logits[0, -1].argmax()) == digit
 
 
-@pytest.mark.parametrize("method", SETTINGS)
+@pytest.mark.parametrize("method", METHODS)
 def test_each_method_but_uniform_keeps_the_layer_that_recalls(method, recaller, chats, tmp_path):
     config = QUICK | SETTINGS[method]
     result = regraft.search(recaller, tmp_path / "found", method=method, layers=3, data=[chats], config=config)
@@ -86,26 +77,19 @@ def test_layers_can_be_ranked_by_a_task(cli, recaller, chats, tmp_path):
     assert result["layer_scores"][1] > 1 > max(result["layer_scores"][:1] + result["layer_scores"][2:])
 
 
-def test_a_stopped_search_keeps_the_scores_that_it_has(recaller, chats, tmp_path, monkeypatch):
+def test_a_stopped_search_keeps_the_scores_that_it_has(recaller, chats, tmp_path):
     def run(name):
         return regraft.search(
             recaller, tmp_path / name, method="window", layers=2, data=[chats], config=QUICK | SETTINGS["window"]
         )
 
-    calls, score = [], Scorer.score
-
-    def counted(self, swapped):
-        calls.append(sorted(swapped))
-        if len(calls) == 3:
-            raise KeyboardInterrupt
-        return score(self, swapped)
-
-    unbroken = run("unbroken")
-    monkeypatch.setattr(Scorer, "score", counted)
-    with pytest.raises(KeyboardInterrupt):
+    with counted(rename("?" * 32 + ".json")) as whole:
+        unbroken = run("unbroken")
+    with stopped_at(rename("?" * 32 + ".json"), 3):
         run("broken")
-    resumed = run("broken")
-    assert calls[:5] == [[0], [1], [2], [2], [3]]
+    with counted(rename("?" * 32 + ".json")) as rest:
+        resumed = run("broken")
+    assert rest.count == whole.count - 2
     assert (resumed.layer_scores, resumed.candidates) == (unbroken.layer_scores, unbroken.candidates)
 
 
@@ -136,14 +120,3 @@ def test_a_failed_timing_leaves_the_surgery(cli, recaller, chats, tmp_path, monk
         )
     regraft.convert(recaller, tmp_path / "hybrid", [tmp_path / "found/surgery.yaml"])
     assert full_layers(open_model(tmp_path / "hybrid").architecture) == [1]
-
-
-def test_auto_s_estimate_is_exact_for_the_first_mixer_and_falls_as_a_window_widens(recaller, chats, tmp_path):
-    mixers = [WINDOW | {"window_size": size} for size in (32, 8, 256)]
-    teacher, config = open_model(recaller), SearchConfig(method="auto", mixers=mixers, **QUICK)
-    problem, tokenizer = SearchProblem(teacher, teacher, Goal(), config), AutoTokenizer.from_pretrained(recaller)
-    search = SearchContext(Loader(teacher), problem, config, tokenizer, as_sources([chats]), 0, Journal(tmp_path))
-    damage = estimate_damage(search, scores := swap_each(search))
-    for layer, score in scores.items():
-        first, narrow, wide = (damage(layer, (name,)) for name in problem.menu.names)
-        assert first == pytest.approx(score.damage) and narrow > first > wide > damage(layer, ("attention",)) == 0

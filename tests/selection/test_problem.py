@@ -1,3 +1,7 @@
+import json
+import random
+
+import numpy as np
 import pytest
 import torch
 
@@ -5,8 +9,10 @@ from regraft.execution.weights import load_model
 from regraft.perf.goal import Goal
 from regraft.selection.config import SearchConfig
 from regraft.selection.problem import SearchProblem
+from regraft.selection.solver import DamageTable
 from regraft.surgery.blueprint import open_model
 from regraft.surgery.placement import per_layer
+from tests.families import save_tiny_family
 from tests.tiny import save_tiny_llama
 
 
@@ -30,11 +36,18 @@ def test_uniform_spaces_full_attention_evenly(deep, layers, kept):
     assert full(problem(deep, layers=layers).evenly("gdn")) == kept
 
 
+def ranking(found):
+    """A table in which each layer does more damage than the one before, under every mixer."""
+    damage = np.outer(range(1, 13), [0] + [1] * len(found.menu.names))
+    return DamageTable("", "", damage.astype(float))
+
+
 def test_a_speedup_converts_no_more_layers_than_it_needs(deep):
     found = problem(deep, speedup=2)
-    layout = found.in_order("gdn", range(12))
-    one_fewer = found.menu.with_mixer("gdn", range(layout.count("gdn") - 1))
-    assert found.speedup(one_fewer) < 2 <= found.speedup(layout)
+    (layout,) = found.solutions(ranking(found))
+    count = layout.count("gdn")
+    assert layout == found.menu.with_mixer("gdn", range(count))
+    assert found.speedup(found.menu.with_mixer("gdn", range(count - 1))) < 2 <= found.speedup(layout)
 
 
 def test_the_cost_counts_the_cache_that_the_model_really_holds(deep):
@@ -52,9 +65,37 @@ def test_an_unreachable_default_is_lowered_and_said(deep):
     assert 1 < found.goal.speedup < 2 and "so the aim is" in found.notes[0]
 
 
-def test_a_target_limits_the_menu(deep):
-    assert problem(deep, "auto", target="transformers").mixes() == [["window 256"], ["window 128"], ["gdn"]]
-    assert problem(deep, "auto", target="vllm").mixes() == [["window 256+4", "window 128+4", "gdn"]]
+def test_a_stock_target_gets_one_kind_and_size_of_mixer(deep):
+    found = problem(deep, "auto", target="transformers", cache=0.8)
+    mixers = sorted(sorted(set(layout) - {"attention"}) for layout in found.solutions(ranking(found)))
+    assert mixers == [["gdn"], ["window 128+logit"], ["window 256+logit"]]
+
+
+@pytest.mark.parametrize(
+    ("family", "goal", "names"),
+    [
+        (None, {"layers": 1}, ["window 256+4"]),
+        (None, {"target": "gguf"}, ["window 512+logit", "window 256+logit", "window 1024+logit"]),
+        (None, {"target": "transformers", "layers": 1}, ["window 512+logit"]),
+        ("qwen3", {"target": "transformers"}, [*(f"window {size}" for size in (256, 128, 512, 1024)), "gdn"]),
+        ("qwen3", {"target": "gguf"}, ["gdn"]),
+    ],
+)
+def test_the_default_menu_follows_the_goal_by_whole_layers(tmp_path, monkeypatch, family, goal, names):
+    monkeypatch.setattr("regraft.exporters.runtimes.read_vocabulary", lambda *_: None)
+    folder = save_tiny_family(tmp_path, family or "llama")
+    teacher = open_model(folder).apply({"embeddings": {"max_position_embeddings": 2048}})
+    found = problem(teacher, "heads", **goal)
+    assert found.menu.names == names and len(found.menu.present) == len(teacher.architecture.mixers)
+    assert found.recurrent_only == (names == ["gdn"])
+    assert found.trained_tokens >= 8192 * len(found.menu.fitted_names) and not found.scorer_tokens
+
+
+def test_a_layout_is_recovered_from_its_surgery(deep):
+    menu = problem(deep, "heads").menu
+    for seed in range(4):
+        layout = tuple(random.Random(seed).choices(["attention", *menu.names[:3]], k=len(menu.present)))
+        assert menu.layout_of(json.loads(json.dumps(menu.surgery(layout)))) == layout
 
 
 @pytest.mark.parametrize(

@@ -31,7 +31,6 @@ _LINEAR, _ATTENTION, _DECODING = 0.7, 0.9, 0.3
 _OF_DATA_SHEET = 0.6
 _SOFTMAX_WIDTH = 600  # a logit's softmax and KL take as long as a product over this many more channels
 _TAIL_TOKENS = 1100  # that a search by head takes its backward pass over
-_LAYOUTS, _KL_TRIALS = 3, 6
 
 
 @dataclass(frozen=True)
@@ -112,19 +111,17 @@ class RunModel:
         return short + sample.long_probes * self._pass(self._context, hybrid) + logits
 
     def _search(self, search: SearchConfig) -> Work:
-        layouts = _LAYOUTS + _KL_TRIALS * (self._schedule.goal.max_kl is not None) + 3 * (search.method != "heads")
-        work = self._rows(search.checking_rows) + layouts * self._rows(search.checking_rows, hybrid=True)
-        work += search.fits * search.fit_passes * self._stage(FitStage(tokens=search.fit_tokens))
-        work += search.fits * search.alignment / AlignStage().tokens * self._stage(AlignStage())
+        assert self._schedule.problem is not None
+        problem = self._schedule.problem.rebound(self._schedule.problem.menu.model, search)
+        work = self._rows(search.checking_rows)
+        work += problem.measured_layouts * self._rows(search.checking_rows, hybrid=True)
+        if problem.fit_tokens:
+            work += self._stage(FitStage(tokens=problem.fit_tokens))
         if self._reuses_scores:
             return work
-        if search.method == "heads":
-            scorers = 2 * search.scorer_budget / (self._context // 2) * self._pass(self._context // 2)
-            return work + scorers + 2.5 * self._rows(search.scoring_rows)
-        # A sweep starts each layer's pass at that layer, so it runs half of the model on average.
-        sweeps = {"uniform": 0, "supernet": search.placements}.get(search.method, 1 + self._depth / 2)
-        trials = (search.method == "mmr") * self._depth * search.steps * 4 * self._pass(search.step_tokens)
-        return work + sweeps * self._rows(search.scoring_rows) + trials
+        scorers = 2 * problem.scorer_tokens / (self._context // 2) * self._pass(self._context // 2)
+        trials = 4 * problem.trial_tokens / search.step_tokens * self._pass(search.step_tokens)
+        return work + scorers + problem.scoring_passes * self._rows(search.scoring_rows) + trials
 
     def _stage(self, stage: Stage) -> Work:
         rows = stage.tokens / stage.length
@@ -155,7 +152,7 @@ class RunModel:
         if not isinstance(stage, LogitStage):
             return 0
         student, search = scheduled.student, scheduled.step.search
-        if not (search and search.method == "heads"):  # which changes some head in nearly every layer
+        if not (search and search.record.by_head):  # which changes some head in nearly every layer
             stage = stage.model_copy(update={"layers": stage.layers or _bounded_layers(scheduled)})
         return training_bytes(student, trained_parts([stage], student.architecture, self._teacher, same=())[0])
 
@@ -169,7 +166,7 @@ class RunModel:
         return layer + tokens * self._depth * self._hidden * self._itemsize if recompute else self._depth * layer
 
     def _search_bytes(self, search: SearchConfig) -> float:
-        if search.method != "heads":
+        if not search.record.backward:
             return 4 * self._activation_bytes(self._context, recompute=False) / self._depth
         inputs = self._depth * self._context * self._hidden * self._itemsize
         cache = self._teacher.cache_bytes(self._context, self._itemsize)

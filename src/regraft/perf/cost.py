@@ -10,7 +10,7 @@ from regraft.surgery.blocks import Moe
 
 @dataclass(frozen=True)
 class Cost:
-    """Counted in bytes of KV cache. A byte of weights counts as `weight_cost` of those: see `Device`."""
+    """The cost of a decode step, in bytes of KV cache. A byte of weights counts as `weight_cost` of those."""
 
     teacher: Architecture
     context: int
@@ -24,7 +24,7 @@ class Cost:
         return round(whole + (self.weight_cost - 1) * weights)
 
     def of_rest(self, architecture: Architecture) -> int:
-        """The MLPs, the norms and the head. A step reads only a row of the embeddings, and only the experts picked."""
+        """Return the cost of the MLPs, the norms and the head. A step reads only the experts that are picked."""
         shapes = architecture.shapes()
         read = [shape for name, shape in shapes.items() if name.startswith("model.decoder.") and ".mixer." not in name]
         routed = [block.mlp for block in architecture.decoder.layers if isinstance(block.mlp, Moe)]
@@ -35,18 +35,18 @@ class Cost:
         return self.of_rest(architecture) + sum(map(self.of_mixer, architecture.mixers))
 
     def mixer_budget(self, architecture: Architecture, speedup: float) -> float:
-        """What the mixers may cost together, if the model is to be this much faster than the teacher."""
+        """Return what the mixers may cost together, if the model is to be this much faster than the teacher."""
         return self.of_model(self.teacher) / speedup - self.of_rest(architecture)
 
     def speedup(self, architecture: Architecture) -> float:
         return self.of_model(self.teacher) / self.of_model(architecture)
 
     def speedup_keeping(self, share: float) -> float:
-        """With the teacher's weights, and this share of its KV cache."""
+        """Return the speed-up of a model with the teacher's weights and this share of its KV cache."""
         return 1 / (1 - (1 - share) * self.cache_part)
 
     def share_for(self, speedup: float) -> float:
-        """The inverse of `speedup_keeping`."""
+        """Invert `speedup_keeping`."""
         return 1 - (1 - 1 / speedup) / self.cache_part
 
     @property

@@ -28,6 +28,7 @@ GPUS = {
     "mi300x": (192, 5300, 1307),
 }
 _SLOWEST_MEMORY = 10**9
+_ANY_BATCH = 2**63  # a cost that is known at this batch holds for every smaller one
 
 
 @dataclass(frozen=True)
@@ -37,7 +38,7 @@ class Device:
     weight_costs: dict[int, float]
     """By batch, in rising order: the time that a byte of weights takes in a decode step, over a byte of KV cache."""
     flops: float | None = None
-    """Its peak, if a data sheet gives it."""
+    """The peak FLOPS, if a data sheet gives them."""
 
     def weight_cost(self, batch: int) -> float:
         """Past the last batch that is known, arithmetic is the limit, and the cost grows in proportion."""
@@ -46,11 +47,12 @@ class Device:
 
 
 def stated_device(goal: Goal) -> Device | None:
-    """None if the goal leaves it to the machine at hand. Refuses flags that make no sense."""
+    """Return the device that the goal's flags describe, or None if they leave it to the machine at hand."""
     memory = None if goal.memory is None else parse_size(goal.memory)
     bandwidth = None if goal.bandwidth is None else _parse_bandwidth(goal.bandwidth)
     if goal.device is not None:
-        gigabytes, gigabytes_a_second, teraflops = GPUS[name := _known_gpu(goal.device)]
+        name = _known_gpu(goal.device)
+        gigabytes, gigabytes_a_second, teraflops = GPUS[name]
         memory, bandwidth = memory or gigabytes * 10**9, bandwidth or gigabytes_a_second * 10**9
         # The roofline: a 16-bit weight takes one FLOP a byte for each row, so this batch keeps the arithmetic busy.
         ridge = round(teraflops * 1e12 / bandwidth)
@@ -59,15 +61,15 @@ def stated_device(goal: Goal) -> Device | None:
         return None
     if memory is None:
         raise UserError("--bandwidth describes another device, so give its --memory too, or name it with --device.")
-    return Device(_described("a device", memory, bandwidth), memory, {2**63: 1.0})
+    return Device(_described("a device", memory, bandwidth), memory, {_ANY_BATCH: 1.0})
 
 
 def serving_device(goal: Goal, teacher: Blueprint, remember: bool = True) -> Device:
-    """Under torchrun, every rank makes the same call. A measurement is stored for later runs, if it may `remember`."""
-    if (device := stated_device(goal)) is None:
-        from regraft.perf.machine import this_machine
+    """Return the device that the goal states, or else time this machine. Every rank makes the same call.
 
-        device = this_machine(teacher, remember)
+    The timing is stored for later runs only if `remember`.
+    """
+    device = stated_device(goal) or _this_machine(teacher, remember)
     return device if goal.memory is None else replace(device, memory=parse_size(goal.memory))
 
 
@@ -75,17 +77,21 @@ def weight_cost(goal: Goal, teacher: Blueprint) -> float:
     return goal.weight_cost or serving_device(goal, teacher).weight_cost(goal.batch)
 
 
-def pinned_weight_cost() -> float | None:
-    """`REGRAFT_WEIGHT_COST` stands in for the measurement, so that another machine can repeat a run."""
-    if not (text := os.environ.get("REGRAFT_WEIGHT_COST")):
-        return None
+def _this_machine(teacher: Blueprint, remember: bool) -> Device:
+    """`REGRAFT_WEIGHT_COST` stands in for the timing, so that another machine can repeat a run."""
+    from regraft.perf import machine  # which imports torch
+
+    name, memory = machine.name_and_memory()
+    text = os.environ.get("REGRAFT_WEIGHT_COST")
+    if not text:
+        return Device(f"{name}, as measured", memory, machine.measured_weight_costs(teacher, remember))
     if not re.fullmatch(r"\d{0,6}\.?\d+", text) or not float(text):
         raise UserError(f"REGRAFT_WEIGHT_COST is '{text}', and should be a positive number, such as 1.5.")
-    return float(text)
+    return Device(f"{name}, by REGRAFT_WEIGHT_COST", memory, {_ANY_BATCH: float(text)})
 
 
 def _known_gpu(given: str) -> str:
-    """However it is spaced, and with or without its maker or its usual memory, as in `NVIDIA A100 80GB`."""
+    """Return the GPU's key in `GPUS`. Spacing, the maker and the usual memory are ignored, as in `NVIDIA A100 80GB`."""
     typed = re.sub(r"nvidia|amd|geforce|tesla|instinct|sxm\d?|[\s_-]", "", given)
     for name, (gigabytes, *_) in GPUS.items():
         if typed in (name.replace("-", ""), f"{name}{gigabytes}gb"):

@@ -20,7 +20,6 @@ from regraft.kernels import step as fused
 from regraft.kernels.attention import decode_attention
 from regraft.mixers.attention.spec import AttentionSpec
 from regraft.model.device import decoding_dtype, default_device, device_memory
-from regraft.perf.devices import Device, pinned_weight_cost
 from regraft.perf.timing import race
 from regraft.surgery.blueprint import Blueprint
 
@@ -32,14 +31,14 @@ _CACHE = "cache"
 _CLEARLY_FASTER = 0.8  # a smaller gain may be an idle machine's own variation
 
 
-def this_machine(teacher: Blueprint, remember: bool) -> Device:
-    """Measure the device that this process runs on. The timing is stored for later runs only if `remember`."""
+def name_and_memory() -> tuple[str, int]:
     device = default_device()
-    name = torch.cuda.get_device_name(device) if device.type == "cuda" else "this CPU"
-    if pinned := pinned_weight_cost():
-        return Device(f"{name}, by REGRAFT_WEIGHT_COST", device_memory(device), {2**63: pinned})
-    costs = on_first_rank(lambda: _weight_costs(teacher, device, remember))
-    return Device(f"{name}, as measured", device_memory(device), costs)
+    return torch.cuda.get_device_name(device) if device.type == "cuda" else "this CPU", device_memory(device)
+
+
+def measured_weight_costs(teacher: Blueprint, remember: bool) -> dict[int, float]:
+    """Return the weight cost at each batch. The timing is stored for later runs only if `remember`."""
+    return on_first_rank(lambda: _weight_costs(teacher, default_device(), remember))
 
 
 def matmul_flops(dtype: torch.dtype) -> float:

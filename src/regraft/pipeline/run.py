@@ -27,10 +27,9 @@ from regraft.pipeline.train_checkpoint import write_trained
 from regraft.recipes.recipe import Step
 from regraft.recipes.schedule import Scheduled
 from regraft.report.record import Report, StepReport
-from regraft.selection.methods.rankings import ranking_task
 from regraft.selection.problem import SearchProblem
 from regraft.selection.result import Effort, Score, SearchResult
-from regraft.selection.search import Search
+from regraft.selection.search import Search, check_task
 from regraft.surgery.blueprint import Blueprint, open_model
 from regraft.surgery.parts import deduplicated, mixer_name
 from regraft.terminal import say
@@ -58,8 +57,8 @@ class Retrofit:
         # Mistakes in these are told now, not after hours.
         join_ranks(ranks)
         for step, like in ((each.step, each.student) for each in request.schedule.steps):
-            if step.search is not None and step.search.task is not None:
-                ranking_task(step.search.task, request.seed)
+            if step.search is not None:
+                check_task(step.search, request.seed)
             if step.train:
                 check_split(like.architecture, ranks)
                 parts_by_stage(self.loader, like, self.teacher, step.train, step.only_if_better)
@@ -154,7 +153,7 @@ class Retrofit:
                     f"{self.journal.folder} holds a stopped run with --max-kl {report.search.goal.max_kl:g}. "
                     "Put that back to resume it, or delete that folder to start afresh."
                 )
-            if not step.train or isinstance(step.train[0], FitStage) or step.search.sink_fits:
+            if not step.train or isinstance(step.train[0], FitStage) or problem.fits_sink_logits:
                 fitted = [*map(mixer_name, search.fitted_layers(report.search))]
             model = search.student(report.search, bool(fitted))
             say(model.architecture.layer_map())

@@ -15,18 +15,16 @@ from regraft.errors import UserError, check_seed
 from regraft.execution.journal import Journal
 from regraft.execution.ranks import on_first_rank
 from regraft.execution.weights import Loader
-from regraft.exporters import runtimes
 from regraft.model.template_options import TemplateOptions, with_options
 from regraft.model.tokenizer import common_tokenizer, tokenizer_fingerprint
 from regraft.perf.goal import Goal
 from regraft.pipeline.migration import migrate
 from regraft.pipeline.timing import time_against_teacher
 from regraft.schema import Settings, as_document
-from regraft.selection.config import SearchConfig, is_version_1, mixer_kind
-from regraft.selection.methods.rankings import ranking_task
+from regraft.selection.config import SearchConfig, mixer_kind
 from regraft.selection.problem import SearchProblem
 from regraft.selection.result import SearchResult
-from regraft.selection.search import Search
+from regraft.selection.search import Search, check_task
 from regraft.surgery.blueprint import ModelSource, as_blueprint
 from regraft.surgery.parts import deduplicated
 from regraft.training.scorers import unfitted_scorers
@@ -71,16 +69,9 @@ def search(
     goal = Goal.of(**aims, context=context, batch=batch, device=device, memory=memory, bandwidth=bandwidth)
     settings = _settings(config, method=method.lower(), task=task, steps=steps).with_mixer(mixer).for_goal(goal)
     journal = Journal.beside(out, "searching")
-    goal = goal.resuming(saved := journal.saved_settings())
+    goal = goal.resuming(journal.saved_settings())
     model = as_blueprint(model)
     teacher = model if teacher is None else as_blueprint(teacher)
-    if (
-        goal.target
-        and settings.method != "heads"
-        and not is_version_1(saved)
-        and runtimes.runtime(goal.target).uses_sink_logits(model.architecture)
-    ):
-        settings = settings.with_sink_logits()
     inputs = [*model.inputs, *teacher.inputs, *(Path(source.path) for source in sources), *settings.files]
     inputs += [Path(config)] if isinstance(config, str | Path) else []
     if mixer_kind(mixer) != "auto" and model.architecture.is_supernet:
@@ -90,8 +81,7 @@ def search(
         check_output(out, overwrite, inputs)
     check_sources(sources)
     tokenizer = with_options(common_tokenizer(model, teacher), template_options)
-    if settings.task is not None:
-        ranking_task(settings.task, seed)
+    check_task(settings, seed)
 
     def contents() -> dict[str, object]:
         return {

@@ -143,8 +143,7 @@ def _walk(recipe: Recipe, teacher: Blueprint, goal: Goal, mixer: str) -> tuple[l
             servable = next(filter(problem.servable, map(problem.evenly, problem.menu.names)))
             model, converted = model.apply(problem.menu.surgery(servable)), count
             _check_training(step, model, teacher)
-            searched = _search_tokens(search, len(problem.menu.open), problem.menu.model.architecture.is_supernet)
-            steps.append(Scheduled(step.model_copy(update={"search": search}), aim, model, searched))
+            steps.append(Scheduled(step.model_copy(update={"search": search}), aim, model, problem.trained_tokens))
         elif step.convert is not None:
             steps.append(Scheduled(Step(convert=step.convert), None, model))
     if goal.target is not None:
@@ -170,12 +169,6 @@ def _check_training(step: Step, model: Blueprint, teacher: Blueprint) -> None:
     for stage in step.train:
         if isinstance(stage, LogitStage):
             check_placements(stage.placements, model.architecture)
-
-
-def _search_tokens(search: SearchConfig, open_layers: int, already_fitted: bool) -> int:
-    trials = search.steps * search.step_tokens * open_layers if search.method == "mmr" else 0
-    each_fit = search.fit_passes * search.fit_tokens + search.alignment
-    return trials + search.scorer_budget + (0 if already_fitted else search.fits * each_fit)
 
 
 def _share_of_budget(steps: list[Scheduled], tokens: int) -> float:

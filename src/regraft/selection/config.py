@@ -1,10 +1,11 @@
-"""What a search is asked for, and how hard it looks. Imports no torch."""
+"""The methods of search, and the settings of one search. Imports no torch."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Self
 
-from pydantic import Field, model_validator
+from pydantic import Field, field_validator, model_validator
 
 from regraft.errors import UserError, suggest
 from regraft.mixers.attention.spec import AttentionSpec
@@ -13,29 +14,26 @@ from regraft.perf.goal import Goal
 from regraft.schema import Count, Invalid, Size, Strict, under, validated
 from regraft.training.config import SCORER_TOKENS, FitStage, Stage
 
-Method = Literal["heads", "auto", "loo", "mmr", "swap", "window", "supernet", "uniform"]
 MixerSurgery = dict[str, Any]
 
 SINKS = 4
-# Enough to stay above Apriel-H1's 2.1 times the teacher's throughput where the cost model is a little off.
-DEFAULT_SPEEDUP = 2.25
-# The most that a search by head keeps by default, even where the device would reach that speed-up with more.
-DEFAULT_CACHE = 0.25
+_SHORTEST_ROW = 256
+_FEWEST_PLACEMENTS = 24
 
 
 def window(size: int) -> MixerSurgery:
     return {"type": "attention", "window_size": size, "sink_tokens": SINKS}
 
 
-# The first is the one that layers are probed with, and the only one that --layers may use.
-WINDOWS = tuple(map(window, (256, 128, 512, 1024, 2048)))
-
-
 def keeping(slots: int, half_life: int) -> MixerSurgery:
+    """Return a window with kept tokens, which holds `slots` tokens besides its sinks."""
     recent = min(slots // 2, 512)
     return window(recent) | {"kept_tokens": slots - recent, "half_life": half_life}
 
 
+GDN: MixerSurgery = {"type": "gdn"}
+# Layers are ranked under the first window of a menu, and --layers uses no other.
+WINDOWS = tuple(window(size) for size in (256, 128, 512, 1024, 2048))
 # From 128 slots up, two sizes to a doubling. Most heads want recent tokens, and those that retrieve want rare ones
 # from anywhere, so each size comes with three half-lives.
 _SLOTS = [size << doubling for doubling in range(11) for size in (128, 192)]
@@ -49,9 +47,9 @@ class Sample(Strict):
     texts: Count = 2
     """Rows of the data as it is."""
     probes: Count = 1
-    """Rows of one long text, with keys to recall at its end."""
+    """Calibration texts: long text with planted facts, and questions on them at its end."""
     long_probes: Count = 0
-    """The same, at the goal's whole context."""
+    """Calibration texts as long as the goal's whole context."""
 
     @model_validator(mode="after")
     def _has_rows(self) -> Self:
@@ -60,27 +58,95 @@ class Sample(Strict):
         return self
 
     def scaled(self, effort: float, shortest: int) -> Self:
-        """Fewer rows, but one at least of each kind that there was. Below a tenth of the effort, shorter ones too."""
-        rows = {name: getattr(self, name) for name in ("texts", "probes", "long_probes")}
-        sizes = {name: count and max(round(count * effort), 1) for name, count in rows.items()}
-        return self.model_copy(
-            update=sizes | {"length": min(max(round(10 * effort * self.length), shortest), self.length)}
-        )
+        """Return fewer rows, but at least one of each kind. Below a tenth of the effort they get shorter too."""
+        counts = {name: getattr(self, name) for name in ("texts", "probes", "long_probes")}
+        fewer = {name: max(round(count * effort), 1) for name, count in counts.items() if count}
+        length = min(max(round(10 * effort * self.length), shortest), self.length)
+        return self.model_copy(update=fewer | {"length": length})
 
 
-_SHORTEST_ROW = 256
-_SWAP_ALIGN_TOKENS = 24_576
-_LONG = Sample(length=2048, texts=0, probes=3)
-_SCORING_ROWS = {"heads": Sample(texts=1, probes=0, long_probes=3), "auto": _LONG, "window": _LONG}
-_CHECKING_ROWS = dict.fromkeys(("auto", "window"), Sample(length=2048, texts=1, probes=2, long_probes=1))
-_CHECKING_ROWS["heads"] = Sample(texts=0, probes=0, long_probes=2)
-_ONLY_FOR = {
-    "task": ["loo"],
-    "whole_layers": ["loo", "heads"],
-    "scorer_tokens": ["heads"],
-    "steps": ["mmr"],
-    "placements": ["supernet"],
+_SHORT_SAMPLE = Sample()
+_LONG_SAMPLE = Sample(length=2048, texts=0, probes=3)
+_LONG_CHECK = Sample(length=2048, texts=1, probes=2, long_probes=1)
+_FISHER_PASSES = 2.5  # one forward pass, a short backward pass, and every window from one softmax
+
+
+def _sweep_passes(config: "SearchConfig", layers: int) -> float:
+    """The teacher runs once, and each layer's trial starts at that layer, so it runs half of the model on average."""
+    return 1 + layers / 2
+
+
+@dataclass(frozen=True)
+class Method:
+    """All that differs between the methods. No other code looks at a method's name."""
+
+    fill: str
+    """The function that fills the damage table, as `module:function` in methods/. It is named since it needs torch."""
+    menu: tuple[MixerSurgery, ...] = (GDN,)
+    """The default of `mixers`."""
+    sample: Sample = _SHORT_SAMPLE
+    check: Sample = _SHORT_SAMPLE
+    align_tokens: int = 0
+    options: tuple[str, ...] = ()
+    """The settings that it takes, of those that only some methods do."""
+    by_head: bool = False
+    """Whether its units are KV heads where the goal allows that. Otherwise they are layers."""
+    backward: bool = False
+    """Whether it scores by a backward pass through plain attention, which gives an estimate of the KL itself."""
+    only_ranks: bool = False
+    """Whether it ranks the layers for the first mixer. Evenly spaced layers are then shown, but never chosen."""
+    needs_window: bool = False
+    takes_supernets: bool = False
+    passes: Callable[["SearchConfig", int], float] = _sweep_passes
+    """The forward passes over `sample` that filling takes, given the number of layers to score."""
+    trial_tokens: Callable[["SearchConfig", int], int] = lambda config, layers: 0
+    """The tokens that filling trains on, besides those of the mixers' fits."""
+
+
+METHODS = {
+    "heads": Method(
+        "estimates:fisher_tables",
+        menu=(WINDOWS[0], window(64), *KEEPING),
+        sample=Sample(texts=1, probes=0, long_probes=3),
+        check=Sample(texts=0, probes=0, long_probes=2),
+        options=("whole_layers", "scorer_tokens"),
+        by_head=True,
+        backward=True,
+        passes=lambda config, layers: _FISHER_PASSES,
+    ),
+    "auto": Method(
+        "estimates:fisher_tables",
+        menu=(*WINDOWS, GDN),
+        sample=Sample(length=2048, texts=0, probes=0, long_probes=3),
+        check=_LONG_CHECK,
+        backward=True,
+        passes=lambda config, layers: _FISHER_PASSES,
+    ),
+    "loo": Method("sweeps:leave_one_out", options=("task", "whole_layers"), only_ranks=True),
+    "mmr": Method(
+        "sweeps:mmr",
+        menu=({"type": "mamba"},),
+        options=("steps",),
+        only_ranks=True,
+        trial_tokens=lambda config, layers: layers * config.steps * config.step_tokens,
+    ),
+    "swap": Method("sweeps:swap", align_tokens=24_576, only_ranks=True),
+    "window": Method(
+        "sweeps:swap", menu=WINDOWS[:1], sample=_LONG_SAMPLE, check=_LONG_CHECK, only_ranks=True, needs_window=True
+    ),
+    "supernet": Method(
+        "supernet:surrogate_tables",
+        menu=(WINDOWS[0], GDN),
+        options=("placements",),
+        takes_supernets=True,
+        passes=lambda config, layers: config.placements,
+    ),
+    "uniform": Method("sweeps:uniform", only_ranks=True, passes=lambda config, layers: 0),
 }
+
+
+def _methods_with(option: str) -> str:
+    return " or ".join(name for name, method in METHODS.items() if option in method.options)
 
 
 class _Window(Strict):
@@ -89,7 +155,7 @@ class _Window(Strict):
 
 
 class SearchConfig(Strict):
-    method: Method
+    method: str
     mixers: tuple[MixerSurgery, ...] = ()
     """What a layer may become, each as in a surgery. Methods that only rank layers use the first."""
     sample: Sample | None = None
@@ -97,7 +163,7 @@ class SearchConfig(Strict):
     check: Sample | None = None
     """From the held-out split, to measure whole candidates on."""
     fit_tokens: Size = 8192
-    """For the closed-form fit that a recurrent mixer gets before it is measured."""
+    """For the closed-form fit that a recurrent mixer or a sink logit gets before it is measured."""
     align_tokens: Count | None = None
     """For an alignment after that fit. By default only the method swap has one."""
     scorer_tokens: Size | None = None
@@ -112,95 +178,82 @@ class SearchConfig(Strict):
     placements: Annotated[int, Field(ge=8)] = 64
     """supernet: how many to score for the surrogate."""
 
+    @field_validator("method")
+    @classmethod
+    def _is_known(cls, method: str) -> str:
+        if method not in METHODS:
+            raise Invalid(f"unknown value {method!r}. {suggest(method, METHODS)}")
+        return method
+
     @model_validator(mode="after")
     def _options_suit_the_method(self) -> Self:
-        for name, methods in _ONLY_FOR.items():
-            if getattr(self, name) != type(self).model_fields[name].default and self.method not in methods:
-                raise Invalid(f"only the method {' or '.join(methods)} uses this, not {self.method}.", name)
+        for name, field in type(self).model_fields.items():
+            if _methods_with(name) and name not in self.record.options and getattr(self, name) != field.default:
+                raise Invalid(f"only the method {_methods_with(name)} uses this, not {self.method}.", name)
         for number, mixer in enumerate(self.mixers):
             with under("mixers", number):
                 if mixer_class(mixer.get("type", "attention")) is AttentionSpec:
                     validated(_Window, {key: mixer.get(key) for key in _Window.model_fields})
-                    if mixer.get("kept_tokens") and self.method != "heads":
-                        raise Invalid(f"only the method heads fits their scorers, not {self.method}.", "kept_tokens")
-                    if mixer.get("sink_logit") and self.method == "heads":
-                        raise Invalid("is for whole layers. The method heads has sink_tokens.", "sink_logit")
+                if mixer.get("kept_tokens") and "scorer_tokens" not in self.record.options:
+                    problem = f"only the method {_methods_with('scorer_tokens')} fits their scorers, not {self.method}."
+                    raise Invalid(problem, "kept_tokens")
         return self
 
     @property
+    def record(self) -> Method:
+        return METHODS[self.method]
+
+    @property
     def menu(self) -> tuple[MixerSurgery, ...]:
-        defaults: dict[str, tuple[MixerSurgery, ...]] = {
-            "heads": (WINDOWS[0], window(64), *KEEPING),
-            "auto": (*WINDOWS, {"type": "gdn"}),
-            "window": WINDOWS[:1],
-            "supernet": (WINDOWS[0], {"type": "gdn"}),
-            "mmr": ({"type": "mamba"},),
-        }
-        return self.mixers or defaults.get(self.method, ({"type": "gdn"},))
-
-    @property
-    def files(self) -> list[Path]:
-        """What the search reads besides its data."""
-        _, _, source = (self.task or "").partition("=")
-        return [Path(source)] if source else []
-
-    @property
-    def fits(self) -> int:
-        """How many of the menu's mixers are fitted before they are measured."""
-        return sum(kind_of(mixer) != "window" for mixer in self.menu) + self.sink_fits
-
-    @property
-    def sink_fits(self) -> int:
-        return sum(bool(mixer.get("sink_logit")) for mixer in self.menu)
-
-    @property
-    def fit_passes(self) -> int:
-        """A search by head solves a mixer's output for the whole layer, and then again for each KV head."""
-        return 2 if self.method == "heads" else 1
-
-    @property
-    def alignment(self) -> int:
-        default = _SWAP_ALIGN_TOKENS if self.method == "swap" else 0
-        return default if self.align_tokens is None else self.align_tokens
-
-    @property
-    def scorer_budget(self) -> int:
-        return (self.scorer_tokens or SCORER_TOKENS) * any(mixer.get("kept_tokens") for mixer in self.menu)
+        """The mixers that were asked for, before the goal's target filters them."""
+        return self.mixers or self.record.menu
 
     @property
     def scoring_rows(self) -> Sample:
-        return self.sample or _SCORING_ROWS.get(self.method, Sample())
+        return self.sample or self.record.sample
 
     @property
     def checking_rows(self) -> Sample:
-        return self.check or _CHECKING_ROWS.get(self.method, Sample())
+        return self.check or self.record.check
+
+    @property
+    def alignment(self) -> int:
+        return self.record.align_tokens if self.align_tokens is None else self.align_tokens
+
+    @property
+    def scorer_budget(self) -> int:
+        if not any(mixer.get("kept_tokens") for mixer in self.menu):
+            return 0
+        return self.scorer_tokens or SCORER_TOKENS
+
+    @property
+    def files(self) -> list[Path]:
+        """The files that the search reads besides its data."""
+        _, _, source = (self.task or "").partition("=")
+        return [Path(source)] if source else []
 
     def stands_in_for(self, stage: Stage) -> bool:
-        """Whether the stage is a fit that would read no more than the search's mixers have."""
+        """Whether the search's own fit makes `stage` needless: a fit with no data of its own, and no more tokens."""
         return isinstance(stage, FitStage) and not stage.data and stage.tokens <= self.fit_tokens + self.alignment
 
-    def with_mixer(self, kind: str | None) -> Self:
-        """Limited to `--mixer KIND`: the menu's own mixers of that kind, or else the default one."""
-        if (kind := mixer_kind(kind)) == "auto":
+    def with_mixer(self, flag: str | None) -> Self:
+        """Apply `--mixer KIND`: keep the menu's mixers of that kind, or else offer that kind's default."""
+        kind = mixer_kind(flag)
+        if kind == "auto":
             return self
         own = tuple(mixer for mixer in self.menu if kind_of(mixer) == kind)
-        return self.model_copy(update={"mixers": own or (WINDOWS if kind == "window" else ({"type": kind},))})
-
-    def with_sink_logits(self) -> Self:
-        """For a runtime that has those in place of sink tokens."""
-        logit = {"sink_tokens": 0, "sink_logit": True}
-        mixers = tuple(mixer | logit if mixer.get("sink_tokens") else mixer for mixer in self.menu)
-        return self.model_copy(update={"mixers": mixers})
+        default = WINDOWS if kind == "window" else ({"type": kind},)
+        return self.model_copy(update={"mixers": own or default})
 
     def for_goal(self, goal: Goal) -> Self:
-        """A bound on the KL is about the whole context, so no shorter row may dilute the measure."""
+        """Under --max-kl, measure only rows of the whole context, since shorter ones would dilute the bound."""
         if goal.max_kl is None:
             return self
         rows = Sample(texts=0, probes=0, long_probes=max(self.checking_rows.long_probes, 2))
         return self.model_copy(update={"check": rows})
 
     def scaled(self, share: float) -> Self:
-        """For a budget that is this share of the usual one. A larger one buys more training, not more scoring."""
+        """Shrink the search for a budget that is `share` of the usual one. A larger budget does not grow it."""
         effort = min(share, 1)
         shortest = max(_SHORTEST_ROW, *(2 * mixer.get("window_size", 0) for mixer in self.menu))
         sizes = {
@@ -211,11 +264,11 @@ class SearchConfig(Strict):
         }
         if self.scorer_budget:
             sizes["scorer_tokens"] = max(round(self.scorer_budget * effort), 1)
-        if self.method == "mmr":
+        if "steps" in self.record.options:
             sizes["steps"] = max(round(self.steps * effort), 1)
             sizes["step_tokens"] = min(max(round(self.steps * effort * self.step_tokens), 2), self.step_tokens)
-        if self.method == "supernet":
-            sizes["placements"] = max(round(self.placements * effort), min(self.placements, 24))
+        if "placements" in self.record.options:
+            sizes["placements"] = max(round(self.placements * effort), min(self.placements, _FEWEST_PLACEMENTS))
         return self.model_copy(update=sizes)
 
 
@@ -225,18 +278,20 @@ def is_version_1(saved: Mapping[str, Any]) -> bool:
 
 
 def mixer_kind(flag: str | None) -> str:
-    """The value of `--mixer`, checked."""
-    kinds = (
-        "auto",
-        "window",
-        *(name for name in mixer_classes() if name not in ("attention", "stochastic", "per_head")),
-    )
-    if (kind := (flag or "auto").lower()) not in kinds:
+    """Return the value of `--mixer` in lower case, or refuse it."""
+    recurrent = [name for name in mixer_classes() if name not in ("attention", "stochastic", "per_head")]
+    kind, kinds = (flag or "auto").lower(), ["auto", "window", *recurrent]
+    if kind not in kinds:
         raise UserError(f"There is no mixer '{flag}'. {suggest(kind, kinds)}")
     return kind
 
 
 def kind_of(mixer: MixerSurgery) -> str:
-    """As `--mixer` calls it."""
+    """Return the mixer's kind, as `--mixer` names it."""
     kind = mixer_class(mixer.get("type", "attention")).model_fields["type"].default
     return "window" if kind == "attention" else kind
+
+
+def needs_fit(mixer: MixerSurgery) -> bool:
+    """Whether the mixer is fitted before it is measured. A window works as it is made, unless it has sink logits."""
+    return kind_of(mixer) != "window" or bool(mixer.get("sink_logit"))

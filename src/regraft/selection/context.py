@@ -1,15 +1,16 @@
-"""What every method works with: students made from the model, and their scores, which the ranks share."""
+"""What every method works with: rows of text, the hybrid of any layout, and scores, which the ranks share."""
 
 import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import replace
 from functools import cached_property
 from itertools import islice
 from typing import Any
 
+import numpy as np
 from torch import Tensor
 from transformers import PreTrainedTokenizerBase
 
-from regraft.data.batches import Batch
 from regraft.data.calibration import calibration_texts
 from regraft.data.corpus import Split
 from regraft.data.sources import DataSource
@@ -17,20 +18,28 @@ from regraft.data.stream import TokenStream
 from regraft.execution.journal import Journal
 from regraft.execution.ranks import Job, on_first_rank
 from regraft.execution.weights import Loader
-from regraft.mixers.spec import MixerSpec
+from regraft.mixers.attention.spec import SCORER
+from regraft.mixers.per_head.spec import PerHeadSpec
 from regraft.model import RegraftForCausalLM
 from regraft.model.blocks import Block
-from regraft.selection.config import Sample, SearchConfig
-from regraft.selection.optimiser import Layout
+from regraft.plan.weight import Weight, take
+from regraft.selection.config import Sample
+from regraft.selection.menu import Layout
 from regraft.selection.problem import SearchProblem
 from regraft.selection.result import Effort, Score
-from regraft.selection.scorer import Row, Scorer, calibration_row, packed_row
+from regraft.selection.saved import SavedScore, check_journal, check_result
+from regraft.selection.scorer import ScoredRow, Scorer, calibration_row, document_rows, packed_row
+from regraft.surgery.blocks import within
 from regraft.surgery.blueprint import Blueprint
-from regraft.surgery.parts import with_mixers_of
+from regraft.surgery.parts import mixer_name
 from regraft.terminal import progress, say
+from regraft.training.calibration import with_outputs_by_head
 from regraft.training.config import AlignStage, FitStage, Stage
+from regraft.training.scorers import scorer_texts, with_fitted_scorers
 from regraft.training.sinks import sink_texts, with_fitted_sinks
 from regraft.training.trainer import train_quietly
+
+_FITTED_ROW = 512
 
 
 class SearchContext:
@@ -43,152 +52,228 @@ class SearchContext:
         self,
         loader: Loader,
         problem: SearchProblem,
-        config: SearchConfig,
         tokenizer: PreTrainedTokenizerBase,
         sources: Sequence[DataSource],
+        data: Sequence[DataSource],
         seed: int,
         journal: Journal,
-        data: Sequence[DataSource] = (),
     ) -> None:
-        self.data = tuple(data)
-        self.loader, self.problem, self.menu, self.config = loader, problem, problem.menu, config
-        self.tokenizer, self.sources, self.seed, self.journal = tokenizer, tuple(sources), seed, journal
-        self._held_out_reference: Tensor | None = None
+        self.loader, self.tokenizer, self.seed, self.journal = loader, tokenizer, seed, journal
+        self.menu, self.config, self.length = problem.menu, problem.config, problem.context
+        self._sources, self._data = tuple(sources), tuple(data)
+        on_first_rank(lambda: check_journal(journal.folder, problem))
         self.effort = Effort(**journal.read("effort") or {})
-        self._started, self._fitted = time.monotonic() - self.effort.seconds, dict[str, Blueprint]()
+        self._started = time.monotonic() - self.effort.seconds
+        self._fits: dict[str, Blueprint] = {}
+        self._held_out_reference: Tensor | None = None
+
+    # Rows and scores
 
     @cached_property
     def model(self) -> RegraftForCausalLM:
         return self.loader.model(self.menu.model)
 
     @cached_property
-    def scorer(self) -> Scorer:
-        return self._scorer(self.config.scoring_rows, "train")
+    def scoring_rows(self) -> list[ScoredRow]:
+        return self._rows(self.config.scoring_rows, "train", packed=not self.config.record.backward)
 
     @cached_property
-    def validation_scorer(self) -> Scorer:
-        return self._scorer(self.config.checking_rows, "held_out")
+    def checking_rows(self) -> list[ScoredRow]:
+        return self._rows(self.config.checking_rows, "held_out", packed=not self.config.record.by_head)
 
-    def rows(self, sample: Sample, split: Split) -> list[Row]:
-        length, rows = min(sample.length, self.problem.context), list[Row]()
-        for size, count in (self.problem.context, sample.long_probes), (length, sample.probes):
-            texts = calibration_texts(self.tokenizer, size, split, f"{self.seed} {len(rows)}", self.data)
-            rows += map(calibration_row, islice(texts, count))
-        if sample.texts:
-            stream = TokenStream(self.sources, self.tokenizer, length=length, split=split, seed=self.seed)
-            rows += self._data_rows(stream.take(sample.texts))
-        return rows
+    @cached_property
+    def scorer(self) -> Scorer:
+        return Scorer(self.model, self.loader.model(self.loader.base), self.scoring_rows, self.effort)
 
-    def _data_rows(self, batch: Batch) -> list[Row]:
-        return [packed_row(row) for row in batch.split(1)]
+    @cached_property
+    def _held_out_scorer(self) -> Scorer:
+        return Scorer(self.model, self.loader.model(self.loader.base), self.checking_rows, self.effort)
 
     def scores(self, label: str, layouts: Sequence[Layout], held_out: bool = False) -> list[Score]:
-        """On the training split, unless `held_out`."""
-        for layout in filter(self.fitted_layers, layouts):
-            self.student(layout)  # the ranks fit together, before each goes off alone
+        """Measure each layout, on the scoring rows or on the held-out ones."""
+        names = [f"{'measure' if held_out else 'score'} {layout}" for layout in layouts]
+        keys = self.keys(names, held_out)
+        for key, layout in zip(keys, layouts, strict=True):
+            if self.fitted_layers(layout) and self.journal.read(key) is None:
+                self.student(layout)  # the ranks fit together, before each goes off alone
 
         def score(layout: Layout) -> dict[str, float]:
-            scorer = self.validation_scorer if held_out else self.scorer
+            scorer = self._held_out_scorer if held_out else self.scorer
             return scorer.score(self.swapped(self.student(layout), layout)).model_dump()
 
-        keys = [f"{'measure' if held_out else 'score'} {layout}" for layout in layouts]
-        found = self.each(label, dict(zip(keys, layouts, strict=True)), score)
+        found = self.each(label, dict(zip(keys, layouts, strict=True)), score, SavedScore)
         return [Score(**found[key]) for key in keys]
 
     def validate(self, student: Blueprint) -> Score:
-        """Any model's score on the held-out rows."""
-        models = self.loader.model(student), self.loader.model(self.loader.base)
-        rows = self.rows(self.config.checking_rows, "held_out")
+        """Score any model on the held-out rows."""
+        models, rows = (self.loader.model(student), self.loader.model(self.loader.base)), self.checking_rows
         return on_first_rank(lambda: Scorer(*models, rows, Effort(), self._held_out_reference).score({}))
 
     def release(self) -> None:
-        """Let go of every model, once the search is over."""
-        if "validation_scorer" in vars(self):
-            self._held_out_reference = self.validation_scorer.reference
-        for name in ("model", "scorer", "validation_scorer"):
+        """Free every model. The teacher's outputs on the held-out rows are kept for `validate`."""
+        if "_held_out_scorer" in vars(self):
+            self._held_out_reference = self._held_out_scorer.reference
+        for name in ("model", "scorer", "_held_out_scorer"):
             vars(self).pop(name, None)
 
+    def _rows(self, sample: Sample, split: Split, packed: bool) -> list[ScoredRow]:
+        """A row of the data holds several documents if `packed`. Otherwise each document is a row."""
+        length, rows = min(sample.length, self.length), list[ScoredRow]()
+        for size, count in (self.length, sample.long_probes), (length, sample.probes):
+            texts = calibration_texts(self.tokenizer, size, split, f"{self.seed} {len(rows)}", self._data)
+            rows += map(calibration_row, islice(texts, count))
+        if sample.texts:
+            stream = TokenStream(self._sources, self.tokenizer, length=length, split=split, seed=self.seed)
+            batch = stream.take(sample.texts)
+            rows += map(packed_row, batch.split(1)) if packed else document_rows(batch)
+        return rows
+
+    # The journal
+
+    def keys(self, names: list[str], held_out: bool = False) -> list[str]:
+        """Return the journal's keys for scores that will be compared with each other.
+
+        Under the bare names, earlier releases stored scores of layers on made-up prose. A complete sweep of those
+        still ranks the layers, but none may be compared with a score on calibration texts.
+        """
+        sample = self.config.checking_rows if held_out else self.config.scoring_rows
+        if self.config.record.by_head or not (sample.probes or sample.long_probes):
+            return names
+        if not held_out and all(self.journal.read(name) is not None for name in names):
+            return names
+        return [f"{name} on calibration texts" for name in names]
+
     def each(
-        self, label: str, jobs: Mapping[str, Job], work: Callable[[Job], Any], unit: str = "layouts"
+        self, label: str, jobs: Mapping[str, Job], work: Callable[[Job], Any], kind: Any, unit: str = "layouts"
     ) -> dict[str, Any]:
-        """`Journal.each`, with its progress shown and every rank's effort counted."""
+        """Share out the jobs that the journal lacks, and return every result by its key. Each is of the type `kind`."""
         effort, results = self.effort, {}
 
         def counted(job: Job) -> list[Any]:
-            before = effort.scored_tokens, effort.trained_tokens
-            result = [work(job), effort.scored_tokens - before[0], effort.trained_tokens - before[1]]
-            effort.scored_tokens, effort.trained_tokens = before
+            # The tokens travel with the result, so that every rank counts them, and counts them once.
+            scored, trained = effort.scored_tokens, effort.trained_tokens
+            result = [work(job), effort.scored_tokens - scored, effort.trained_tokens - trained]
+            effort.scored_tokens, effort.trained_tokens = scored, trained
             return result
 
         with progress(label, len(jobs), unit) as bar:
             for key, ((result, *tokens), is_new) in zip(jobs, self.journal.each(jobs, counted), strict=True):
                 results[key] = result
                 if is_new:
-                    self.spend(*tokens)
+                    self._spend(*tokens)
+                else:
+                    check_result(result, kind, self.journal.folder)
                 bar.advance()
         return results
 
-    def spend(self, scored_tokens: int = 0, trained_tokens: int = 0) -> None:
+    def _spend(self, scored_tokens: int, trained_tokens: int) -> None:
         self.effort.scored_tokens += scored_tokens
         self.effort.trained_tokens += trained_tokens
         self.effort.seconds = time.monotonic() - self._started
         self.journal.write("effort", self.effort.model_dump())
 
-    def spend_once(self, key: str, trained_tokens: int) -> None:
-        """A resumed search does not count a fit again."""
+    def _spend_once(self, key: str, trained_tokens: int) -> None:
+        """Count a fit's tokens, unless the run that this one resumes has done so."""
         if self.journal.read(key) is None:
-            self.spend(trained_tokens=self.journal.write(key, trained_tokens))
+            self._spend(0, self.journal.write(key, trained_tokens))
 
-    def student(self, layout: Layout, fitted: bool = True) -> Blueprint:
-        student = self.menu.model.apply(self.menu.surgery(layout), self.seed)
-        for layer in self.fitted_layers(layout) if fitted else ():
-            student = with_mixers_of(self.fitted_everywhere(layout[layer]), student, [layer])
-        return student
+    # Hybrids
+
+    def student(self, layout: Layout, fitted: bool = True, surgery: Mapping[str, Any] | None = None) -> Blueprint:
+        """Return the layout's hybrid with its token scorers, and with fitted mixers if `fitted`.
+
+        `surgery` is that of a stored result, which may have mixers that are no longer on the menu.
+        """
+        student = self.menu.model.apply(surgery or self.menu.surgery(layout), self.seed)
+        plan = dict(student.plan)
+        for layer in self.menu.changed_layers(layout):
+            spec, units = student.architecture.mixers[layer], self.menu.units_of(layer)
+            groups = {"": list(range(len(units)))}
+            if isinstance(spec, PerHeadSpec):
+                groups = {spec.group_prefix(index): list(group.kv_heads) for index, group in enumerate(spec.groups)}
+            for prefix, heads in groups.items():
+                name, home = layout[units[heads[0]]], f"{mixer_name(layer)}.{prefix}"
+                if name in self.menu.keeping_names:
+                    scorers = self.with_scorers.plan[f"{mixer_name(layer)}.{SCORER}"]
+                    plan[home + SCORER] = take(scorers, np.array(heads), 1) if prefix else scorers
+                elif fitted and name in self.menu.fitted_names:
+                    weights = self._fitted_weights(name, layer, heads if prefix else None)
+                    plan |= {home + key: weight for key, weight in weights.items()}
+        return replace(student, plan=plan)
 
     def fitted_layers(self, layout: Layout) -> list[int]:
-        """A supernet's mixers have been trained."""
-        menu, specs = self.menu, self.menu.specs(layout)
-        new = menu.changed_layers(layout) if menu.mixers else []
-        return [layer for layer in new if any(needs_fit(specs[unit]) for unit in menu.units_of(layer))]
+        menu, fitted = self.menu, self.menu.fitted_names
+        changed = menu.changed_layers(layout)
+        return [layer for layer in changed if any(layout[unit] in fitted for unit in menu.units_of(layer))]
 
     def swapped(self, student: Blueprint, layout: Layout) -> dict[int, Block]:
-        """The student's blocks that differ from the model's."""
+        """Return the student's blocks that differ from the model's."""
         blocks = self.loader.model(student).blocks
         return {layer: blocks[layer] for layer in self.menu.changed_layers(layout)}
 
     def train(self, student: Blueprint, stages: Iterable[Stage], journal: Journal) -> tuple[Blueprint, int]:
-        return train_quietly(self.loader, student, self.tokenizer, stages, self.sources, self.seed, journal)
+        return train_quietly(self.loader, student, self.tokenizer, stages, self._sources, self.seed, journal)
 
-    def fit(self, student: Blueprint, layers: Sequence[int], key: str, what: str) -> Blueprint:
-        """The closed-form fit and any alignment, done once for each `key`."""
-        if key not in self._fitted:
-            stages: list[Stage] = [FitStage(layers=tuple(layers)).with_tokens(self.config.fit_tokens)]
-            if self.config.alignment:
-                stages.append(AlignStage(layers=tuple(layers)).with_tokens(self.config.alignment))
-            if self.journal.read(key) is None:
-                say(f"Fitting {what} to {len(layers)} layers, on {sum(stage.tokens for stage in stages):,} tokens")
-            stages = [stage.within(self.problem.context) for stage in stages]
-            self._fitted[key], tokens = self.train(student, stages, self.journal.within(key))
-            self.spend_once(key, tokens)
-        return self._fitted[key]
+    @cached_property
+    def with_scorers(self) -> Blueprint:
+        """The model with kept tokens in every open layer. A head's scorer serves it at any size and in any group."""
+        if not self.menu.keeping_names:
+            return self.menu.model
+        texts = scorer_texts(self.tokenizer, self.length, self.config.scorer_budget, self._data, self.seed)
+        student = self._everywhere(self.menu.keeping_names[0])
+        student = with_fitted_scorers(self.loader, student, self.loader.base, texts, self.journal)
+        self._spend_once("scorer-tokens", sum(map(len, texts)))
+        return student
 
-    def _scorer(self, sample: Sample, split: Split) -> Scorer:
-        return Scorer(self.model, self.loader.model(self.loader.base), self.rows(sample, split), self.effort)
+    def fitted_by_layer(self, name: str) -> Blueprint:
+        """Return the model with `name` in every open layer.
 
-    def fitted_everywhere(self, name: str) -> Blueprint:
-        """Each mixer is fitted to its own layer of the teacher, so one fit serves every layout."""
-        menu, key = self.menu, f"fit-{self.menu.names.index(name)}"
-        if key in self._fitted:
-            return self._fitted[key]
-        student = self.student(menu.with_mixer(name, menu.open), fitted=False)
-        if not menu.mixers[name].get("sink_logit"):
-            return self.fit(student, menu.open, key, name)
-        batches = sink_texts(self.tokenizer, self.problem.context, self.config.fit_tokens, self.data, self.seed)
-        self._fitted[key] = with_fitted_sinks(self.loader, student, self.loader.base, batches, self.journal.within(key))
-        self.spend_once(key, sum(len(text) for batch in batches for text in batch))
-        return self._fitted[key]
+        Each is fitted to its own layer of the teacher, so one fit serves every layout.
+        """
+        key = f"fit-{self.menu.names.index(name)}"
+        if key not in self._fits:
+            fit = self._fit_sink_logits if self.menu.mixers[name].get("sink_logit") else self._fit_recurrent
+            self._fits[key], tokens = fit(name, key)
+            self._spend_once(key, tokens)
+        return self._fits[key]
 
+    def fitted_by_unit(self, name: str) -> Blueprint:
+        """Return `fitted_by_layer`, with outputs solved again so that each KV head can stand in on its own."""
+        menu, key = self.menu, f"outputs-{self.menu.names.index(name)}"
+        counts = {layer: len(menu.units_of(layer)) for layer in menu.open if len(menu.units_of(layer)) > 1}
+        student = self.fitted_by_layer(name)
+        if counts and key not in self._fits:
+            length = max(min(_FITTED_ROW, self.length, self.config.fit_tokens // 2), 2)
+            stream = TokenStream(self._sources, self.tokenizer, length=length, split="train", seed=self.seed + 1)
+            rows = stream.take(max(self.config.fit_tokens // length, 2)).split(1)
+            batches = [[row.input_ids[row.real].tolist()] for row in rows]
+            self._fits[key] = with_outputs_by_head(self.loader, student, counts, batches, self.journal.within(key))
+            self._spend_once(key, sum(len(batch[0]) for batch in batches))
+        return self._fits.get(key, student)
 
-def needs_fit(spec: MixerSpec) -> bool:
-    """A window works as transferred, unless it has sink logits."""
-    return not spec.reach or bool(getattr(spec, "sink_logit", None))
+    def _fitted_weights(self, name: str, layer: int, kv_heads: Sequence[int] | None) -> Mapping[str, Weight]:
+        """Return the fitted mixer's weights for these KV heads, or for the whole layer."""
+        if kv_heads is None:
+            return within(f"{mixer_name(layer)}.", self.fitted_by_layer(name).plan)
+        whole = self.fitted_by_unit(name)
+        weights, hidden = within(f"{mixer_name(layer)}.", whole.plan), whole.architecture.hidden_size
+        return whole.architecture.mixers[layer].shares(weights, hidden, kv_heads, len(self.menu.units_of(layer)))
+
+    def _fit_recurrent(self, name: str, key: str) -> tuple[Blueprint, int]:
+        layers = tuple(self.menu.open)
+        stages: list[Stage] = [FitStage(layers=layers).with_tokens(self.config.fit_tokens)]
+        if self.config.alignment:
+            stages.append(AlignStage(layers=layers).with_tokens(self.config.alignment))
+        if self.journal.read(key) is None:
+            say(f"Fitting {name} to {len(layers)} layers, on {sum(stage.tokens for stage in stages):,} tokens")
+        stages = [stage.within(self.length) for stage in stages]
+        return self.train(self._everywhere(name), stages, self.journal.within(key))
+
+    def _fit_sink_logits(self, name: str, key: str) -> tuple[Blueprint, int]:
+        batches = sink_texts(self.tokenizer, self.length, self.config.fit_tokens, self._data, self.seed)
+        student, journal = self._everywhere(name), self.journal.within(key)
+        student = with_fitted_sinks(self.loader, student, self.loader.base, batches, journal)
+        return student, sum(len(text) for batch in batches for text in batch)
+
+    def _everywhere(self, name: str) -> Blueprint:
+        return self.menu.model.apply(self.menu.surgery(self.menu.with_mixer(name, self.menu.open)), self.seed)

@@ -1,8 +1,8 @@
-"""The mixers that each layer may have. A layout names one for every layer, or for every KV head."""
+"""The units of a search, and the mixers that each may have. A unit is a layer or one of its KV heads."""
 
 import math
 from bisect import bisect_left, bisect_right
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
 from itertools import product
 from typing import Any
@@ -12,43 +12,73 @@ from regraft.mixers.attention.donor import narrowed
 from regraft.mixers.attention.spec import AttentionSpec
 from regraft.mixers.spec import MixerSpec
 from regraft.plan.ranges import format_ranges, parse_ranges
-from regraft.selection.config import MixerSurgery
-from regraft.selection.optimiser import Layout
+from regraft.selection.config import MixerSurgery, needs_fit
 from regraft.surgery.architecture import Architecture
 from regraft.surgery.blueprint import Blueprint
 from regraft.surgery.placement import per_layer
+
+Layout = tuple[str, ...]
+"""The name of each unit's mixer."""
 
 _LONG_WINDOW = 4096
 
 
 def full_reach(teacher: Architecture, context: int) -> float:
-    """A teacher's long windows stand for full attention, and so do its widest if it has nothing longer."""
+    """Return the reach from which attention counts as full.
+
+    A teacher's long windows count as full attention. If it has only short windows, the widest do.
+    """
     sizes = [mixer.main.reach for mixer in teacher.mixers if mixer.main.reach]
     return min((size for size in sizes if size >= min(context, _LONG_WINDOW)), default=max(sizes, default=math.inf))
 
 
 class Menu:
-    """`options[unit]` has the specs by name. A unit is a layer, unless `layers` gives the layer of each.
+    """What each unit of a model may become.
 
-    `present` is the layout that the model has now.
-    Attention counts as full if it looks back `reach` tokens or more.
+    A supernet's layers choose among their own mixers. In any other model, the layers in `convertible` keep their
+    attention or take one of `mixers`, and `convertible` has the number of units in each. `full` is the `full_reach`.
     """
 
     def __init__(
-        self,
-        model: Blueprint,
-        options: Sequence[dict[str, MixerSpec]],
-        present: Layout,
-        reach: float,
-        layers: Sequence[int] = (),
+        self, model: Blueprint, mixers: Sequence[MixerSurgery], convertible: Mapping[int, int], full: float
     ) -> None:
-        self.model, self.options, self.present, self.reach = model, options, present, reach
-        self._layers = layers or range(len(options))
-        self.open = sorted({layer for layer, specs in zip(self._layers, options, strict=True) if len(specs) > 1})
-        offered = (name for specs, now in zip(options, present, strict=True) for name in specs if name != now)
-        self.names = list(dict.fromkeys(offered))
+        self.model, self._full_reach = model, full
         self.mixers: dict[str, MixerSurgery] = {}
-        """How each of `names` is made, unless the model has it already."""
+        """The surgery that makes each of `names`. A supernet needs none."""
+        specs = model.architecture.mixers
+        counts = [convertible.get(layer, 1) for layer in range(len(specs))]
+        if model.architecture.is_supernet:
+            options, present = [dict(spec.choices) for spec in specs], list(model.architecture.main_placement)
+        else:
+            units = [_one_unit(spec, count) for spec, count in zip(specs, counts, strict=True)]
+            options, present = [{unit.label: unit} for unit in units], [unit.label for unit in units]
+            for mixer in mixers:
+                self._offer(mixer, convertible, options)
+
+        self._layers = [layer for layer, count in enumerate(counts) for _ in range(count)]
+        self.options: list[dict[str, MixerSpec]] = [options[layer] for layer in self._layers]
+        """Each unit's mixers, by name."""
+        self.present: Layout = tuple(present[layer] for layer in self._layers)
+        """The layout that the model has now."""
+        self.open = [layer for layer, offered in enumerate(options) if len(offered) > 1]
+        """The layers that have a choice."""
+        new = (name for offered, now in zip(options, present, strict=True) for name in offered if name != now)
+        self.names = list(dict.fromkeys(new))
+        """The mixers that a unit can change to."""
+
+    @property
+    def open_units(self) -> list[int]:
+        return [unit for layer in self.open for unit in self.units_of(layer)]
+
+    @property
+    def fitted_names(self) -> list[str]:
+        """The mixers that are fitted before they are measured. A supernet's have been trained."""
+        return [name for name, mixer in self.mixers.items() if needs_fit(mixer)]
+
+    @property
+    def keeping_names(self) -> list[str]:
+        """The mixers that have kept tokens."""
+        return [name for name, mixer in self.mixers.items() if mixer.get("kept_tokens")]
 
     def units_of(self, layer: int) -> range:
         return range(bisect_left(self._layers, layer), bisect_right(self._layers, layer))
@@ -56,30 +86,50 @@ class Menu:
     def specs(self, layout: Layout) -> list[MixerSpec]:
         return [specs[name] for specs, name in zip(self.options, layout, strict=True)]
 
-    def architecture(self, layout: Layout) -> Architecture:
-        return self.model.architecture.with_mixers(self.specs(layout))
-
     def converted(self, layout: Layout) -> int:
-        """How many of the open layers are without full attention."""
+        """Count the open layers that have no full attention."""
         specs = self.specs(layout)
-        return sum(all(specs[unit].reach < self.reach for unit in self.units_of(layer)) for layer in self.open)
+        return sum(all(specs[unit].reach < self._full_reach for unit in self.units_of(layer)) for layer in self.open)
 
     def changed_layers(self, layout: Layout) -> list[int]:
-        return [
-            layer for layer in self.open if any(layout[unit] != self.present[unit] for unit in self.units_of(layer))
-        ]
+        return sorted({self._layers[unit] for unit, name in enumerate(layout) if name != self.present[unit]})
 
-    def with_mixer(self, name: str, layers: Sequence[int]) -> Layout:
-        """The present layout, with `name` in those of `layers` that offer it."""
+    def with_mixer(self, name: str, layers: Collection[int]) -> Layout:
+        """Return the present layout, with `name` in those of `layers` that offer it."""
         units = zip(self._layers, self.options, self.present, strict=True)
         return tuple(name if layer in layers and name in specs else now for layer, specs, now in units)
 
+    # A table of prices or damage has a row for each unit. Column 0 is its present mixer, and `names` follow.
+
+    def column(self, name: str) -> int:
+        return 1 + self.names.index(name)
+
+    def columns(self, layout: Layout) -> list[int]:
+        return [0 if name == now else self.column(name) for name, now in zip(layout, self.present, strict=True)]
+
+    def layout_at(self, columns: Sequence[int]) -> Layout:
+        pairs = zip(columns, self.present, strict=True)
+        return tuple(self.names[column - 1] if column else now for column, now in pairs)
+
+    def architecture(self, layout: Layout) -> Architecture:
+        if len(layout) == self.model.architecture.decoder.num_blocks:
+            return self.model.architecture.with_mixers(self.specs(layout))
+        return self.model.apply(self.surgery(layout)).architecture
+
     def surgery(self, layout: Layout) -> dict[str, Any]:
-        raise NotImplementedError
+        """Return the surgery that gives the model this layout."""
+        if self.model.architecture.is_supernet:
+            return {"extract": self.model.architecture.placement(layout)}
+        layers: list[MixerSurgery | None] = [None] * self.model.architecture.decoder.num_blocks
+        for layer in self.changed_layers(layout):
+            units = self.units_of(layer)
+            changed = [unit for unit in units if layout[unit] != self.present[unit]]
+            layers[layer] = _by_head({units.index(unit): self.mixers[layout[unit]] for unit in changed}, len(units))
+        return per_layer(layers)
 
     def layout_of(self, surgery: Mapping[str, Any]) -> Layout:
         """Invert `surgery`. A unit whose new mixer is not on the menu counts as unchanged."""
-        if "extract" in surgery:
+        if self.model.architecture.is_supernet:
             return tuple(surgery["extract"])
         layout, depth = list(self.present), self.model.architecture.decoder.num_blocks
         for layers, block in surgery["decoder"]["layers"].items():
@@ -91,100 +141,48 @@ class Menu:
                             layout[units[head]] = name
         return tuple(layout)
 
-
-class Grafts(Menu):
-    """Each layer of full attention may keep it, or have one of `mixers` made from its weights."""
-
-    def __init__(self, model: Blueprint, mixers: Sequence[MixerSurgery], reach: float) -> None:
-        specs = model.architecture.mixers
-        full = [spec.reach >= reach for spec in specs]
-        named, options = _graft_each(model, specs, mixers, lambda mixer: [mixer if each else None for each in full])
-        super().__init__(model, options, tuple(spec.label for spec in specs), reach)
-        self.mixers = named
-
-    def surgery(self, layout: Layout) -> dict[str, Any]:
-        pairs = zip(layout, self.present, strict=True)
-        return per_layer([None if name == now else self.mixers[name] for name, now in pairs])
-
-
-class HeadGrafts(Menu):
-    """The same for each KV head. A layer whose heads cannot or should not be separated is one unit."""
-
-    def __init__(self, model: Blueprint, mixers: Sequence[MixerSurgery], reach: float, whole_layers: bool) -> None:
-        specs = model.architecture.mixers
-        counts, present = [1] * len(specs), list(specs)
-        full = [isinstance(spec, AttentionSpec) and spec.reach >= reach for spec in specs]
-        for layer, spec in enumerate(specs):
-            if full[layer] and isinstance(spec, AttentionSpec) and not (whole_layers or spec.norms_across_heads):
-                counts[layer], present[layer] = spec.head_groups, narrowed(spec, 1)
-
-        def first_units(mixer: MixerSurgery) -> list[MixerSurgery | None]:
-            return [_by_head({0: mixer}, count) if each else None for each, count in zip(full, counts, strict=True)]
-
-        named, options = _graft_each(model, present, mixers, first_units)
-        for name, mixer in named.items():
-            _require_divisible(model, name, mixer, counts, options)
-        layers = [layer for layer, count in enumerate(counts) for _ in range(count)]
-        layout = tuple(present[layer].label for layer in layers)
-        super().__init__(model, [options[layer] for layer in layers], layout, reach, layers)
-        self.mixers = named
-
-    def architecture(self, layout: Layout) -> Architecture:
-        return self.model.apply(self.surgery(layout)).architecture
-
-    def surgery(self, layout: Layout) -> dict[str, Any]:
-        layers = []
-        for units in map(self.units_of, range(self.model.architecture.decoder.num_blocks)):
-            changed = {
-                head: self.mixers[layout[unit]] for head, unit in enumerate(units) if layout[unit] != self.present[unit]
-            }
-            layers.append(_by_head(changed, len(units)) if changed else None)
-        return per_layer(layers)
-
-
-def _graft_each(
-    model: Blueprint,
-    present: Sequence[MixerSpec],
-    mixers: Sequence[MixerSurgery],
-    spread: Callable[[MixerSurgery], list[MixerSurgery | None]],
-) -> tuple[dict[str, MixerSurgery], list[dict[str, MixerSpec]]]:
-    """The mixers by name, and each layer's options: the first group of what `spread` makes of it, if anything."""
-    named, options = dict[str, MixerSurgery](), [{spec.label: spec} for spec in present]
-    for mixer in mixers:
-        surgeries = spread(mixer)
-        if not (layers := [layer for layer, surgery in enumerate(surgeries) if surgery]):
+    def _offer(self, mixer: MixerSurgery, counts: Mapping[int, int], options: list[dict[str, MixerSpec]]) -> None:
+        """Add `mixer` to the options of each layer in `counts`, with the spec that it has in one unit."""
+        if not counts:
             raise UserError(
-                f"{model.location} has no layer of full attention. To change its mixers, use `regraft convert`."
+                f"{self.model.location} has no layer of full attention. To change its mixers, use `regraft convert`."
             )
-        grafted = model.apply(per_layer(surgeries)).architecture.mixers
-        if len(grafted[layers[0]].choices) > 1 or not (example := grafted[layers[0]].members[0]).bounded:
+        grafted = self._grafted({layer: _by_head({0: mixer}, count) for layer, count in counts.items()})
+        first = grafted[min(counts)]
+        if len(first.choices) > 1 or not first.members[0].bounded:
             raise UserError(f"A search cannot offer the mixer {mixer}. Give a window_size, or a recurrent type.")
-        name = example.label if example.label not in named else f"{example.label} #{len(named) + 1}"
-        named[name] = mixer
-        for layer in layers:
-            options[layer][name] = grafted[layer] if surgeries[layer] == mixer else grafted[layer].members[0]
-    return named, options
+        name = first.members[0].label
+        if name in self.mixers:
+            name = f"{name} #{len(self.mixers) + 1}"
+        self.mixers[name] = mixer
+        for layer, count in counts.items():
+            options[layer][name] = grafted[layer] if count == 1 else grafted[layer].members[0]
+        widest = max(counts, key=counts.__getitem__)
+        self._require_divisible(mixer, widest, counts[widest], options[widest][name])
 
-
-def _require_divisible(
-    model: Blueprint, name: str, mixer: MixerSurgery, counts: Sequence[int], options: Sequence[dict[str, MixerSpec]]
-) -> None:
-    """A recurrent mixer is fitted to a whole layer once, and each KV head's is cut from that."""
-    layer = max(range(len(counts)), key=counts.__getitem__)
-    if counts[layer] == 1 or (one := options[layer][name]).reach:
-        return
-    with suppress(UserError):
-        whole = model.apply(per_layer([mixer if index == layer else None for index in range(len(counts))]))
-        if whole.architecture.mixers[layer].split(counts[layer]) == one:
+    def _require_divisible(self, mixer: MixerSurgery, layer: int, count: int, unit: MixerSpec) -> None:
+        """A recurrent mixer is fitted to a whole layer once, and each KV head's is cut from that."""
+        if count == 1 or unit.reach:
             return
-    raise UserError(
-        f"The mixer {mixer} cannot be divided among a layer's {counts[layer]} KV heads. "
-        "Leave out its sizes, or set whole_layers."
-    )
+        with suppress(UserError):
+            if self._grafted({layer: mixer})[layer].split(count) == unit:
+                return
+        raise UserError(
+            f"The mixer {mixer} cannot be divided among a layer's {count} KV heads. "
+            "Leave out its sizes, or set whole_layers."
+        )
+
+    def _grafted(self, mixers: Mapping[int, MixerSurgery]) -> Sequence[MixerSpec]:
+        depth = self.model.architecture.decoder.num_blocks
+        return self.model.apply(per_layer([mixers.get(layer) for layer in range(depth)])).architecture.mixers
+
+
+def _one_unit(spec: MixerSpec, count: int) -> MixerSpec:
+    return narrowed(spec, 1) if isinstance(spec, AttentionSpec) and count > 1 else spec
 
 
 def _by_head(mixers: Mapping[int, MixerSurgery], kv_heads: int) -> MixerSurgery:
-    """The surgery of a layer in which these KV heads change. Those that change alike are one group."""
+    """Return the surgery of a layer in which these KV heads change. Heads that change alike are one group."""
     groups = {
         format_ranges(head for head, other in mixers.items() if other == mixer): dict(mixer)
         for mixer in mixers.values()
@@ -192,14 +190,3 @@ def _by_head(mixers: Mapping[int, MixerSurgery], kv_heads: int) -> MixerSurgery:
     if len(groups) == 1 and len(mixers) == kv_heads:
         return mixers[0]
     return {"type": "per_head", "kv_heads": groups}
-
-
-class Placements(Menu):
-    """A supernet's own mixers."""
-
-    def __init__(self, model: Blueprint, reach: float) -> None:
-        specs = model.architecture.mixers
-        super().__init__(model, [dict(spec.choices) for spec in specs], tuple(model.architecture.main_placement), reach)
-
-    def surgery(self, layout: Layout) -> dict[str, Any]:
-        return {"extract": self.model.architecture.placement(layout)}

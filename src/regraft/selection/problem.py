@@ -1,8 +1,10 @@
-"""A goal, checked against a model: which layouts meet it, and which of those some measure of damage prefers."""
+"""A goal, checked against a model: the menu that suits it, a price for each option, and a budget."""
 
 import copy
+import math
 from collections import Counter
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
 from functools import cached_property
 from typing import Self
 
@@ -11,59 +13,59 @@ import numpy as np
 
 from regraft.errors import UserError
 from regraft.exporters.runtimes import Target, check_teacher, require, runtime
+from regraft.mixers.attention.spec import AttentionSpec
 from regraft.mixers.spec import MixerSpec
 from regraft.perf.cost import Cost
 from regraft.perf.devices import stated_device, weight_cost
 from regraft.perf.goal import Goal
-from regraft.selection.config import DEFAULT_CACHE, DEFAULT_SPEEDUP, MixerSurgery, SearchConfig, kind_of
-from regraft.selection.menu import Grafts, HeadGrafts, Menu, Placements, full_reach
-from regraft.selection.optimiser import Damage, Layout, Point, frontier
+from regraft.selection.config import SearchConfig, kind_of, needs_fit
+from regraft.selection.menu import Layout, Menu, full_reach
+from regraft.selection.offers import suited_to_target, worth_offering
+from regraft.selection.solver import DamageTable, solve
 from regraft.surgery.blueprint import Blueprint
 
+# Enough to stay above Apriel-H1's 2.1 times the teacher's throughput where the cost model is a little off.
+DEFAULT_SPEEDUP = 2.25
+# The most that a search by head keeps by default, even where the device would reach that speed-up with more.
+DEFAULT_CACHE = 0.25
 # Where weights outweigh the cache, no hybrid reaches the default speed-up. It then saves this share of what one can.
 _FALLBACK_SAVING = 0.75
 # A prompt leaves some of the context for its reply, and bounded caches weigh more then. A share must hold from here on.
 _PROMPT_SHARE = 0.95
+# The layouts that a search usually measures: its finalists, three along the frontier, and the trials of --max-kl.
+_FINALISTS, FRONTIER_LAYOUTS, _KL_TRIALS = 3, 3, 6
 
 
 class SearchProblem:
     """Reads no weights, and refuses a goal that cannot be met."""
 
     def __init__(self, model: Blueprint, teacher: Blueprint, goal: Goal, config: SearchConfig) -> None:
+        self.teacher, self.goal, self.config, self._asked = teacher, goal, config, goal
         self.notes: list[str] = []
-        self.config, self._asked = config, goal
         self.context = min(goal.context, model.architecture.context_limit)
         if self.context < goal.context and "context" in goal.model_fields_set:
             raise UserError(f"A context of {goal.context:,} tokens is past the model's limit of {self.context:,}.")
-        self.teacher, self.goal, self._itemsize = teacher, goal, np.dtype(model.dtype).itemsize
-        self._device = stated_device(goal)
+        if model.architecture.is_supernet and not config.record.takes_supernets:
+            raise UserError(f"{model.location} is a supernet. Use --method supernet, or extract a placement first.")
+        self._itemsize, self._device = np.dtype(model.dtype).itemsize, stated_device(goal)
         self.target: Target | None = None
         if goal.target is not None:
             check_teacher(teacher.architecture, teacher.folder, goal.target)
             self.target = runtime(goal.target)
-        self.menu = self._menu(model, goal, config, full_reach(teacher.architecture, self.context))
+
+        self._full_reach = full_reach(teacher.architecture, self.context)
+        self._by_head = config.record.by_head and goal.layers is None and not goal.has_stock_target
+        self._mixers = [] if model.architecture.is_supernet else suited_to_target(config, goal, model)
+        # Sink logits are fitted into the biases of a whole layer.
+        self.whole_layers = not self._by_head or config.whole_layers or self.fits_sink_logits
+        offered = worth_offering(self._mixers, config, goal, min(self.context, self._full_reach))
+        self.menu = Menu(model, offered, self._convertible(model), self._full_reach)
+
         self.share = goal.cache
-        """Of the teacher's KV cache, where that is what limits a layout, rather than its speed or its layers."""
-        self.goal = self._reachable(goal, config).model_copy(update={"context": self.context})
+        """The share of the teacher's KV cache that is the budget. None if speed or a count of layers is."""
+        self.goal = self._reachable(goal).model_copy(update={"context": self.context})
         if goal.target is not None and not any(self.servable(self.evenly(name)) for name in self.menu.names):
             require(self.menu.architecture(self.evenly(self.menu.names[0])), goal.target)
-
-    @cached_property
-    def cost(self) -> Cost:
-        """Made when it is first needed, since it may have to measure the machine."""
-        goal = self.goal
-        return Cost(
-            self.teacher.architecture, self.context, goal.batch, self._itemsize, weight_cost(goal, self.teacher)
-        )
-
-    @cached_property
-    def fastest(self) -> Layout:
-        return self._cheapest(self.cost.of_mixer)
-
-    @cached_property
-    def smallest_share(self) -> float:
-        smallest = self._cheapest(lambda spec: self._cache_bytes([spec]))
-        return self._cache_bytes(self.menu.specs(smallest)) / self._cache_bytes(self.teacher.architecture.mixers)
 
     def rebound(self, model: Blueprint, config: SearchConfig) -> Self:
         """Return the problem for other weights, and for a `config` that differs only in its sizes.
@@ -73,16 +75,122 @@ class SearchProblem:
         if model.architecture != self.menu.model.architecture:
             return type(self)(model, self.teacher, self._asked, config)
         other = copy.copy(self)
-        other.config, other.notes, other.menu = config, list(self.notes), copy.copy(self.menu)
+        other.config, other.menu = config, copy.copy(self.menu)
         other.menu.model = model
         return other
 
     def keeping(self, share: float) -> Self:
-        """The same problem, with this share of the KV cache as its budget."""
+        """Return the same problem, with this share of the KV cache as its budget."""
         other = copy.copy(self)
         other.share = share
-        vars(other).pop("budget", None)
         return other
+
+    # What the search will take, for a recipe's budget and for the forecast
+
+    @property
+    def recurrent_only(self) -> bool:
+        return bool(self._mixers) and all(kind_of(mixer) != "window" for mixer in self._mixers)
+
+    @property
+    def fits_sink_logits(self) -> bool:
+        return any(mixer.get("sink_logit") for mixer in self._mixers)
+
+    @property
+    def fit_tokens(self) -> int:
+        """The tokens that all the mixers' fits and alignments read."""
+        # A search by head fits a mixer to the whole layer, and then solves its output again for each KV head.
+        each = (2 if self._by_head else 1) * self.config.fit_tokens + self.config.alignment
+        return each * sum(map(needs_fit, self._mixers))
+
+    @property
+    def scorer_tokens(self) -> int:
+        return self.config.scorer_budget if any(mixer.get("kept_tokens") for mixer in self._mixers) else 0
+
+    @property
+    def trial_tokens(self) -> int:
+        return self.config.record.trial_tokens(self.config, len(self.menu.open))
+
+    @property
+    def trained_tokens(self) -> int:
+        return self.fit_tokens + self.scorer_tokens + self.trial_tokens
+
+    @property
+    def scoring_passes(self) -> float:
+        """The work of filling the damage table, in forward passes over `config.scoring_rows`."""
+        return self.config.record.passes(self.config, len(self.menu.open))
+
+    @property
+    def measured_layouts(self) -> int:
+        """About how many hybrids are run over `config.checking_rows`."""
+        if self.goal.max_kl is not None:
+            return _FINALISTS + _KL_TRIALS
+        return _FINALISTS if self.config.record.backward else _FINALISTS + FRONTIER_LAYOUTS
+
+    # Prices and the budget
+
+    @cached_property
+    def cost(self) -> Cost:
+        """It is made when it is first needed, since it may have to time the machine."""
+        weights = weight_cost(self.goal, self.teacher)
+        return Cost(self.teacher.architecture, self.context, self.goal.batch, self._itemsize, weights)
+
+    @property
+    def counts_layers(self) -> bool:
+        """Whether full attention costs 1 and any other mixer 0. The budget must then be met exactly."""
+        return self.share is None and self.goal.layers is not None
+
+    def price(self, spec: MixerSpec) -> int:
+        """Return the price of one unit's mixer, in whatever the goal limits."""
+        if self.counts_layers:
+            return int(spec.reach >= self._full_reach)
+        return self.cost.of_mixer(spec) if self.share is None else self._cache_bytes([spec])
+
+    def prices(self) -> np.ndarray:
+        """Return the table of prices [units, options]."""
+        units = zip(self.menu.options, self.menu.present, strict=True)
+        specs = [[offered.get(name, offered[now]) for name in (now, *self.menu.names)] for offered, now in units]
+        return np.array([list(map(self.price, row)) for row in specs])
+
+    def total_price(self, layout: Layout) -> int:
+        return sum(map(self.price, self.menu.specs(layout)))
+
+    @property
+    def budget(self) -> float:
+        if self.share is not None:
+            return self.share * self._cache_bytes(self.teacher.architecture.mixers)
+        if self.goal.layers is not None:
+            specs, open_layers = self.menu.specs(self.menu.present), self.menu.open
+            closed = sum(self.price(spec) for layer, spec in enumerate(specs) if layer not in open_layers)
+            return closed + len(open_layers) - self.goal.layers
+        return self.cost.mixer_budget(self.menu.model.architecture, self.goal.speedup or 1)
+
+    def meets(self, layout: Layout) -> bool:
+        price = self.total_price(layout)
+        return price == self.budget if self.counts_layers else price <= self.budget
+
+    # Layouts
+
+    def solutions(self, table: DamageTable, budget: float | None = None) -> list[Layout]:
+        """Return the best layouts that the target can hold within `budget`, by default the goal's, best first."""
+        prices, budget = self.prices(), self.budget if budget is None else budget
+        choices = []
+        for names in self._mixes:
+            allowed = np.array([True, *(name in names for name in self.menu.names)])
+            within_mix = replace(table, damage=np.where(allowed, table.damage, math.inf))
+            choices += solve(within_mix, prices, budget, exactly=self.counts_layers)
+
+        def rank(choice: Sequence[int]) -> tuple[float, float]:
+            return max(prices[range(len(choice)), choice].sum() - budget, 0), table.total(choice)
+
+        return [self.menu.layout_at(choice) for choice in sorted(dict.fromkeys(choices), key=rank)]
+
+    @property
+    def fastest(self) -> Layout:
+        return self._cheapest(self.cost.of_mixer)
+
+    @cached_property
+    def smallest_share(self) -> float:
+        return self._cache_bytes(self.menu.specs(self._smallest)) / self._cache_bytes(self.teacher.architecture.mixers)
 
     def servable(self, layout: Layout) -> bool:
         return self.target is None or self.target.holds(self.menu.architecture(layout))
@@ -90,153 +198,88 @@ class SearchProblem:
     def speedup(self, layout: Layout) -> float:
         return self.cost.speedup(self.menu.architecture(layout))
 
-    def price(self, spec: MixerSpec) -> int:
-        """Of one unit's mixer, in what the goal limits."""
-        if self.goal.layers is not None:
-            return int(spec.reach >= self.menu.reach)
-        return self.cost.of_mixer(spec) if self.share is None else self._cache_bytes([spec])
-
-    @cached_property
-    def budget(self) -> float:
-        """What the prices may add up to, unless the goal is a number of layers."""
-        if self.share is None and self.goal.speedup is not None:
-            return self.cost.mixer_budget(self.menu.model.architecture, self.goal.speedup)
-        return (self.share or 1) * self._cache_bytes(self.teacher.architecture.mixers)
-
-    def meets(self, layout: Layout) -> bool:
-        if self.goal.layers is not None:
-            return self.menu.converted(layout) == self.goal.layers
-        return sum(map(self.price, self.menu.specs(layout))) <= self.budget
-
-    def in_order(self, name: str, layers: Sequence[int]) -> Layout:
-        """`name` in as few of `layers`, from the first, as meet the goal."""
-        return self._first_to_meet(self.menu.with_mixer(name, layers[:count]) for count in range(1, len(layers) + 1))
-
     def evenly(self, name: str) -> Layout:
-        """`name` in as few layers as meet the goal, with the others evenly spaced among them."""
+        """Put `name` in as few layers as meet the goal, or else in all, with the others evenly spaced among them."""
         layers = self.menu.open
-        kept = [
-            [layers[(turn + 1) * len(layers) // count - 1] for turn in range(count)]
-            for count in reversed(range(len(layers)))
-        ]
-        return self._first_to_meet(self.menu.with_mixer(name, sorted(set(layers) - set(full))) for full in kept)
+        for count in reversed(range(len(layers))):
+            kept = {layers[(turn + 1) * len(layers) // count - 1] for turn in range(count)}
+            layout = self.menu.with_mixer(name, set(layers) - kept)
+            if self.meets(layout):
+                break
+        return layout
 
     def baseline(self, rivals: Iterable[Layout] = ()) -> Layout:
-        """Evenly spaced layers, with the mixer that the `rivals` use most of those that keep no chosen tokens."""
+        """Return evenly spaced layers, with the mixer that `rivals` use most among those without kept tokens."""
         menu, used = self.menu, Counter(name for layout in rivals for name in layout)
-        plain = [name for name in menu.names if not menu.mixers.get(name, {}).get("kept_tokens")] or menu.names
-        layouts = {name: layout for name in plain if self.servable(layout := self.evenly(name))}
-        return layouts[max(layouts, key=lambda name: (self.meets(layouts[name]), used[name]))]
+        plain = [name for name in menu.names if name not in menu.keeping_names] or menu.names
+        layouts = {name: self.evenly(name) for name in plain}
+        servable = [name for name in plain if self.servable(layouts[name])]
+        return layouts[max(servable, key=lambda name: (self.meets(layouts[name]), used[name]))]
 
-    def mixes(self) -> list[list[str]]:
-        """The largest sets of the menu's mixers that the target can hold together."""
+    @cached_property
+    def _mixes(self) -> list[list[str]]:
+        """The largest sets of the menu's mixers that the target can hold in one model."""
         if self.target is None:
             return [self.menu.names]
         specs = {name: spec for options in self.menu.options for name, spec in options.items()}
         kinds = {name: kind_of({"type": specs[name].type}) for name in self.menu.names}
         sets = [[name for name in kinds if kinds[name] in mix] for mix in self.target.mixes]
         if self.target.one_window_size:
-            sets = [[name] for names in sets for name in names]
+            sets = [[name] for names in sets for name in names if self.servable(self.evenly(name))]
         return [names for names in sets if names]
 
-    def frontier(self, damage: Damage, reach: int = 0, names: Collection[str] | None = None) -> list[Point]:
-        """The least damaging layouts from fastest to slowest, or by their number of full layers if that is the goal."""
-        present = self.menu.present
-        costs = [
-            {
-                name: self.price(spec)
-                for name, spec in specs.items()
-                if names is None or name in names or name == present[layer]
-            }
-            for layer, specs in enumerate(self.menu.options)
-        ]
-        return frontier(costs, damage, reach, every_cost=self.goal.layers is not None)
-
-    def best(self, points: Sequence[Point], count: int = 1) -> list[Point]:
-        """The least damaging points of a frontier that meet the goal."""
-        if self.goal.layers is not None:
-            return [point for point in points if self.meets(point.layout)][:count]
-        return [point for point in reversed(points) if point.cost <= self.budget][:count]
-
-    def _cache_bytes(self, specs: Iterable[MixerSpec]) -> int:
-        return sum(spec.cache_bytes(round(_PROMPT_SHARE * self.context), self._itemsize) for spec in specs)
+    @property
+    def _smallest(self) -> Layout:
+        return self._cheapest(lambda spec: self._cache_bytes([spec]))
 
     def _cheapest(self, price: Callable[[MixerSpec], int]) -> Layout:
         return tuple(min(specs, key=lambda name: price(specs[name])) for specs in self.menu.options)
 
-    def _first_to_meet(self, layouts: Iterable[Layout]) -> Layout:
-        """Or the last, which comes nearest."""
-        for layout in layouts:
-            if self.meets(layout):
-                break
-        return layout
+    def _cache_bytes(self, specs: Iterable[MixerSpec]) -> int:
+        return sum(spec.cache_bytes(round(_PROMPT_SHARE * self.context), self._itemsize) for spec in specs)
 
-    def _menu(self, model: Blueprint, goal: Goal, config: SearchConfig, reach: float) -> Menu:
-        if model.architecture.is_supernet:
-            if config.method != "supernet":
-                raise UserError(f"{model.location} is a supernet. Use --method supernet, or extract a placement first.")
-            return Placements(model, reach)
-        if config.method == "heads" and (goal.layers or goal.has_stock_target):
-            flag = "--layers" if goal.layers else f"--target {goal.target}"
-            raise UserError(f"The method heads chooses by KV head, so it cannot follow {flag}. Use the method auto.")
-        mixers = self._servable_mixers(config.menu, goal)
-        if config.method == "window" and kind_of(mixers[0]) != "window":
-            raise UserError(f"The method window scores layers under a window, not under {kind_of(mixers[0])}.")
-        # A window that holds the whole context, or as much as the teacher's own, saves nothing.
-        seen = min(self.context, reach)
-        useful = [
-            mixer for mixer in mixers if int(mixer.get("window_size", 0)) + int(mixer.get("kept_tokens") or 0) < seen
-        ]
-        if not useful:
-            raise UserError(f"A window of {mixers[0]['window_size']:,} saves nothing at {seen:,} tokens.")
-        if goal.layers is not None:  # with no budget to keep it in check, the widest window would always win
-            windows = [mixer for mixer in useful if kind_of(mixer) == "window"]
-            useful = [mixer for mixer in useful if mixer not in windows[1:]]
-        if config.method == "heads":
-            return HeadGrafts(model, useful, reach, config.whole_layers)
-        return Grafts(model, useful if config.method in ("auto", "supernet") else useful[:1], reach)
+    # Setting up
 
-    def _servable_mixers(self, mixers: Sequence[MixerSurgery], goal: Goal) -> list[MixerSurgery]:
-        if self.target is None:
-            return list(mixers)
-        kinds = set().union(*self.target.mixes)
-        if not (allowed := [mixer for mixer in mixers if kind_of(mixer) in kinds]):
-            raise UserError(
-                f"{self.target.title} cannot run {kind_of(mixers[0])} layers. "
-                f"Use --mixer {' or '.join(sorted(kinds))}, or another target than {goal.target}."
-            )
-        dropped = set() if self.target.sinks else {"sink_tokens"}
-        return [{key: value for key, value in mixer.items() if key not in dropped} for mixer in allowed]
+    def _convertible(self, model: Blueprint) -> dict[int, int]:
+        """Return the layers of full attention that the method can score, with the number of units in each."""
+        counts = {}
+        for layer, spec in enumerate(model.architecture.mixers):
+            if spec.reach < self._full_reach:
+                continue
+            if isinstance(spec, AttentionSpec):
+                counts[layer] = 1 if self.whole_layers or spec.norms_across_heads else spec.head_groups
+            elif not self.config.record.backward:
+                counts[layer] = 1
+        return counts
 
-    def _reachable(self, goal: Goal, config: SearchConfig) -> Goal:
-        menu = self.menu
+    def _reachable(self, goal: Goal) -> Goal:
+        """Refuse a goal that no layout meets. Return it with the default aim filled in, and set `share`."""
         if goal.layers is not None:
-            most = sum(any(spec.reach < menu.reach for spec in menu.options[layer].values()) for layer in menu.open)
+            most = self.menu.converted(self._cheapest(self.price))
             if goal.layers > most:
                 raise UserError(
                     f"--layers is {goal.layers}, but this model has only {most} that can leave full attention."
                 )
             return goal
-
         if goal.cache is not None and goal.cache < self.smallest_share:
             raise UserError(
-                f"At {self.context:,} tokens, no hybrid with {self._offered()} would keep less than "
+                f"At {self.context:,} tokens, no hybrid with {self._menu_in_words()} would keep less than "
                 f"{self.smallest_share:.3f} of the KV cache. Ask for more, or for a larger --context."
             )
-        if goal.max_kl is not None:  # until the search has measured
+        if goal.max_kl is not None:  # a guess, until the search has measured
             self.share = max(DEFAULT_CACHE, self.smallest_share)
         if self.share is not None:
             return goal
-        goal = goal.model_copy(update={"speedup": self._reachable_speedup(goal), "weight_cost": self.cost.weight_cost})
-        roomy = self.smallest_share < DEFAULT_CACHE < self.cost.share_for(goal.speedup or 1)
-        if roomy and config.method == "heads" and self.goal.speedup is None:
+        speedup = self._reachable_speedup(goal)
+        keeps_too_much = self.smallest_share < DEFAULT_CACHE < self.cost.share_for(speedup)
+        if goal.speedup is None and self._by_head and keeps_too_much:
             self.share = DEFAULT_CACHE
-        return goal
+        return goal.model_copy(update={"speedup": speedup, "weight_cost": self.cost.weight_cost})
 
     def _reachable_speedup(self, goal: Goal) -> float:
         ceiling, where = self.speedup(self.fastest), self._device.description if self._device else "this machine"
         limit = (
-            f"At batch {goal.batch} and {self.context:,} tokens on {where}, no hybrid with {self._offered()} "
+            f"At batch {goal.batch} and {self.context:,} tokens on {where}, no hybrid with {self._menu_in_words()} "
             f"would decode more than {ceiling:.2f} times as fast"
         )
         if (goal.speedup or 1) >= ceiling:
@@ -247,7 +290,7 @@ class SearchProblem:
         self.notes.append(f"{limit}, so the aim is {modest:.2f} times rather than {DEFAULT_SPEEDUP}.")
         return modest
 
-    def _offered(self) -> str:
-        """The menu in words, or only its smallest mixers if it is long."""
-        names, smallest = self.menu.names, self._cheapest(lambda spec: self._cache_bytes([spec]))
+    def _menu_in_words(self) -> str:
+        """List the mixers, or only the smallest if there are many."""
+        names, smallest = self.menu.names, self._smallest
         return " or ".join(name for name in names if name in smallest or len(names) <= 6)

@@ -7,13 +7,14 @@ from pydantic import BaseModel, Field
 from regraft.perf.goal import Goal
 from regraft.plan.ranges import format_ranges
 from regraft.schema import Record
+from regraft.terminal import format_table
 
-# A key's digits are few of a text's tokens, yet a model that loses them has lost what attention is for.
+# The answers are few of a text's tokens, yet a model that loses them has lost what attention is for.
 RECALL_WEIGHT = 0.1
 
 
 class Score(BaseModel):
-    """KL(teacher ‖ model) in nats a token: over text, and over the tokens of keys that are asked back."""
+    """KL(teacher ‖ model) in nats a token: over text, and over the answers to questions on it."""
 
     kl: float
     recall_kl: float
@@ -49,7 +50,7 @@ class FrontierPoint(BaseModel):
 
 class Effort(BaseModel):
     scored_tokens: int = 0
-    """Run forward only, counted once for each layout that they were run through."""
+    """Tokens that were read without training. Each counts once for every layout that read it."""
     trained_tokens: int = 0
     generated_tokens: int = 0
     seconds: float = 0
@@ -76,12 +77,17 @@ class SearchResult(Record):
         return next(candidate for candidate in self.candidates if candidate.chosen)
 
     def __str__(self) -> str:
-        width = max(len(candidate.name) for candidate in self.candidates)
-        lines = [f"  {'candidate':<{width}}  speed-up  cache      KL  recall KL  full attention"]
+        rows = [["", "candidate", "speed-up", "cache", "KL", "recall KL", "full attention"]]
         for each in sorted(self.candidates, key=lambda candidate: candidate.predicted_speedup):
             full = format_ranges(layer for layer, label in enumerate(each.layers) if label == "attention")
-            figures = f"{each.predicted_speedup:7.2f}×  {each.cache_ratio:5.0%}  {each.kl:6.3f}  {each.recall_kl:9.3f}"
-            lines.append(f"{'*' if each.chosen else ' '} {each.name:<{width}}  {figures}  {full or 'none'}")
-        timed = "" if self.decode_speedup is None else f" Timed, it is {self.decode_speedup:.2f}×."
-        setting = f"batch {self.goal.batch} and {self.goal.context:,} tokens"
-        return "\n".join([*lines, f"* is chosen. Speed-ups are predicted for {setting}.{timed}", *self.notes])
+            figures = (
+                f"{each.predicted_speedup:.2f}×",
+                f"{each.cache_ratio:.0%}",
+                f"{each.kl:.3f}",
+                f"{each.recall_kl:.3f}",
+            )
+            rows.append(["*" if each.chosen else "", each.name, *figures, full or "none"])
+        key = f"* is chosen. Speed-ups are predicted for batch {self.goal.batch} and {self.goal.context:,} tokens."
+        if self.decode_speedup is not None:
+            key += f" Timed, it is {self.decode_speedup:.2f}×."
+        return "\n".join([format_table(rows, right=range(2, 6)), key, *self.notes])

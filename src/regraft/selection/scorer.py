@@ -16,35 +16,45 @@ from regraft.model import RegraftForCausalLM
 from regraft.model.blocks import Block
 from regraft.selection.result import Effort, Score
 
-_SCORED_A_ROW = 512  # more would make the head cost as much as the layers
+# The tokens of text that are scored in a row. More would make the head, or a backward pass, cost as much as the layers.
+_SCORED_A_ROW = 512
 
 
 @dataclass(frozen=True)
-class Row:
+class ScoredRow:
     input_ids: Tensor  # [1, T]
     position_ids: Tensor
     text: Tensor  # the columns at which text is scored
-    answers: Tensor  # the columns that predict a key
+    answers: Tensor  # the columns that predict an answer
 
     def span(self) -> Span:
         return Span.packed(self.position_ids)
 
-    def to(self, device: torch.device) -> "Row":
-        return Row(*(tensor.to(device) for tensor in vars(self).values()))
+    def to(self, device: torch.device) -> "ScoredRow":
+        return ScoredRow(*(tensor.to(device) for tensor in vars(self).values()))
 
 
-def calibration_row(text: CalibrationText) -> Row:
+def calibration_row(text: CalibrationText) -> ScoredRow:
     """Score the last tokens before the questions, and the answers."""
     ids, end = torch.tensor([text.tokens]), text.questions_start - 1
     scored = torch.arange(max(end - _SCORED_A_ROW, end // 2), end)
-    return Row(ids, torch.arange(ids.shape[1])[None], scored, torch.tensor(text.answers, dtype=torch.long))
+    return ScoredRow(ids, torch.arange(ids.shape[1])[None], scored, torch.tensor(text.answers, dtype=torch.long))
 
 
-def packed_row(batch: Batch) -> Row:
+def packed_row(batch: Batch) -> ScoredRow:
     """Score evenly spaced targets of a batch of one row."""
     columns = (batch.targets != IGNORED)[batch.real].nonzero()[:, 0]
     step = math.ceil(len(columns) / _SCORED_A_ROW)
-    return Row(batch.input_ids[batch.real][None], batch.position_ids[batch.real][None], columns[::step], columns[:0])
+    return ScoredRow(
+        batch.input_ids[batch.real][None], batch.position_ids[batch.real][None], columns[::step], columns[:0]
+    )
+
+
+def document_rows(batch: Batch) -> list[ScoredRow]:
+    """Return a row for each document in the batch, scored at its end."""
+    starts = (batch.position_ids[batch.real] == 0).nonzero()[1:, 0]
+    documents = (tokens.tolist() for tokens in batch.input_ids[batch.real].tensor_split(starts))
+    return [calibration_row(CalibrationText(tokens, len(tokens), [])) for tokens in documents if len(tokens) > 1]
 
 
 class Scorer:
@@ -54,7 +64,7 @@ class Scorer:
         self,
         model: RegraftForCausalLM,
         teacher: RegraftForCausalLM,
-        rows: Sequence[Row],
+        rows: Sequence[ScoredRow],
         effort: Effort,
         reference: Tensor | None = None,
     ) -> None:
@@ -66,17 +76,16 @@ class Scorer:
 
     @torch.no_grad()
     def score(self, swapped: Mapping[int, Block]) -> Score:
-        """`swapped` has the blocks that stand in for the model's own, by layer."""
+        """Score the model, with the blocks in `swapped` standing in for its own at those layers."""
         blocks = [swapped.get(layer, block) for layer, block in enumerate(self.model.blocks)]
         first = min(swapped, default=len(blocks))
-        if (reference := self.reference) is None:
-            last = self._embedded(self.teacher).through(self.teacher.blocks)
-            reference = self.reference = self._head_inputs(self.teacher, last)
+        if self.reference is None:
+            self.reference = self._head_inputs(self.teacher, self._embedded(self.teacher).through(self.teacher.blocks))
         if self._unchanged is None or self._unchanged.depth > first:
             self._unchanged = self._embedded(self.model)
         hidden = self._head_inputs(self.model, self._unchanged.through(blocks[:first]).fork().through(blocks))
         vocabulary = min(model.architecture.vocab_size for model in (self.model, self.teacher))
-        theirs, ours = Logits.of(self.teacher, reference, vocabulary), Logits.of(self.model, hidden, vocabulary)
+        theirs, ours = Logits.of(self.teacher, self.reference, vocabulary), Logits.of(self.model, hidden, vocabulary)
         kl = compare_logits(ours, theirs)["kl"]
         kl = kl.nan_to_num(nan=100.0).clamp(0, 100)  # a swap that overflows ranks last
         parts = kl.split([len(columns) for row in self.rows for columns in (row.text, row.answers)])
@@ -87,7 +96,7 @@ class Scorer:
         return Activations.embedded(model, [row.input_ids for row in self.rows], [row.span() for row in self.rows])
 
     def _head_inputs(self, model: RegraftForCausalLM, last: Activations) -> Tensor:
-        """At each row's text and then its answers."""
+        """Return the head's inputs at each row's text and then at its answers."""
         rows = zip(last.hidden, self.rows, strict=True)
         return model.model.head_input(
             torch.cat([hidden[0, torch.cat([row.text, row.answers])] for hidden, row in rows])

@@ -1,6 +1,7 @@
-"""Run a method, and measure what it finds against evenly spaced layers."""
+"""One search: a method fills the damage table, the solver proposes layouts, and held-out text chooses among them."""
 
 import math
+import pkgutil
 from collections.abc import Sequence
 
 from transformers import PreTrainedTokenizerBase
@@ -12,18 +13,32 @@ from regraft.execution.ranks import on_first_rank
 from regraft.execution.weights import Loader
 from regraft.selection.config import SearchConfig
 from regraft.selection.context import SearchContext
-from regraft.selection.heads.context import HeadSearchContext
-from regraft.selection.kl_bound import within_kl
-from regraft.selection.methods import METHODS, Findings
-from regraft.selection.optimiser import Layout
-from regraft.selection.problem import SearchProblem
+from regraft.selection.menu import Layout
+from regraft.selection.methods.sweeps import ranking_task
+from regraft.selection.problem import FRONTIER_LAYOUTS, SearchProblem
 from regraft.selection.result import Candidate, FrontierPoint, Score, SearchResult
+from regraft.selection.solver import DamageTable
 from regraft.surgery.blueprint import Blueprint
 from regraft.surgery.heads import by_kv_head, cached_tokens
+from regraft.terminal import say
+
+_RUNNERS_UP = 2
+_FRONTIER_SHARES = (0.05, 0.07, 0.1, 0.15, 0.2, 0.25, 0.3, 0.4, 0.5)
+# --max-kl finds the share to this factor. A step of the speed is smaller still, and one of the KL is within its noise.
+_SHARE_RESOLUTION = 1.08
+
+Named = dict[Layout, str]
+"""Layouts, with the name that each has as a candidate."""
+
+
+def check_task(config: SearchConfig, seed: int) -> None:
+    """Refuse a task that cannot rank layers, before any work is done."""
+    if config.task is not None:
+        ranking_task(config.task, seed)
 
 
 class Search:
-    """One search. `loader.base` is the teacher, and `sources` are the user's `data` with the teacher's generations.
+    """`loader.base` is the teacher. `sources` are the user's `data` and the teacher's generations.
 
     Every rank makes the same calls.
     """
@@ -38,24 +53,47 @@ class Search:
         seed: int,
         journal: Journal,
     ) -> None:
-        config = problem.config
-        self.context = context_for(config)(loader, problem, config, tokenizer, sources, seed, journal, data)
+        self.problem, self.menu, self._method = problem, problem.menu, problem.config.record
+        self.context = SearchContext(loader, problem, tokenizer, sources, data, seed, journal)
 
+    @out_of_memory("Lower --context, or the length of the search's `sample` and `check`.")
     def run(self) -> SearchResult:
         """Find the best layout. Whatever the journal holds already is not computed again."""
-        return run_search(self.context)
+        problem, max_kl = self.problem, self.problem.goal.max_kl
+        others: Named = {}
+        if max_kl is None:
+            tables = self._fill(problem)
+            finalists = self._finalists(problem, tables)
+            if tables and tables[0].text_kl is None:
+                others = self._along_frontier(tables[0])
+        else:
+            problem, tables, finalists = self._bisect(max_kl)
+
+        baseline = problem.baseline(finalists)
+        names = dict(finalists)
+        names[baseline] = f"{names[baseline]} = uniform" if baseline in names else "uniform"
+        names |= {layout: name for layout, name in others.items() if layout not in names}
+        measured = self.context.scores("Measuring candidates on held-out text", list(names), held_out=True)
+        scores = dict(zip(names, measured, strict=True))
+        contenders = list(finalists) if self._method.only_ranks and finalists else [*finalists, baseline]
+        chosen = self._choose({layout: scores[layout] for layout in contenders})
+
+        candidates = [self._candidate(layout, names[layout], scores[layout], baseline, chosen) for layout in names]
+        return self._result(tables[0] if tables else None, candidates, chosen)
 
     def student(self, result: SearchResult, fitted: bool) -> Blueprint:
         """Return the chosen hybrid with its token scorers, and with the search's fitted mixers if `fitted`."""
-        return self.context.student(self.context.menu.layout_of(result.surgery), fitted)
+        return self.context.student(self.menu.layout_of(result.surgery), fitted, result.surgery)
 
     def fitted_layers(self, result: SearchResult) -> list[int]:
         """Return the layers of the chosen hybrid whose mixers the search fits."""
-        return self.context.fitted_layers(self.context.menu.layout_of(result.surgery))
+        return self.context.fitted_layers(self.menu.layout_of(result.surgery))
 
     def chosen_score(self, result: SearchResult) -> Score:
         """Return the chosen hybrid's score on the rows that `validate` uses."""
-        layout = self.context.menu.layout_of(result.surgery)
+        layout = self.menu.layout_of(result.surgery)
+        if self.menu.surgery(layout) != result.surgery:  # an earlier release chose from another menu
+            return self.validate(self.student(result, fitted=True))
         return self.context.scores("Measuring the hybrid on held-out text", [layout], held_out=True)[0]
 
     def validate(self, student: Blueprint) -> Score:
@@ -66,78 +104,127 @@ class Search:
         """Free the models that the search has loaded."""
         self.context.release()
 
+    def _fill(self, problem: SearchProblem) -> list[DamageTable]:
+        return pkgutil.resolve_name(f"regraft.selection.methods.{self._method.fill}")(self.context, problem)
 
-def context_for(config: SearchConfig) -> type[SearchContext]:
-    return HeadSearchContext if config.method == "heads" else SearchContext
+    def _finalists(self, problem: SearchProblem, tables: Sequence[DamageTable]) -> Named:
+        """Return each table's best layout, and the runners-up of the most trusted one."""
+        finalists: Named = {}
+        for table in tables:
+            count = 1 + _RUNNERS_UP if table is tables[0] else 1
+            for place, layout in enumerate(filter(problem.servable, problem.solutions(table)[:count])):
+                finalists.setdefault(layout, f"{table.name}, runner-up {place}" if place else table.name)
+        return finalists
 
+    def _along_frontier(self, table: DamageTable) -> Named:
+        """Return layouts at even steps of cost, down to the cheapest, to show what the goal costs."""
+        prices = self.problem.prices()
+        cheapest, dearest = prices.min(1).sum(), prices[:, 0].sum()
+        budgets = [cheapest + (dearest - cheapest) * step // FRONTIER_LAYOUTS for step in range(FRONTIER_LAYOUTS)]
+        layouts = dict.fromkeys(self.problem.solutions(table, budget)[0] for budget in reversed(budgets))
+        return {layout: f"frontier {number}" for number, layout in enumerate(layouts, 1)}
 
-@out_of_memory("Lower --context, or the length of the search's `sample` and `check`.")
-def run_search(context: SearchContext) -> SearchResult:
-    problem, menu, method, max_kl = context.problem, context.menu, context.config.method, context.problem.goal.max_kl
-    findings = METHODS[method](context) if max_kl is None else within_kl(context, METHODS[method], max_kl)
+    def _bisect(self, max_kl: float) -> tuple[SearchProblem, list[DamageTable], Named]:
+        """Bisect on the share of the KV cache, measuring the finalists at each.
 
-    finalists = {name: layout for name, layout in findings.finalists.items() if problem.servable(layout)}
-    baseline = context.problem.baseline(finalists.values())
-    names: dict[Layout, str] = {}
-    for name, layout in [*finalists.items(), ("uniform", baseline), *findings.others.items()]:
-        names.setdefault(layout, name)
-    if "uniform" not in names.values():
-        names[baseline] += " = uniform"
+        Returns the problem at the share that was found, the last tables, and every layout that was measured.
+        """
+        trials: Named = {}
+        too_small, enough = self.problem.smallest_share, 1.0
+        while not trials or enough / too_small > _SHARE_RESOLUTION:
+            share = math.sqrt(too_small * enough)
+            problem = self.problem.keeping(share)
+            tables = self._fill(problem)
+            layouts = list(self._finalists(problem, tables)) or [problem.baseline()]
+            kl = min(score.kl for score in self.context.scores("Measuring on held-out text", layouts, held_out=True))
+            say(f"Within {share:.1%} of the KV cache, the KL is {kl:.4f}")
+            for layout in layouts:
+                trials.setdefault(layout, f"trial {len(trials) + 1}")
+            if kl <= max_kl:
+                enough = share
+            else:
+                too_small = share
+        return self.problem.keeping(enough if enough < 1 else too_small), tables, trials
 
-    measured = context.scores("Measuring candidates on held-out text", list(names), held_out=True)
-    scores = dict(zip(names, measured, strict=True))
-    contenders = [*finalists.values(), *([baseline] if findings.baseline_competes or not finalists else [])]
+    def _meets(self, layout: Layout, score: Score) -> bool:
+        max_kl = self.problem.goal.max_kl
+        return self.problem.meets(layout) if max_kl is None else score.kl <= max_kl
 
-    def meets(layout: Layout) -> bool:
-        return problem.meets(layout) if max_kl is None else scores[layout].kl <= max_kl
-
-    def rank(layout: Layout) -> tuple[bool, float]:
-        return not meets(layout), scores[layout].damage if max_kl is None else -problem.speedup(layout)
-
-    if not meets(chosen := min(contenders, key=rank)):
-        if max_kl is not None:
+    def _choose(self, scores: dict[Layout, Score]) -> Layout:
+        """Return the least damaging layout that meets the goal or, under --max-kl, the fastest."""
+        max_kl = self.problem.goal.max_kl
+        meeting = [layout for layout, score in scores.items() if self._meets(layout, score)]
+        if max_kl is None:
+            return min(meeting or scores, key=lambda layout: scores[layout].damage)
+        if not meeting:
+            lowest = min(score.kl for score in scores.values())
             raise UserError(
-                f"No hybrid has a KL within {max_kl:g}: the lowest is {min(score.kl for score in measured):.2g}. "
+                f"No hybrid has a KL within {max_kl:g}: the lowest is {lowest:.2g}. "
                 "Run again with a larger --max-kl, and the search goes on from here."
             )
-        problem.notes.append("No layout that was found meets the request. This one comes nearest.")
+        return max(meeting, key=self.problem.speedup)
 
-    candidates = [
-        Candidate(
+    def _candidate(self, layout: Layout, name: str, score: Score, baseline: Layout, chosen: Layout) -> Candidate:
+        architecture, cost = self.menu.architecture(layout), self.problem.cost
+        return Candidate(
             name=name,
-            layers=[spec.label for spec in menu.architecture(layout).mixers],
-            cached_tokens=[[*map(cached_tokens, by_kv_head(spec))] for spec in menu.architecture(layout).mixers],
-            predicted_speedup=problem.speedup(layout),
-            cache_ratio=problem.cost.cache_ratio(menu.architecture(layout)),
-            **scores[layout].model_dump(),
-            meets_goal=meets(layout),
+            layers=[spec.label for spec in architecture.mixers],
+            cached_tokens=[[cached_tokens(head) for head in by_kv_head(spec)] for spec in architecture.mixers],
+            predicted_speedup=cost.speedup(architecture),
+            cache_ratio=cost.cache_ratio(architecture),
+            **score.model_dump(),
+            meets_goal=self._meets(layout, score),
             baseline=layout == baseline,
             chosen=layout == chosen,
         )
-        for layout, name in names.items()
-    ]
-    return SearchResult(
-        method=method,
-        goal=problem.goal.model_copy(update={"weight_cost": problem.cost.weight_cost}),
-        score_meaning=findings.meaning,
-        layer_scores=[findings.scores.get(layer) for layer in range(menu.model.architecture.decoder.num_blocks)],
-        candidates=candidates,
-        frontier=_frontier(problem, findings, chosen, scores[chosen].kl),
-        surgery=menu.surgery(chosen),
-        notes=problem.notes,
-        effort=on_first_rank(lambda: context.effort),
-    )
 
-
-def _frontier(problem: SearchProblem, findings: Findings, chosen: Layout, kl: float) -> list[FrontierPoint]:
-    """Estimates that add up over heads run low, since the errors of heads agree. The measured `kl` sets their scale."""
-    if findings.estimate is None or not 0 < (estimated := findings.estimate(chosen)) < math.inf:
-        return []
-    return [
-        FrontierPoint(
-            cache_ratio=problem.cost.cache_ratio(architecture := problem.menu.architecture(layout)),
-            predicted_speedup=problem.cost.speedup(architecture),
-            estimated_kl=findings.estimate(layout) * kl / estimated,
+    def _result(self, table: DamageTable | None, candidates: list[Candidate], chosen: Layout) -> SearchResult:
+        problem, depth = self.problem, self.menu.model.architecture.decoder.num_blocks
+        result = SearchResult(
+            method=problem.config.method,
+            goal=problem.goal.model_copy(update={"weight_cost": problem.cost.weight_cost}),
+            score_meaning="none: layers are not scored",
+            layer_scores=[None] * depth,
+            candidates=candidates,
+            surgery=self.menu.surgery(chosen),
+            notes=list(problem.notes),
+            effort=on_first_rank(lambda: self.context.effort),
         )
-        for layout in dict.fromkeys(findings.frontier)
-    ]
+        if table is not None:
+            result.score_meaning = table.meaning
+            result.layer_scores = [self._layer_score(table, layer) for layer in range(depth)]
+            result.frontier = self._estimated_frontier(table, chosen, result.chosen.kl)
+            if table.note:
+                result.notes.append(table.note)
+        if not result.chosen.meets_goal:
+            result.notes.append("No layout that was found meets the request. This one comes nearest.")
+        return result
+
+    def _layer_score(self, table: DamageTable, layer: int) -> float | None:
+        """Return the damage that the menu's first mixer adds in this layer alone, if the table has it."""
+        menu = self.menu
+        layout = menu.with_mixer(menu.names[0], [layer])
+        added = table.total(menu.columns(layout)) - table.total(menu.columns(menu.present))
+        return added if layout != menu.present and math.isfinite(added) else None
+
+    def _estimated_frontier(self, table: DamageTable, chosen: Layout, kl: float) -> list[FrontierPoint]:
+        """Estimates that add up over heads run low, since their errors agree. The measured `kl` sets the scale."""
+        if table.text_kl is None:
+            return []
+        menu, cost, text_kl = self.menu, self.problem.cost, table.text_kl
+
+        def estimate(layout: Layout) -> float:
+            return float(text_kl[range(len(layout)), menu.columns(layout)].sum())
+
+        if not 0 < estimate(chosen) < math.inf:
+            return []
+        points = []
+        for layout in dict.fromkeys(self.problem.keeping(share).solutions(table)[0] for share in _FRONTIER_SHARES):
+            architecture = menu.architecture(layout)
+            point = FrontierPoint(
+                cache_ratio=cost.cache_ratio(architecture),
+                predicted_speedup=cost.speedup(architecture),
+                estimated_kl=estimate(layout) * kl / estimate(chosen),
+            )
+            points.append(point)
+        return points

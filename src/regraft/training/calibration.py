@@ -66,7 +66,8 @@ def calibrated(
                 bar.advance()
 
     def save() -> str:
-        tensors = dict(fit_all())
+        # Zeros are stored negative, so that a file ends in zero bytes only if it is damaged.
+        tensors = {name: tensor.masked_fill(tensor == 0, -0.0) for name, tensor in fit_all()}
         return on_first_rank(lambda: save_tensors(journal.folder / key, tensors))
 
     fitted = file_tensors(journal.folder / key / journal.once(key, save))

@@ -1,20 +1,7 @@
-"""Each method takes a `SearchContext` and returns its `Findings`."""
+"""The functions that fill damage tables. Each is named by a record in `config.METHODS`, and has the form
 
-from regraft.selection.methods.auto import auto
-from regraft.selection.methods.findings import Findings
-from regraft.selection.methods.heads import heads
-from regraft.selection.methods.rankings import leave_one_out, mmr, swap, uniform
-from regraft.selection.methods.supernet import supernet
+    def fill(context: SearchContext, problem: SearchProblem) -> list[DamageTable]
 
-METHODS = {
-    "heads": heads,
-    "auto": auto,
-    "loo": leave_one_out,
-    "mmr": mmr,
-    "swap": swap,
-    "window": swap,
-    "supernet": supernet,
-    "uniform": uniform,
-}
-
-__all__ = ["METHODS", "Findings"]
+It returns one table, or several estimates with the most trusted first. Under --max-kl it is called once for each
+budget, so it keeps whatever is costly in the journal, through `context.scores` or `context.each`.
+"""

@@ -1,52 +1,87 @@
-"""Score random placements, fit a surrogate to the scores, and solve it exactly (after Super Apriel, 2026)."""
+"""The method `supernet`: score random placements, and fit a surrogate to the scores (after Super Apriel, 2026).
 
+A placement p has a term for each layer's mixer, and one for each pair of mixers at most `distance` layers apart:
+
+    damage(p) ≈ c + Σᵢ uᵢ(pᵢ) + Σ_{0 < j − i ≤ distance} vᵢⱼ(pᵢ, pⱼ)
+"""
+
+import math
 import random
-from statistics import fmean
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
 
 from regraft.selection.context import SearchContext
-from regraft.selection.menu import Menu
-from regraft.selection.methods.findings import Findings, spread
-from regraft.selection.optimiser import Layout
-from regraft.selection.surrogate import REACHES, fit_surrogate
+from regraft.selection.menu import Layout, Menu
+from regraft.selection.problem import SearchProblem
+from regraft.selection.solver import DamageTable, Pair
 
-_WINNERS = 3
+_DISTANCES = (0, 1, 2)
+_PENALTIES = np.logspace(-3, 2, 11)
+# There are many more pairs than placements to learn from, so each is expected to matter less than a layer does.
+_PAIR_SIZE = 0.5
 
 
-def supernet(search: SearchContext) -> Findings:
-    menu, problem, generator = search.menu, search.problem, random.Random(search.seed)
-    layouts = [_draw(menu, generator) for _ in range(search.config.placements)]
-    damages = [score.damage for score in search.scores("Scoring placements", layouts)]
-    surrogates = sorted((fit_surrogate(layouts, damages, reach) for reach in REACHES), key=lambda each: each.error)
-    best = surrogates[0]
-    problem.notes.append(
-        f"The surrogate pairs layers up to {best.reach} apart, "
-        f"and explains {max(1 - best.error, 0):.0%} of the variance among placements left out of its fit."
-    )
+class Surrogate(NamedTuple):
+    distance: int
+    terms: dict[Pair, float]
+    """A layer's own term is its pair with itself, at distance 0."""
+    error: float
+    """The mean squared error on placements left out of the fit, as a share of the damages' variance."""
 
-    # The surrogate is only a guess, so its runners-up and the other surrogates' winners are measured too.
-    finalists: dict[str, Layout] = {}
-    for surrogate in surrogates:
-        for names in problem.mixes():
-            points = problem.frontier(surrogate, surrogate.reach, names)
-            for point in problem.best(points, _WINNERS if surrogate is best else 1):
-                finalists[f"surrogate's choice {len(finalists) + 1}"] = point.layout
-    points = spread(problem.frontier(best, best.reach)[::-1][1:])
-    others = {f"frontier {number}": point.layout for number, point in enumerate(points, 1)}
 
-    def harm(layer: int) -> float:
-        """Its own terms alone."""
-        new = [name for name in menu.options[layer] if name != menu.present[layer]]
-        return fmean(additive(layer, (name,)) for name in new) - additive(layer, (menu.present[layer],))
+def surrogate_tables(context: SearchContext, problem: SearchProblem) -> list[DamageTable]:
+    """Return a table for each distance, the one that predicts best first."""
+    menu, generator = context.menu, random.Random(context.seed)
+    layouts = [_draw(menu, generator) for _ in range(context.config.placements)]
+    damages = [score.damage for score in context.scores("Scoring placements", layouts)]
+    choices = [menu.columns(layout) for layout in layouts]
+    surrogates = [fit_surrogate(choices, damages, distance) for distance in _DISTANCES]
+    return [_table(menu, surrogate) for surrogate in sorted(surrogates, key=lambda each: each.error)]
 
-    additive = next(surrogate for surrogate in surrogates if not surrogate.reach)
-    scores = {layer: harm(layer) for layer in menu.open}
-    return Findings(
-        "KL that the layer adds across random placements", scores, finalists, others, baseline_competes=True
+
+def fit_surrogate(choices: Sequence[Sequence[int]], damages: Sequence[float], distance: int) -> Surrogate:
+    """Fit by ridge regression, with the penalty that best predicts each placement from all the others."""
+    rows = [_terms(choice, distance) for choice in choices]
+    terms = sorted(set().union(*rows))
+    sizes = np.array([_PAIR_SIZE if term.distance else 1.0 for term in terms])
+    design = np.array([[term in row for term in terms] for row in rows]) * sizes
+    wanted = np.asarray(damages) - np.mean(damages)
+
+    # In the dual form, with A = (XXᵀ + λI)⁻¹, leaving placement i out gives it the residual (Ay)ᵢ / Aᵢᵢ.
+    inverses = [np.linalg.inv(design @ design.T + penalty * np.eye(len(rows))) for penalty in _PENALTIES]
+    errors = [float(np.mean(np.square(inverse @ wanted / inverse.diagonal()))) for inverse in inverses]
+    weights = sizes * (design.T @ inverses[int(np.argmin(errors))] @ wanted)
+    return Surrogate(distance, dict(zip(terms, weights.tolist(), strict=True)), min(errors) / max(wanted.var(), 1e-30))
+
+
+def _terms(choice: Sequence[int], distance: int) -> set[Pair]:
+    return {
+        Pair(layer, column, apart, choice[layer - apart])
+        for layer, column in enumerate(choice)
+        for apart in range(min(distance, layer) + 1)
+    }
+
+
+def _table(menu: Menu, surrogate: Surrogate) -> DamageTable:
+    damage = np.full((len(menu.present), 1 + len(menu.names)), math.inf)
+    for layer, offered in enumerate(menu.options):
+        for name in offered:
+            column = 0 if name == menu.present[layer] else menu.column(name)
+            damage[layer, column] = surrogate.terms.get(Pair(layer, column, 0, column), 0.0)
+    return DamageTable(
+        f"surrogate {surrogate.distance}",
+        f"KL that a surrogate predicts with the layer under {menu.names[0]}",
+        damage,
+        pairs={pair: value for pair, value in surrogate.terms.items() if pair.distance},
+        note=f"The surrogate pairs layers up to {surrogate.distance} apart, "
+        f"and explains {max(1 - surrogate.error, 0):.0%} of the variance among placements left out of its fit.",
     )
 
 
 def _draw(menu: Menu, generator: random.Random) -> Layout:
-    """The share of converted layers is drawn first: left to independent draws, it would always be near the middle."""
+    """Draw the share of converted layers first. Left to independent draws, it would always be near the middle."""
     layout = list(menu.present)
     for layer in generator.sample(menu.open, generator.randint(1, len(menu.open))):
         layout[layer] = generator.choice([name for name in menu.options[layer] if name != menu.present[layer]])

@@ -27,7 +27,7 @@ from regraft.mixers.attention.spec import AttentionSpec
 from regraft.mixers.layer import Mixer
 from regraft.mixers.span import Span
 from regraft.model import RegraftForCausalLM
-from regraft.selection.scorer import Row
+from regraft.selection.scorer import ScoredRow
 
 # Small, so that little of the answers' gradient flows back into the text before them.
 _MARGIN_SCALE = 0.1
@@ -49,18 +49,24 @@ class Sensitivity:
         return Span.plain(1, self.inputs.shape[1], self.inputs.device)
 
     def of_mixers(self, original: Mixer, mixers: Sequence[Mixer], parts: int) -> Tensor:
-        """[2, parts, mixers]: the damage to the text and to the answers, summed over their tokens, if one of a
-        mixer's equal parts stood in for the original's."""
+        """Return the damage [2, parts, mixers] if one of a mixer's equal parts stood in for the original's.
+
+        The first axis has the damage to the text and to the answers, each summed over its tokens.
+        """
 
         def effects(mixer: Mixer) -> Tensor:
             with resident(mixer):
                 features = mixer.features(self.inputs, self.span)[0, -len(self.gradient) :]
-                return (features * (self.gradient @ mixer.output.weight.float())).unflatten(1, (parts, -1)).sum(2)
+                by_part = (features * (self.gradient @ mixer.output.weight.float())).unflatten(1, (parts, -1)).sum(2)
+                # The bias belongs to no head. In a window with sink logits it holds the sink's value.
+                if parts == 1 and mixer.output.bias is not None:
+                    by_part += self.gradient @ mixer.output.bias.float()[:, None]
+                return by_part
 
         return self._damage(torch.stack(list(map(effects, mixers)), dim=-1) - effects(original)[..., None])
 
     def of_windows(self, attention: Attention, scorer: Attention, windows: Sequence[AttentionSpec]) -> Tensor:
-        """[2, KV heads, windows]: the same for each KV head alone. Kept tokens are rated as `scorer` rates them."""
+        """Return the damage [2, KV heads, windows] of each window in each head alone. `scorer` rates kept tokens."""
         span, heads = self.span, attention.project(self.inputs)
         q, k, v = (each[0] for each in attention.position(*heads, span))
         scores = None if scorer.scorer is None else scorer.scorer(*heads)
@@ -75,8 +81,8 @@ class Sensitivity:
         return torch.stack([squares[: self.text_tokens].sum(0), squares[self.text_tokens :].sum(0) / _MARGIN_SCALE**2])
 
 
-def sensitivities(model: RegraftForCausalLM, row: Row, seed: int, recompute: bool) -> Iterator[Sensitivity]:
-    """For each layer. `row` is one document, whose text is scored in one run of columns and then its answers."""
+def sensitivities(model: RegraftForCausalLM, row: ScoredRow, seed: int, recompute: bool) -> Iterator[Sensitivity]:
+    """Yield each layer's sensitivity. `row` is one document: a run of scored text, and then its answers."""
     ids, start, blocks = row.input_ids, int(row.text[0]), model.blocks
     span, states = row.span(), [block.mixer.new_state() for block in blocks]
     inputs: list[list[Tensor]] = [[] for _ in blocks]
@@ -101,8 +107,8 @@ def sensitivities(model: RegraftForCausalLM, row: Row, seed: int, recompute: boo
         yield Sensitivity(torch.cat(inputs.pop(0), dim=1), gradient[0].float(), int(row.text[-1]) + 1 - start)
 
 
-def _direction(model: RegraftForCausalLM, hidden: Tensor, row: Row, start: int, seed: int) -> Tensor:
-    """The random direction in the logits, brought back to the head's input `hidden` [S, D]."""
+def _direction(model: RegraftForCausalLM, hidden: Tensor, row: ScoredRow, start: int, seed: int) -> Tensor:
+    """Return the random direction in the logits, brought back to the head's input `hidden` [S, D]."""
     generator, direction = torch.Generator(hidden.device).manual_seed(seed), torch.zeros_like(hidden)
 
     def signs(*shape: int) -> Tensor:
@@ -124,7 +130,7 @@ def _direction(model: RegraftForCausalLM, hidden: Tensor, row: Row, start: int, 
 
 
 def _expiry(spec: AttentionSpec, scores: Tensor | None, span: Span) -> Tensor:
-    """[KV heads or 1, T]"""
+    """Return the position at which each key leaves the cache, [KV heads or 1, T]."""
     if spec.kept_tokens and scores is not None:
         return expiries(spec, scores + spec.score_decay * span.indices, span)[0][0]
     return window_expiry(span.indices, spec.window_size, spec.sink_tokens, 0, span.indices.shape[1])

@@ -1,0 +1,70 @@
+"""Which mixers a search offers. The goal's target filters and adapts those that the config asks for."""
+
+from collections.abc import Sequence
+
+from regraft.errors import UserError
+from regraft.exporters.runtimes import Target, runtime
+from regraft.perf.goal import Goal
+from regraft.selection.config import GDN, WINDOWS, MixerSurgery, SearchConfig, kind_of, window
+from regraft.surgery.blueprint import Blueprint
+from regraft.surgery.placement import per_layer
+
+# Each size needs its own fit of the sink logits, so there are few.
+_SINK_LOGIT_WINDOWS = tuple(window(size) for size in (512, 256, 1024))
+
+
+def suited_to_target(config: SearchConfig, goal: Goal, model: Blueprint) -> list[MixerSurgery]:
+    """Return the config's mixers that the goal's target can run, in the form that it runs them in."""
+    target = None if goal.target is None else runtime(goal.target)
+    mixers = config.menu
+    if config.record.by_head and mixers == config.record.menu:
+        mixers = _default_for(config, goal, target, model)
+    if target is None:
+        return list(mixers)
+
+    kinds = set().union(*target.mixes)
+    allowed = [mixer for mixer in mixers if kind_of(mixer) in kinds]
+    if not allowed:
+        raise UserError(
+            f"{target.title} cannot run {kind_of(mixers[0])} layers. "
+            f"Use --mixer {' or '.join(sorted(kinds))}, or another target than {goal.target}."
+        )
+    if not goal.has_stock_target:
+        return allowed
+    plain = [mixer for mixer in allowed if not mixer.get("kept_tokens")]
+    if not plain:
+        raise UserError(f"{target.title} cannot run kept tokens. Offer a plain window, or use --target vllm.")
+    return [_without_sink_tokens(mixer, target.uses_sink_logits(model.architecture)) for mixer in plain]
+
+
+def worth_offering(mixers: Sequence[MixerSurgery], config: SearchConfig, goal: Goal, seen: float) -> list[MixerSurgery]:
+    """Return the mixers that the method chooses among. Full attention looks back over `seen` tokens."""
+    if not mixers:  # a supernet has its own
+        return []
+    if config.record.needs_window and kind_of(mixers[0]) != "window":
+        raise UserError(f"The method {config.method} scores layers under a window, not under {kind_of(mixers[0])}.")
+    useful = [mixer for mixer in mixers if int(mixer.get("window_size", 0)) + int(mixer.get("kept_tokens") or 0) < seen]
+    if not useful:
+        raise UserError(f"A window of {mixers[0]['window_size']:,} saves nothing at {seen:,} tokens.")
+    if goal.layers is not None:  # with no budget to keep it in check, the widest window would always win
+        windows = [mixer for mixer in useful if kind_of(mixer) == "window"]
+        useful = [mixer for mixer in useful if mixer not in windows[1:]]
+    return useful[:1] if config.record.only_ranks else useful
+
+
+def _default_for(config: SearchConfig, goal: Goal, target: Target | None, model: Blueprint) -> tuple[MixerSurgery, ...]:
+    """The default menu of a search by head is made for single heads. Return the one that suits the goal."""
+    if target is None or not goal.has_stock_target:
+        return config.menu if goal.layers is None else WINDOWS
+    if target.uses_sink_logits(model.architecture):
+        return _SINK_LOGIT_WINDOWS
+    if config.mixers:  # --mixer window
+        return WINDOWS
+    windows = [{"window_size": 128} if spec.type == "attention" else None for spec in model.architecture.mixers]
+    # A window with no sink of either kind can do worse than GDN.
+    return (*WINDOWS, GDN) if target.holds(model.apply(per_layer(windows)).architecture) else (GDN,)
+
+
+def _without_sink_tokens(mixer: MixerSurgery, sink_logit: bool) -> MixerSurgery:
+    plain = {key: value for key, value in mixer.items() if key != "sink_tokens"}
+    return plain | {"sink_logit": True} if sink_logit and mixer.get("sink_tokens") else plain

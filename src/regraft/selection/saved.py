@@ -1,0 +1,166 @@
+"""What a search keeps in its journal, and the checks of it. OUT/search is a copy, and may come from anyone.
+
+    HASH.json                  [result, tokens scored, tokens trained] of one job: a score, a harm or a damage table
+    margin-weight.json         the weights of the answers that were measured, best first
+    scorers.json, scorers/     the token scorers' file, and its name
+    outputs-N/head-outputs*    the same for the output projections, by KV head, of the menu's mixer N
+    scorer-tokens.json, outputs-N.json, fit-N.json    the tokens that each fit has read
+    fit-N/, effort.json        mixer N as fitted, which can be as large as the model; the tokens and time so far
+
+The last line is not copied. No entry names a path.
+"""
+
+import json
+import re
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from types import GenericAlias
+from typing import Annotated, Any
+
+import numpy as np
+from pydantic import AfterValidator, Field, TypeAdapter
+
+from regraft.checkpoint.reader import file_tensors
+from regraft.errors import UserError
+from regraft.schema import Strict
+from regraft.selection.problem import SearchProblem
+
+MARGIN_STEPS = range(-2, 4)
+"""A step multiplies the weight of the answers by four."""
+
+_MISFIT = "is damaged, or is from a search with another --layers or --target"
+_Tokens = Annotated[int, Field(ge=0, strict=True)]
+_Finite = Annotated[float, Field(ge=0, strict=True, allow_inf_nan=False)]
+Harm = Annotated[float, Field(ge=0, strict=True)]
+"""It is infinite where a mixer overflowed, and never NaN."""
+
+
+class SavedScore(Strict):
+    kl: _Finite
+    recall_kl: _Finite
+
+
+class _MarginWeight(Strict):
+    budget: float
+    steps: Annotated[list[Annotated[int, Field(ge=MARGIN_STEPS[0], le=MARGIN_STEPS[-1])]], Field(min_length=1)]
+
+
+class _Effort(Strict):
+    scored_tokens: _Tokens
+    trained_tokens: _Tokens
+    generated_tokens: _Tokens = 0
+    seconds: _Finite
+
+
+def table_of(fits: Callable[[int, int], bool]) -> Any:
+    """Return the type of a job's damage to text and to answers, [2, units, mixers], whose two sizes `fits`."""
+
+    def check(table: list[list[list[float]]]) -> list[list[list[float]]]:
+        shape = np.array(table).shape  # this refuses rows of unequal length
+        if len(shape) != 3 or shape[0] != 2 or not all(shape) or not fits(*shape[1:]):
+            raise ValueError("wrong shape")
+        return table
+
+    return Annotated[list[list[list[Harm]]], AfterValidator(check)]
+
+
+def check_result(result: Any, kind: Any, folder: Path) -> None:
+    """Refuse a job's result, read from the journal in `folder`, unless it is of the type `kind`."""
+    try:
+        TypeAdapter(kind).validate_python(result)
+    except ValueError:
+        raise _damaged(folder, "holds a result of the wrong kind") from None
+
+
+def check_saved_search(folder: Path, problem: SearchProblem | None = None) -> list[Path]:
+    """Check the entries that serve another search of the same teacher, and return their paths within `folder`.
+
+    No other file is opened. With the `problem` that they are to serve, their shapes are checked against it.
+    """
+    result = SavedScore | Harm | _any_table(problem)
+    kinds = {
+        r"[0-9a-f]{32}": GenericAlias(tuple, (result, _Tokens, _Tokens)),
+        r"margin-weight": _MarginWeight,
+        r"scorer-tokens|outputs-\d+": _Tokens,
+    }
+    files = []
+    for pattern, kind in kinds.items():
+        for path in _entries(folder, pattern):
+            _check_entry(path, kind)
+            files.append(path)
+    for path in _entries(folder, r"scorers|outputs-\d+/head-outputs"):
+        tensors = _check_tensors(path)
+        _check_fitted(tensors, problem)
+        files += [path, tensors]
+    return [path.relative_to(folder) for path in files]
+
+
+def check_journal(folder: Path, problem: SearchProblem) -> None:
+    """Check a search's own work folder. Training checks the state that it keeps in fit-N/."""
+    check_saved_search(folder, problem)
+    for pattern, kind in ("effort", _Effort), (r"fit-\d+", _Tokens):
+        for path in _entries(folder, pattern):
+            _check_entry(path, kind)
+    for path in _entries(folder, r"fit-\d+/sinks"):
+        _check_tensors(path)
+
+
+def _entries(folder: Path, pattern: str) -> Iterator[Path]:
+    for path in sorted([*folder.glob("*.json"), *folder.glob("*/*.json")]):
+        if re.fullmatch(pattern, path.relative_to(folder).with_suffix("").as_posix()) and path.is_file():
+            yield path
+
+
+def _check_entry(path: Path, kind: Any) -> Any:
+    """Return the JSON in `path`, which must be of the type `kind`."""
+    content = path.read_bytes()
+    if content.startswith(b"version https://git-lfs"):
+        raise UserError(f"{path} is a Git LFS pointer. Run: git lfs pull")
+    try:
+        return TypeAdapter(kind).validate_python(json.loads(content))
+    except (ValueError, RecursionError):
+        raise _damaged(path, _MISFIT) from None
+
+
+def _any_table(problem: SearchProblem | None) -> Any:
+    """One table has all the plain windows. Another has those of the fitted mixers that could win."""
+    if problem is None:
+        return table_of(lambda units, mixers: True)
+    menu, fitted = problem.menu, len(problem.menu.fitted_names)
+    widths = {len(menu.names) - fitted, *range(1, fitted + 1)}
+    return table_of(lambda units, mixers: units == len(menu.open_units) and mixers in widths)
+
+
+def _check_tensors(entry: Path) -> Path:
+    """Check that the file which `entry` names is whole and finite, and return its path."""
+    path = entry.with_suffix("") / _check_entry(entry, Annotated[str, Field(pattern=r"^[0-9a-f]{16}\.safetensors$")])
+    if not path.is_file():
+        raise _damaged(path, "is missing")
+    for name, stored in file_tensors(path).items():
+        if stored.dtype not in ("float32", "bfloat16", "float16") or not stored.shape or 0 in stored.shape:
+            raise _damaged(path, f"is damaged: {name} is not a tensor of weights")
+        if not np.isfinite(stored.read()).all():
+            raise _damaged(path, f"is damaged: {name} is not finite")
+    return path
+
+
+def _check_fitted(path: Path, problem: SearchProblem | None) -> None:
+    """Check that a file of scorers or output projections was copied to its end, and fits the model."""
+    tensors = file_tensors(path)
+    # A copy that was cut short, in a file of the full size, ends in zeros. No fitted weight has these bits.
+    if not tensors or not any(max(tensors.values(), key=lambda each: each.offset).read().ravel()[-1].tobytes()):
+        raise _damaged(path, "is damaged: it ends in zeros")
+    if problem is None:
+        return
+    menu, found = problem.menu, {name: stored.shape for name, stored in tensors.items()}
+    is_scorers = path.parent.name == "scorers"
+    for name in menu.keeping_names[:1] if is_scorers else menu.fitted_names:
+        shapes = menu.architecture(menu.with_mixer(name, menu.open)).shapes()
+        added = shapes.keys() - menu.model.architecture.shapes().keys()
+        if found.items() <= shapes.items() and (added <= found.keys() or not is_scorers):
+            return
+    raise _damaged(path, _MISFIT)
+
+
+def _damaged(path: Path, fault: str) -> UserError:
+    return UserError(f"{path} {fault}. Restore it, or start afresh without the folder that holds this search.")
