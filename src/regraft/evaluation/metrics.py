@@ -71,7 +71,7 @@ class Metric(NamedTuple):
     """Whether it covers a part of what an earlier row covers. Summaries leave it out."""
 
 
-class Section(NamedTuple):
+class MetricSection(NamedTuple):
     title: str
     detail: str
     """What its metrics were measured on."""
@@ -82,13 +82,13 @@ class Section(NamedTuple):
         return any(metric.kept for metric in self.metrics)
 
 
-def sections(results: Figures) -> list[Section]:
+def sections(results: Figures) -> list[MetricSection]:
     """Return everything that was measured on one model."""
     parts = _likelihood, _recall, _long_suite, _generation, _tasks, _lm_eval
     return [section for part in parts for section in part(results)]
 
 
-def _likelihood(results: Figures) -> Iterator[Section]:
+def _likelihood(results: Figures) -> Iterator[MetricSection]:
     for key, title in (("likelihood", "Likelihood"), ("long_context", "Long context")):
         if key not in results:
             continue
@@ -103,7 +103,9 @@ def _likelihood(results: Figures) -> Iterator[Section]:
             metrics += _by_position("agreement", bands, "agreement")
         else:
             metrics += _by_position("perplexity", bands, "perplexity", _perplexity)
-        yield Section(title, f"{figures['tokens']:,} tokens of {text}, up to position {figures['end']:,}", metrics)
+        yield MetricSection(
+            title, f"{figures['tokens']:,} tokens of {text}, up to position {figures['end']:,}", metrics
+        )
 
 
 def _by_position(name: str, bands: list[Figures], key: str, style: Style = _PERCENT) -> Iterator[Metric]:
@@ -111,7 +113,7 @@ def _by_position(name: str, bands: list[Figures], key: str, style: Style = _PERC
         yield _metric(f"{name} at {band['start']:,}–{band['end']:,}", band, key, style, is_breakdown=True)
 
 
-def _recall(results: Figures) -> Iterator[Section]:
+def _recall(results: Figures) -> Iterator[MetricSection]:
     for kind, figures in results.get("recall", {}).items():
         metrics = []
         for tally in figures["by_length"]:
@@ -120,7 +122,7 @@ def _recall(results: Figures) -> Iterator[Section]:
             theirs = metric.teacher and _with_dots(metric.teacher, figures["cells"], tally["length"], "teacher_recall")
             metrics.append(metric._replace(model=ours, teacher=theirs))
         detail = f"{counted(figures['trials'], 'trial')}; ● found or ○ lost, from start to end"
-        yield Section(f"Recall, {RECALL_TITLES[kind]}", detail, metrics)
+        yield MetricSection(f"Recall, {RECALL_TITLES[kind]}", detail, metrics)
 
 
 def _with_dots(reading: Reading, cells: list[Figures], length: int, key: str) -> Reading:
@@ -130,7 +132,7 @@ def _with_dots(reading: Reading, cells: list[Figures], length: int, key: str) ->
     return reading._replace(value=f"{dots} {reading.value}")
 
 
-def _long_suite(results: Figures) -> Iterator[Section]:
+def _long_suite(results: Figures) -> Iterator[MetricSection]:
     lengths, detail = results.get("long_suite", {}).get("by_length", []), "in brackets, the questions or the tokens"
     for tally in lengths:
         metrics = [_score("All tasks", tally)]
@@ -138,9 +140,9 @@ def _long_suite(results: Figures) -> Iterator[Section]:
         for kind, text in tally["texts"].items():
             metrics += [*_on_text(kind, text), *_on_text(f"{kind}'s key tokens", text["key_tokens"])]
         metrics = [metric._replace(inside_windows=fits_windows(tally)) for metric in metrics]
-        yield Section(f"Long-context suite at {tally['length']:,} tokens", detail, metrics)
+        yield MetricSection(f"Long-context suite at {tally['length']:,} tokens", detail, metrics)
     if len(lengths) > 1:
-        yield Section("Long-context suite at every length", "", [_score("All tasks", results["long_suite"])])
+        yield MetricSection("Long-context suite at every length", "", [_score("All tasks", results["long_suite"])])
 
 
 def _score(name: str, tally: Figures, is_breakdown: bool = False) -> Metric:
@@ -155,16 +157,16 @@ def _on_text(name: str, figures: Figures) -> Iterator[Metric]:
         yield _metric(f"perplexity on {name} ({figures['tokens']:,})", figures, "perplexity", _perplexity)
 
 
-def _generation(results: Figures) -> Iterator[Section]:
+def _generation(results: Figures) -> Iterator[MetricSection]:
     if figures := results.get("generation"):
         metrics = [_metric(f"right, of {figures['questions']} questions", figures, "correct", _WHOLE_PERCENT)]
         if "replies" in figures:
             metrics.append(_metric(f"ends within {figures['reply_tokens']} tokens", figures, "ended", _WHOLE_PERCENT))
             metrics.append(_metric("loops", figures, "looping", _WHOLE_PERCENT))
-        yield Section("Generation", "greedy replies to short prompts", metrics)
+        yield MetricSection("Generation", "greedy replies to short prompts", metrics)
 
 
-def _tasks(results: Figures) -> Iterator[Section]:
+def _tasks(results: Figures) -> Iterator[MetricSection]:
     for name, figures in results.get("tasks", {}).items():
         metrics = [_metric("accuracy", figures, "accuracy")]
         if "difference" in figures:
@@ -173,10 +175,10 @@ def _tasks(results: Figures) -> Iterator[Section]:
         if "ended" in figures:
             metrics.append(_metric("replies that end", figures, "ended"))
         how = f"by {_MATCHES[figures['match']]}" if "match" in figures else f"{figures['shots']}-shot"
-        yield Section(name, f"{counted(figures['questions'], 'question')}, {how}", metrics)
+        yield MetricSection(name, f"{counted(figures['questions'], 'question')}, {how}", metrics)
 
 
-def _lm_eval(results: Figures) -> Iterator[Section]:
+def _lm_eval(results: Figures) -> Iterator[MetricSection]:
     for name, figures in results.get("lm_eval", {}).items():
         metrics = []
         for key, estimate in figures.items():
@@ -184,7 +186,7 @@ def _lm_eval(results: Figures) -> Iterator[Section]:
                 metrics.append(_metric(key, figures, key, "{:.4f}".format))
                 if figures.get(f"kept_{key}"):
                     metrics.append(_metric(f"share of {key} kept", figures, f"kept_{key}"))
-        yield Section(f"{name}, by lm-eval", "", metrics)
+        yield MetricSection(f"{name}, by lm-eval", "", metrics)
 
 
 def _metric(name: str, figures: Figures, key: str, style: Style = _PERCENT, is_breakdown: bool = False) -> Metric:

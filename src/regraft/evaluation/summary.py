@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
-from regraft.evaluation.metrics import Figures, Metric, Reading, ScoreKept, Section, sections
+from regraft.evaluation.metrics import Figures, Metric, MetricSection, Reading, ScoreKept, sections
 from regraft.terminal import format_table, printable
 
 _Groups = Sequence[tuple[str, Sequence[Sequence[str]]]]  # headings, each with its rows of cells
@@ -22,7 +22,7 @@ def summarise(results: Figures) -> str:
     return printable("\n\n".join(parts))
 
 
-def format_metrics(shown: Sequence[Section], model: str, smallest_window: int | None) -> str:
+def format_metrics(shown: Sequence[MetricSection], model: str, smallest_window: int | None) -> str:
     """Lay out one model's metrics beside its teacher's. `model` heads its column."""
 
     def cells(metric: Metric) -> list[str]:
@@ -61,7 +61,7 @@ def _several_models(models: Sequence[Figures]) -> str:
     return f"{table}\n\n{_windows_note(', '.join(windows))}" if windows else table
 
 
-def _narrow_rows(section: Section) -> Iterator[tuple[str, str, str]]:
+def _narrow_rows(section: MetricSection) -> Iterator[tuple[str, str, str]]:
     """Yield each row's label, the model's figure and the teacher's. Only a share kept shows its interval."""
     for metric in section.metrics:
         yield _label(metric), _marked(metric.model.value, metric), metric.teacher.value if metric.teacher else ""
@@ -81,7 +81,7 @@ def _format_groups(header: Sequence[str], groups: _Groups) -> str:
     return "\n".join(lines)
 
 
-def _heading(section: Section) -> str:
+def _heading(section: MetricSection) -> str:
     return f"{section.title}: {section.detail}" if section.detail else section.title
 
 

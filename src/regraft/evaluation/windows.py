@@ -42,7 +42,8 @@ def _new_mixers(ours: Architecture, theirs: Architecture | None) -> Iterator[Mix
 
 def _groups(mixer: MixerSpec) -> list[tuple[set[int], MixerSpec]]:
     """List a layer's plain mixers with their KV heads. The empty set stands for all."""
-    if isinstance(main := mixer.main, PerHeadSpec):
+    main = mixer.main
+    if isinstance(main, PerHeadSpec):
         return [(set(group.kv_heads), group.mixer) for group in main.groups]
     return [(set(), main)]
 

@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal
 from pydantic import BaseModel, Field, computed_field
 
 from regraft.checkpoint.sizes import format_size
-from regraft.evaluation.metrics import Metric, Reading, Section, fits_windows, sections
+from regraft.evaluation.metrics import Metric, MetricSection, Reading, fits_windows, sections
 from regraft.evaluation.summary import format_exchange, format_metrics
 from regraft.perf.goal import Goal
 from regraft.report.layout import HeadMixer, MixerGrid
@@ -91,7 +91,7 @@ class Report(Record):
         setting = workload(goal.batch, goal.context)
         return f"{setting}, on {self.device}" if self.device else setting
 
-    def speed_section(self) -> Section:
+    def speed_section(self) -> MetricSection:
         """Return the metrics that a report adds to those of `regraft eval`."""
         cache, metrics, details = self.cache[-1], [], []
         if self.speed:
@@ -108,7 +108,7 @@ class Report(Record):
             Metric("speed-up, predicted", Reading(f"{self.predicted_speedup:.2f}×")),
             Metric(f"KV cache of {cache.context:,} tokens", ours, Reading(format_size(cache.teacher_bytes))),
         ]
-        return Section("Speed and memory", "; ".join(details), metrics)
+        return MetricSection("Speed and memory", "; ".join(details), metrics)
 
     def __str__(self) -> str:
         """Return the summary that `regraft retrofit` prints."""

@@ -23,7 +23,9 @@ inputs = tokenizer("The capital of France is", return_tensors="pt")
 print(tokenizer.decode(model.generate(**inputs, max_new_tokens=20)[0]))"""
 
 
-class Route(NamedTuple):
+class Usage(NamedTuple):
+    """The code that runs the model in one runtime."""
+
     runtime: str
     code: str
     language: str
@@ -31,9 +33,9 @@ class Route(NamedTuple):
 
 
 class Serving(NamedTuple):
-    routes: list[Route]
+    routes: list[Usage]
     refusals: dict[str, list[str]]
-    """Each other runtime's obstacles."""
+    """The obstacles of each runtime that cannot serve it."""
     needs_regraft: bool
     """Whether nothing but regraft's own model can run it."""
 
@@ -47,15 +49,15 @@ def serving(folder: Path) -> Serving:
 
     remote_code = "Where a tool does the loading, pass trust_remote_code=True in place of the import."
     routes = [
-        Route("regraft", shlex.join(["regraft", "generate", ".", _PROMPT]), "sh"),
-        Route("transformers, with regraft installed", _PYTHON, "python", remote_code),
+        Usage("regraft", shlex.join(["regraft", "generate", ".", _PROMPT]), "sh"),
+        Usage("transformers, with regraft installed", _PYTHON, "python", remote_code),
     ]
     for name, target in TARGETS.items():
         if not obstacles[name]:
             dtype = "bfloat16" if too_narrow and name != "apriel2" else None
             out = "../hybrid.gguf" if name == "gguf" else f"../hybrid-{name}"  # no export may go inside the model
             commands = filter(None, [shlex.join(target.route.install), *target.route.commands(".", out, dtype)])
-            routes.append(Route(target.title, "\n".join(commands), "sh", target.route.needs))
+            routes.append(Usage(target.title, "\n".join(commands), "sh", target.route.needs))
     refusals = {TARGETS[name].title: found for name, found in obstacles.items() if found}
     return Serving(routes, refusals, needs_regraft=len(refusals) == len(TARGETS))
 
