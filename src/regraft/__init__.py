@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 
 from regraft.errors import UserError
 from regraft.lazy import lazy_attributes
+from regraft.version import __version__
 
 if TYPE_CHECKING:
     from regraft.data.preview import preview
@@ -21,9 +22,9 @@ if TYPE_CHECKING:
     from regraft.pipeline.search import search
     from regraft.surgery.convert import convert
 
-__version__ = "0.1.0"
 __all__ = [
     "UserError",
+    "__version__",
     "bench",
     "convert",
     "distill",

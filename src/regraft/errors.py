@@ -7,7 +7,7 @@ import shlex
 import sys
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from types import ModuleType
+from types import FrameType, ModuleType
 
 
 class UserError(Exception):
@@ -15,7 +15,7 @@ class UserError(Exception):
 
 
 def suggest(word: str, choices: Iterable[str]) -> str:
-    """The sentence that follows "unknown `word`": the likely fix, or else every choice."""
+    """Return the sentence that follows "unknown `word`": the likely fix, or else every choice."""
     known = list(choices)
     if close := difflib.get_close_matches(word.lower(), known, n=1):
         return f"Did you mean '{close[0]}'?"
@@ -32,7 +32,7 @@ def import_extra(module: str, extra: str, purpose: str) -> ModuleType:
 
 
 def install_command(extra: str) -> str:
-    """For this very environment. pip reads the extra from the installed regraft, wherever that came from."""
+    """Return the command that installs an extra here. pip finds it in the installed regraft."""
     return shlex.join([sys.executable, "-m", "pip", "install", f"regraft[{extra}]"])
 
 
@@ -48,8 +48,30 @@ def out_of_memory(remedy: str) -> Iterator[None]:
         raise
 
 
+@contextmanager
+def never_missing_interrupts() -> Iterator[None]:
+    """Make Ctrl-C stop the block even if it lands in a weakref callback or a `__del__`, where Python would drop it."""
+    usual_hook = sys.unraisablehook
+
+    def interrupt(frame: FrameType, event: str, argument: object) -> None:
+        if frame.f_code is not hook.__code__:
+            raise KeyboardInterrupt  # Python then removes this profiler
+
+    def hook(unraisable: "sys.UnraisableHookArgs") -> None:
+        if issubclass(unraisable.exc_type, KeyboardInterrupt):
+            sys.setprofile(interrupt)  # a hook cannot raise, but a profiler can, at the next call or return
+        else:
+            usual_hook(unraisable)
+
+    sys.unraisablehook = hook
+    try:
+        yield
+    finally:
+        sys.unraisablehook = usual_hook
+
+
 def check_name(path: object) -> None:
-    """Python can carry such a name, but JSON, safetensors and tokenizers cannot."""
+    """Refuse a name that is not UTF-8. Python can carry one, but JSON, safetensors and tokenizers cannot."""
     if re.search("[\ud800-\udfff]", str(path)):
         raise UserError(f"The name {str(path)!a} is not UTF-8. Rename it.")
 

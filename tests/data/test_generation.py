@@ -28,7 +28,7 @@ def teacher(tmp_path_factory):
 
 
 def generate_data(teacher, tokenizer, path, tokens, data=()):
-    loader, journal = Loader(open_model(teacher), torch.float32), Journal.beside(path, "work")
+    loader, journal = Loader(open_model(teacher), torch.float32), Journal(path.with_suffix(".work"))
     return generation.generate_data(loader, tokenizer, journal, path, tokens=tokens, data=data)
 
 

@@ -43,7 +43,7 @@ def test_a_workload_with_little_to_gain_is_told_so(config):
     assert "little" not in notes(batch=8, context=32000)
 
 
-@pytest.mark.parametrize("recipe", ["auto", "layers", "recurrent", "supernet", "apriel-h1"])
+@pytest.mark.parametrize("recipe", ["auto", "recurrent", "supernet", "apriel-h1"])
 def test_a_larger_budget_takes_longer_in_every_recipe(tiny_llama, recipe):
     small, large = (
         regraft.retrofit(tiny_llama, dry_run=True, recipe=recipe, tokens=tokens, device="h100").device_seconds

@@ -1,12 +1,11 @@
 import pytest
 import yaml
 
-from regraft.errors import UserError
+import regraft
+from regraft import UserError
 from regraft.perf.goal import Goal
-from regraft.pipeline.request import make_request
-from regraft.recipes.recipe import LIBRARY, load_recipe
-from regraft.recipes.schedule import make_schedule
-from regraft.selection.config import SearchConfig
+from regraft.recipes.recipe import SHIPPED, load_recipe
+from regraft.recipes.schedule import retrofit_schedule
 from regraft.surgery.blueprint import open_model
 
 
@@ -16,34 +15,34 @@ def fifty(tiny_llama):
 
 
 def counts(schedule):
-    added = [each.goal.layers for each in schedule.steps if each.goal]
+    added = [each.problem.goal.layers for each in schedule.steps if each.problem]
     return [sum(added[: end + 1]) for end in range(len(added))]
 
 
 @pytest.mark.parametrize(("layers", "expected"), [(None, [25, 27, 30, 34, 37, 40]), (31, [25, 27, 30, 31]), (9, [9])])
 def test_apriel_h1_takes_the_published_steps_as_far_as_asked(fifty, layers, expected):
-    assert counts(make_schedule(fifty, Goal(layers=layers), None, "apriel-h1", None)) == expected
+    assert counts(retrofit_schedule(fifty, Goal(layers=layers), None, "apriel-h1", None)) == expected
 
 
 @pytest.mark.parametrize("recipe", ["auto", "recurrent", "supernet", "apriel-h1"])
 def test_a_large_budget_is_spent_in_larger_steps(fifty, recipe):
-    steps = make_schedule(fifty, Goal(layers=40), None, recipe, 10**9).steps
-    stages = [stage for each in steps for stage in each.step.train]
-    spent = sum(stage.tokens for stage in stages) + sum(each.search_tokens for each in steps)
+    schedule = retrofit_schedule(fifty, Goal(layers=40), None, recipe, 10**9)
+    stages = [stage for each in schedule.steps for stage in each.step.train]
+    spent = sum(stage.tokens for stage in stages) + schedule.search_tokens
     assert spent == pytest.approx(10**9, rel=1e-6) and min(stage.rows for stage in stages) >= 32
 
 
-@pytest.mark.parametrize("recipe", sorted(path.stem for path in LIBRARY.glob("*.yaml")))
+@pytest.mark.parametrize("recipe", SHIPPED)
 def test_no_shipped_recipe_fixes_the_learning_rate_of_a_matrix(recipe):
     """Granite's weights are a tenth the size of SmolLM2's."""
     stages = [stage for step in load_recipe(recipe).steps for stage in step.train]
-    assert stages and all(stage.relative_rate for stage in stages if "mixer_rate" in stage.model_fields_set)
+    assert stages and all(stage.relative_rate for stage in stages if getattr(stage, "mixer_rate", None))
 
 
 def test_out_may_lie_in_a_folder_named_like_the_recipe(tiny_llama, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "supernet").mkdir()
-    assert make_request(tiny_llama, "supernet/first", (), False, recipe="supernet").out == tmp_path / "supernet/first"
+    assert regraft.retrofit(tiny_llama, "supernet/first", recipe="supernet", dry_run=True).recipe == "supernet"
 
 
 @pytest.mark.parametrize(
@@ -57,11 +56,7 @@ def test_out_may_lie_in_a_folder_named_like_the_recipe(tiny_llama, tmp_path, mon
 def test_a_recipes_mistakes_are_told_before_it_starts(tiny_llama, tmp_path, step, message):
     (tmp_path / "recipe.yaml").write_text(yaml.safe_dump({"steps": [step]}))
     with pytest.raises(UserError, match=message):
-        make_request(tiny_llama, tmp_path / "out", (), False, recipe=tmp_path / "recipe.yaml", layers=2)
-
-
-def test_the_layers_recipe_spells_out_the_method_s_own_menu():
-    assert load_recipe("layers").steps[0].search.mixers == SearchConfig(method="auto").menu
+        regraft.retrofit(tiny_llama, tmp_path / "out", recipe=tmp_path / "recipe.yaml", layers=2)
 
 
 @pytest.mark.parametrize(
@@ -69,21 +64,24 @@ def test_the_layers_recipe_spells_out_the_method_s_own_menu():
 )
 def test_a_recipe_has_its_own_defaults_for_generated_data(tiny_llama, tmp_path, given, tokens, share):
     (tmp_path / "recipe.yaml").write_text(str({"steps": [{"search": {"method": "loo"}}], "generated": given}))
-    generated = make_schedule(open_model(tiny_llama), Goal(), None, tmp_path / "recipe.yaml", None).recipe.generated
+    generated = retrofit_schedule(open_model(tiny_llama), Goal(), None, tmp_path / "recipe.yaml", None).recipe.generated
     assert (generated.tokens, generated.share) == (tokens, share)
 
 
-@pytest.mark.parametrize("recipe", [None, "auto"])
 @pytest.mark.parametrize(
-    ("goal", "mixer", "method"),
+    ("goal", "mixer", "recipe", "whole_layers"),
     [
-        ({}, None, "heads"),
-        ({"cache": 0.5}, None, "heads"),
-        ({"layers": 2}, None, "auto"),
-        ({"target": "vllm"}, None, "heads"),
-        ({"cache": 0.5}, "window", "auto"),
+        ({}, None, "auto", False),
+        ({"cache": 0.5}, None, "auto", False),
+        ({"target": "vllm"}, None, "auto", False),
+        ({"layers": 2}, None, "auto", True),
+        ({"layers": 2, "target": "gguf"}, None, "auto", True),
+        ({"cache": 0.5}, "window", "auto", True),
+        ({"cache": 0.5}, "gdn", "recurrent", False),
+        ({}, "gdn", "recurrent", True),
+        ({"cache": 0.5, "target": "transformers"}, "gdn", "recurrent", True),
     ],
 )
-def test_the_default_chooses_by_head_unless_whole_layers_are_asked_for(tiny_llama, recipe, goal, mixer, method):
-    (only,) = make_schedule(open_model(tiny_llama), Goal(**goal), mixer, recipe, None).steps
-    assert only.step.search.method == method
+def test_the_flags_choose_the_recipe_and_its_units(tiny_llama, goal, mixer, recipe, whole_layers):
+    schedule = retrofit_schedule(open_model(tiny_llama), Goal(**goal), mixer, None, None)
+    assert (schedule.name, schedule.problem.whole_layers) == (recipe, whole_layers)

@@ -1,11 +1,13 @@
 """What a release stored opens today, through the public API. `write_with_release.py` makes the cases."""
 
 import json
+import os
+import pickle
 from pathlib import Path
 
 import pytest
 import torch
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM
 
 import regraft
@@ -58,14 +60,51 @@ def test_a_copy_of_each_shipped_recipe_is_accepted(release, cases, subtests):
 
 
 @pytest.mark.parametrize(("case", "updates_left"), [("distill-in-align", 7), ("distill-in-distill", 2)])
-def test_a_stopped_distill_goes_on_from_its_step(release, cases, restore, case, updates_left, request):
-    if release == FIRST:
-        request.applymarker(pytest.mark.xfail(reason="a default mixer_rate is capped on resuming", strict=True))
+def test_a_stopped_distill_goes_on_from_its_step(release, cases, restore, case, updates_left):
     restore(case)
     with counted(update) as updates:
         regraft.distill("student", OUT, teacher="teacher", config="training.yaml")
     assert updates.count == updates_left and not list(Path().glob("out.*"))
     assert_same_training(OUT, cases / "distilled/out", Path("student"))
+
+
+class MakesAFolder:
+    def __reduce__(self):
+        return os.mkdir, ("ran",)
+
+
+@pytest.mark.parametrize("release", [FIRST])
+def test_the_pickle_in_training_state_of_format_1_runs_nothing(restore):
+    restore("distill-in-distill")
+    (index,) = Path("out.training").glob("checkpoint-*/.metadata")
+    whole = index.read_bytes()
+    index.write_bytes(pickle.dumps(MakesAFolder()))
+    with pytest.raises(regraft.UserError, match="damaged"):
+        regraft.distill("student", OUT, teacher="teacher", config="training.yaml")
+    assert not Path("ran").exists()
+
+    next(Path("out.training").rglob(".metadata")).write_bytes(whole)
+    with counted(update) as updates:
+        regraft.distill("student", OUT, teacher="teacher", config="training.yaml")
+    assert updates.count == 2
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ({"tokens": 9000}, "tokens was"),
+        ({}, "tokens was"),
+        ({"tokens": 6400, "mixer": "kda"}, 'recipe was "auto"'),
+        ({"tokens": 6400, "cache": 0.5}, "cache was null"),
+        ({"tokens": 6400, "seed": 1}, "seed was 0"),
+    ],
+)
+def test_a_stopped_default_is_not_resumed_with_other_flags(restore, flags, message):
+    restore("default-in-training")
+    before = {path: path.read_bytes() for path in Path("out.retrofitting").rglob("*.json")}
+    with pytest.raises(regraft.UserError, match=message):
+        regraft.retrofit("teacher", OUT, **flags)
+    assert before == {path: path.read_bytes() for path in Path("out.retrofitting").rglob("*.json")}
 
 
 def test_a_stopped_search_finds_what_a_new_one_does(restore):
@@ -143,6 +182,17 @@ def test_a_finished_default_is_trained_further_with_the_teacher_that_it_names(re
     assert summary.before.kl is not None and summary.trained_tokens > 0
     assert report["layers"] == earlier["layers"] and layer_scores(report) == layer_scores(earlier)
     assert len(report["steps"]) == len(earlier["steps"]) + 1
+    assert report["command"].splitlines()[0] == "regraft retrofit TEACHER OUT --tokens 6400"
+
+
+def test_a_finished_default_is_not_trained_on_another_model_of_its_teacher_s_name(restore, tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))  # where no run has noted the real one
+    restore("default")
+    tensors = load_file(path := Path("teacher/model.safetensors"))
+    path.unlink()
+    save_file({name: 2 * tensor for name, tensor in tensors.items()}, path)
+    with pytest.raises(regraft.UserError, match="another model than the teacher"):
+        regraft.distill(OUT, "more", data=["chats.jsonl"], tokens=1024)
 
 
 @pytest.mark.parametrize("case", FINISHED)

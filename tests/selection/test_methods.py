@@ -113,7 +113,7 @@ def test_bad_requests_write_nothing(cli, tiny_llama, tmp_path, flags, message):
 
 
 def test_a_failed_timing_leaves_the_surgery(cli, recaller, chats, tmp_path, monkeypatch):
-    monkeypatch.setattr("regraft.pipeline.timing.compare_decoding", Mock(side_effect=MemoryError))
+    monkeypatch.setattr("regraft.pipeline.reporting.compare_decoding", Mock(side_effect=MemoryError))
     with pytest.raises(regraft.UserError, match="could not be timed"):
         regraft.search(
             recaller, tmp_path / "found", method="window", layers=3, data=[chats], config=QUICK | SETTINGS["window"]

@@ -8,8 +8,8 @@ from regraft.execution.weights import load_model
 from regraft.mixers.span import Span
 from regraft.surgery.blueprint import open_model
 from regraft.surgery.placement import per_layer
-from regraft.training.checks import widest_new_window
 from regraft.training.config import SftStage
+from regraft.training.defaults import given_config, with_defaults
 from regraft.training.new_mixer import Projections
 from regraft.training.parts import trained_parts
 from regraft.training.ridge import Regression
@@ -86,7 +86,8 @@ def test_without_a_teacher_the_bounded_groups_are_new(student):
 def test_a_window_beside_full_attention_lengthens_the_rows(teacher):
     source = open_model(teacher)
     windowed = source.apply(per_layer([{"kv_heads": {0: {"window_size": 700}}}]))
-    assert widest_new_window(windowed.architecture, source.architecture) == 700
+    config = with_defaults(given_config(None, (), None, None), None, windowed.architecture, source.architecture, 0)
+    assert [stage.length for stage in config.stages] == [1400] * 3 and config.long_texts == 0.7
 
 
 def test_the_fit_opens_the_gates_and_only_proposes_a_windows_projection(teacher, student, chats, tmp_path, monkeypatch):

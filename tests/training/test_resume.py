@@ -8,13 +8,12 @@ import signal
 
 import pytest
 import torch
+from filelock import FileLock
 
-from regraft.errors import UserError
-from regraft.execution.journal import Journal
-from regraft.pipeline.distill import distill
+from regraft import UserError, distill
 from regraft.training import prediction
 from regraft.training.config import Hardware
-from regraft.training.optimizer import Optimizer
+from tests.events import stopped_at, update
 from tests.training.cases import assert_same_figures, assert_same_training, config, metrics, stage, weights, write_chats
 from tests.training.processes import launch, run_until_killed
 
@@ -22,14 +21,16 @@ EVERY_STEP = {"save_minutes": 0}
 UPDATE = ("regraft.training.optimizer:Optimizer", "step")
 
 
-def journal(out):
-    return Journal.beside(out, "training")
+def work_folder(out):
+    return out.with_name("out.training")
 
 
 def saved_at(out):
     """The stage and step that a run would resume from."""
-    position = journal(out).read("position")
-    return position and (position["stage"], position["step"])
+    for path in work_folder(out).rglob("position.json"):
+        position = json.loads(path.read_text())
+        return position["stage"], position["step"]
+    return None
 
 
 def test_kills_at_any_moment_leave_the_weights_of_an_unbroken_run(tiny_llama, one_gdn, chats, tmp_path):
@@ -73,25 +74,19 @@ def test_a_run_resumes_on_other_ranks(tiny_llama, supernet, chats, tmp_path):
     assert_same_training(run["out"], tmp_path / "unbroken", supernet)
 
 
-def interrupted(run, monkeypatch):
-    def step(self, step, norm, original=Optimizer.step):
-        if step == 2:
-            raise KeyboardInterrupt
-        original(self, step, norm)
-
-    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(Optimizer, "step", step)
+def interrupted(run):
+    with stopped_at(update, 3):
         distill(**run)
 
 
-def test_changes_are_named_and_cost_no_work(tiny_llama, one_gdn, hybrid, chats, tmp_path, monkeypatch):
+def test_changes_are_named_and_cost_no_work(tiny_llama, one_gdn, hybrid, chats, tmp_path):
     data = shutil.copy(chats, tmp_path)
 
     def settings(rate=1e-3, more=()):
         return config(data, stage("distill", 4, mixer_rate=rate), *more, hardware=EVERY_STEP)
 
     run = {"student": one_gdn, "out": tmp_path / "out", "teacher": tiny_llama, "config": settings()}
-    interrupted(run, monkeypatch)
+    interrupted(run)
     for change, message in [
         ({"config": settings(2e-3)}, r"stages\[0\].mixer_rate was 0.001 and is 0.002"),
         ({"config": settings(more=[stage("sft")])}, r"stages\[1\] was added"),
@@ -105,22 +100,35 @@ def test_changes_are_named_and_cost_no_work(tiny_llama, one_gdn, hybrid, chats, 
         distill(**run)
 
     # As the docs say to do for a file that has been repaired.
-    saved = journal(run["out"]).saved_settings()
+    saved = json.loads((work_folder(run["out"]) / "settings.json").read_text())
     del saved["contents"][str(data)]
-    (journal(run["out"]).folder / "settings.json").write_text(json.dumps(saved))
+    (work_folder(run["out"]) / "settings.json").write_text(json.dumps(saved))
     assert saved_at(run["out"]) == (0, 2)
     assert distill(**run).stages[0].steps == 4
 
 
 def test_the_work_folder_is_shared_with_no_one(tiny_llama, one_gdn, chats, tmp_path):
     run = {"student": one_gdn, "out": tmp_path / "out", "teacher": tiny_llama, "config": config(chats, stage("fit"))}
-    with journal(run["out"]).claimed({}), pytest.raises(UserError, match="Another run is working"):
+    with FileLock(work_folder(run["out"]) / "lock"), pytest.raises(UserError, match="Another run is working"):
         distill(**run)
-    (tmp_path / "out.training").mkdir()
-    (tmp_path / "out.training" / "notes.txt").write_text("mine")
+
+
+@pytest.mark.parametrize("name", ["notes.txt", "settings.json"])
+def test_a_user_s_folder_is_not_taken_for_the_work_folder(tiny_llama, one_gdn, chats, tmp_path, name):
+    (mine := tmp_path / "out.training" / name).parent.mkdir()
+    mine.write_text('{"theme": "dark"}')
     with pytest.raises(UserError, match="is in the way"):
-        distill(**run)
-    assert (tmp_path / "out.training" / "notes.txt").read_text() == "mine"
+        distill(one_gdn, tmp_path / "out", teacher=tiny_llama, config=config(chats, stage("fit")))
+    assert mine.read_text() == '{"theme": "dark"}'
+
+
+def test_a_user_s_file_in_the_work_folder_outlives_the_run(tiny_llama, one_gdn, chats, tmp_path):
+    run = {"student": one_gdn, "out": tmp_path / "out", "teacher": tiny_llama}
+    run["config"] = config(chats, stage("distill", 4), hardware=EVERY_STEP)
+    interrupted(run)
+    (work_folder(run["out"]) / "notes.json").write_text("{}")
+    distill(**run)
+    assert [path.name for path in work_folder(run["out"]).iterdir()] == ["notes.json"]
 
 
 def poison(monkeypatch, steps):
@@ -161,10 +169,10 @@ def test_a_last_update_that_ruins_the_model_is_not_written(tiny_llama, one_gdn, 
     assert not any(tmp_path.iterdir())
 
 
-def test_a_full_disk_is_named_and_loses_only_the_last_save(tiny_llama, one_gdn, chats, tmp_path, monkeypatch):
+def test_a_full_disk_is_named_and_loses_only_the_last_save(tiny_llama, one_gdn, chats, tmp_path):
     run = {"student": one_gdn, "out": tmp_path / "out", "teacher": tiny_llama}
     run["config"] = config(chats, stage("distill", 4), hardware=EVERY_STEP)
-    interrupted(run, monkeypatch)
+    interrupted(run)
     limits = resource.getrlimit(resource.RLIMIT_FSIZE)
     resource.setrlimit(resource.RLIMIT_FSIZE, (20_000, limits[1]))
     try:
@@ -176,11 +184,11 @@ def test_a_full_disk_is_named_and_loses_only_the_last_save(tiny_llama, one_gdn, 
 
 
 @pytest.mark.parametrize("damaged", ["position.json", "tensors/*"])
-def test_a_truncated_save_is_named(tiny_llama, one_gdn, chats, tmp_path, monkeypatch, damaged):
+def test_a_truncated_save_is_named(tiny_llama, one_gdn, chats, tmp_path, damaged):
     run = {"student": one_gdn, "out": tmp_path / "out", "teacher": tiny_llama}
     run["config"] = config(chats, stage("distill", 4), hardware=EVERY_STEP)
-    interrupted(run, monkeypatch)
-    (path,) = journal(run["out"]).folder.glob(damaged)
+    interrupted(run)
+    (path,) = work_folder(run["out"]).rglob(damaged)
     path.write_bytes(path.read_bytes()[:100])
     with pytest.raises(UserError, match=r"damaged.*to start afresh"):
         distill(**run)

@@ -7,8 +7,8 @@ from regraft.data.batches import IGNORED, Batch, Piece
 from regraft.execution.weights import load_model
 from regraft.surgery.blueprint import open_model
 from regraft.surgery.placement import per_layer
-from regraft.training.checks import resolve_config, widest_new_window
 from regraft.training.config import AlignStage, DistillStage, Hardware, Losses, TrainingConfig
+from regraft.training.defaults import given_config, with_defaults
 from regraft.training.optimizer import Optimizer, orthogonalise, rate_factor
 from regraft.training.prediction import mean_losses
 from tests.training.cases import paired, trained
@@ -179,6 +179,7 @@ def test_a_length_that_was_asked_for_is_kept():
 def test_the_default_rows_are_longer_than_a_new_window(tiny_llama):
     teacher = open_model(tiny_llama)
     student = teacher.apply(per_layer([{"window_size": 700}, {"type": "gdn"}, None, None])).architecture
-    assert widest_new_window(student, student) == 0
-    config = resolve_config(None, tokens=30_000, window=widest_new_window(student, teacher.architecture))
+    default = given_config(None, (), None, None)
+    assert with_defaults(default, None, student, student, earlier_rounds=0).stages == default.stages
+    config = with_defaults(default, 30_000, student, teacher.architecture, earlier_rounds=0)
     assert [each.length for each in config.stages] == [1400] * 3

@@ -4,17 +4,8 @@ import functools
 import hashlib
 from collections.abc import Iterator
 from pathlib import Path
-from typing import NamedTuple
 
 _SPANS, _SPAN_BYTES = 256, 256 << 10
-
-
-class Fingerprint(NamedTuple):
-    """What a stopped run knows one of its inputs by."""
-
-    digest: str
-    version_1: str = ""
-    """What a run of format version 1 would have stored instead."""
 
 
 def file_digest(path: Path) -> str:

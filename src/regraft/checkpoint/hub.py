@@ -69,9 +69,6 @@ class HubModel:
             return self._cache.span(name, start, size)
         return self._ask(_ranged, name, self._commit, start, size) or b""
 
-    def version(self, name: str) -> str:
-        return self._commit
-
     def _fetch(self, patterns: Iterable[str]) -> None:
         with disable_progress_bars():
             self._ask(hub.snapshot_download, revision=self._commit, allow_patterns=list(patterns))

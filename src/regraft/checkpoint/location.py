@@ -28,9 +28,6 @@ class Location(Protocol):
     def span(self, name: str, start: int, size: int) -> bytes:
         """Return a few bytes of a file, without downloading the rest."""
 
-    def version(self, name: str) -> str:
-        """Text that changes when the file does."""
-
 
 class Folder:
     def __init__(self, path: Path) -> None:
@@ -50,10 +47,6 @@ class Folder:
         with (self.folder / name).open("rb") as file:
             file.seek(start)
             return file.read(size)
-
-    def version(self, name: str) -> str:
-        status = (self.folder / name).stat()
-        return f"{status.st_size} {status.st_mtime_ns}"
 
 
 def read_json(path: Path) -> dict[str, Any]:

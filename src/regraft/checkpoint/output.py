@@ -171,6 +171,11 @@ def work_folder(out: Path, suffix: str, hidden: bool = False) -> Path:
     return out.with_name(f".{out.name}.{suffix}" if hidden else f"{out.name}.{suffix}")
 
 
+def cache_folder() -> Path:
+    """The folder for what regraft remembers of this machine."""
+    return Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "regraft").expanduser()
+
+
 def is_half_moved(out: Path) -> bool:
     """Whether a process was killed while it replaced the files of a folder that cannot be renamed."""
     return any((_workspace_of(out) / phase).exists() for phase in ("ready", "moving"))

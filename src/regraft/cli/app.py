@@ -7,11 +7,11 @@ from typing import Annotated
 
 import typer
 
-from regraft import __version__
 from regraft.cli.building import convert, distill, retrofit, search
 from regraft.cli.measuring import bench, eval
 from regraft.cli.using import export, generate, inspect, preview
-from regraft.errors import UserError
+from regraft.errors import UserError, never_missing_interrupts
+from regraft.version import __version__
 
 app = typer.Typer(
     help="Turn a trained attention model into a faster hybrid that still answers like the original.",
@@ -44,7 +44,8 @@ def main() -> None:
     if os.environ.get("RANK", "0") != "0":  # under torchrun, every rank has the same results
         sys.stdout = io.StringIO()
     try:
-        app(prog_name="regraft")
+        with never_missing_interrupts():
+            app(prog_name="regraft")
     except (UserError, OSError) as error:
         from regraft.terminal import printable
 

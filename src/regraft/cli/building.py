@@ -29,7 +29,7 @@ def retrofit(
         int | None, Option(min=1, metavar="N", help="Tokens to train on, over all stages.  [default: the recipe's]")
     ] = None,
     recipe: Annotated[
-        str | None, Option(metavar="NAME|YAML", help="auto, layers, recurrent, supernet, apriel-h1, or your own file.")
+        str | None, Option(metavar="NAME|YAML", help="auto, recurrent, supernet, apriel-h1, or your own file.")
     ] = None,
     target: options.Target = None,
     context: options.Context = None,
@@ -45,7 +45,9 @@ def retrofit(
     overwrite: options.Overwrite = False,
     as_json: options.AsJson = False,
 ) -> None:
-    """Turn a model into a faster hybrid: search, convert, train and measure.
+    """Turn a model into a faster hybrid.
+
+    It searches, converts, trains and measures.
 
     A stopped run resumes when it is run again. For several GPUs: torchrun --nproc-per-node N -m regraft retrofit ...
     """
@@ -139,9 +141,9 @@ def distill(
 
     A stopped run resumes when it is run again. For several GPUs: torchrun --nproc-per-node N -m regraft distill ...
     """
-    from regraft.training.checks import resolve_config
+    from regraft.training.defaults import given_config
 
-    resolve_config(config, data or (), tokens, seed)  # a mistake here is told before torch is imported
+    given_config(config, data or (), tokens, seed)  # a mistake here is told before torch is imported
 
     from regraft.pipeline.distill import distill
 

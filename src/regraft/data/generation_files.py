@@ -33,10 +33,10 @@ def origin_of(teacher: Blueprint, tokenizer: PreTrainedTokenizerBase, data: Sour
     """Digests of the content of the teacher, of its tokenizer, and of the sources of prompts in `data`."""
     asked = [source for source in as_sources(data) if source.open().holds_prompts]
     contents = fingerprint(asked)
-    prompts = sorted(json.dumps([contents[each.path].digest, each.columns], sort_keys=True) for each in asked)
+    prompts = sorted(json.dumps([contents[each.path], each.columns], sort_keys=True) for each in asked)
     return {
-        "teacher": teacher.fingerprint().digest,
-        "tokenizer": tokenizer_fingerprint(tokenizer).digest,
+        "teacher": teacher.fingerprint(),
+        "tokenizer": tokenizer_fingerprint(tokenizer),
         "prompts": hashlib.sha256("".join(prompts).encode()).hexdigest()[:16],
     }
 

@@ -10,7 +10,7 @@ from typing import Any, Literal
 
 from pydantic import Field, model_validator
 
-from regraft.checkpoint.digest import Fingerprint, file_digest, spans
+from regraft.checkpoint.digest import file_digest, spans
 from regraft.data.corpus import Corpus, open_corpus
 from regraft.data.readers.files import data_files, held_out_files, is_dataset
 from regraft.data.tally import by_reason
@@ -23,7 +23,7 @@ Column = Literal[
 ]
 
 _WITH_COLUMNS = re.compile(r"(.+)#(\w+=[^,]+(?:, *\w+=[^,]+)*)")
-_HASHED_WHOLE = 4 << 30  # a larger source is known by samples
+_HASHED_WHOLE = 4 << 30
 
 
 class DataSource(Strict):
@@ -104,26 +104,24 @@ def check_unseen(sources: Sources) -> None:
             raise UserError(f"{name} holds both training files and others. Name those to measure on, as in {example}.")
 
 
-def fingerprint(sources: Sources) -> dict[str, Fingerprint]:
-    """A digest of each source's content, by its path, so that a resumed run can name the one that changed."""
-    return {source.path: _fingerprint(source.path) for source in as_sources(sources)}
+def fingerprint(sources: Sources, whole_bytes: int = _HASHED_WHOLE) -> dict[str, str]:
+    """Return a digest of each source's content, by its path. A source of over `whole_bytes` is known by samples."""
+    return {source.path: _fingerprint(source.path, whole_bytes) for source in as_sources(sources)}
 
 
-def _fingerprint(name: str) -> Fingerprint:
+def _fingerprint(name: str, whole_bytes: int) -> str:
     if is_dataset(name):
         name = name.split(":")[0]
         if not Path(name).expanduser().is_dir():
             from huggingface_hub import dataset_info
 
             repository, _, revision = name.partition("@")
-            commit = str(dataset_info(repository, revision=revision or None).sha)
-            return Fingerprint(commit, commit)
+            return str(dataset_info(repository, revision=revision or None).sha)
     files, digest = data_files(name).values(), hashlib.blake2b(digest_size=8)
     for path in files:
         digest.update(path.stat().st_size.to_bytes(8))
         for _, data in spans(path):
             digest.update(data)
-    sampled = digest.hexdigest()
-    if sum(path.stat().st_size for path in files) <= _HASHED_WHOLE:
+    if sum(path.stat().st_size for path in files) <= whole_bytes:
         digest.update("".join(map(file_digest, files)).encode())
-    return Fingerprint(digest.hexdigest(), sampled)
+    return digest.hexdigest()

@@ -1,8 +1,6 @@
 """What a hybrid would gain where it is served: its speed, and the requests that fit."""
 
 from dataclasses import replace
-from pathlib import Path
-from typing import Any
 
 import numpy as np
 
@@ -13,20 +11,17 @@ from regraft.forecast.result import Capacity, Forecast, Workload
 from regraft.perf.cost import Cost
 from regraft.perf.devices import serving_device
 from regraft.perf.goal import Goal
-from regraft.recipes.schedule import Schedule, make_schedule
-from regraft.surgery.outline import outline
+from regraft.recipes.schedule import Schedule
 
 _BATCHES, _CONTEXTS = (1, 8, 32), (2048, 8000, 32_000, 128_000)
 _USABLE_MEMORY = 0.9  # as in vLLM, which leaves the rest to activations
 _LITTLE_GAIN = 1.3
 
 
-def forecast(source: str | Path, **flags: Any) -> Forecast:
-    """`flags` are the command's, by name. It refuses the goals that the run would refuse."""
-    goal, teacher = Goal.of(**flags), outline(source)
+def forecast(loader: Loader, schedule: Schedule, reuses_scores: bool) -> Forecast:
+    """Forecast a run of `schedule` on the teacher `loader.base`."""
+    goal, teacher = schedule.goal, loader.base
     device = serving_device(goal, teacher, remember=False)
-    goal = goal.model_copy(update={"weight_cost": device.weight_cost(goal.batch)})
-    schedule = make_schedule(teacher, goal, flags["mixer"], flags["recipe"], flags["tokens"])
     theirs, problem, itemsize = teacher.architecture, schedule.problem, np.dtype(teacher.dtype).itemsize
     limit = theirs.context_limit
     cost = Cost(theirs, min(goal.context, limit), goal.batch, itemsize, device.weight_cost(goal.batch))
@@ -60,10 +55,10 @@ def forecast(source: str | Path, **flags: Any) -> Forecast:
 
     contexts = sorted({cost.context, *(min(context, limit) for context in _CONTEXTS)})
     asked = workload(goal.batch, cost.context)
-    run = RunModel(Loader(teacher), schedule, cost.context, share, reuses_scores=flags["reuse"] is not None)
+    run = RunModel(loader, schedule, cost.context, share, reuses_scores)
     return Forecast(
         **asked.model_dump() | capacity(cost.context).model_dump(),
-        teacher=str(source),
+        teacher=str(teacher.location),
         parameters=theirs.parameters,
         weight_bytes=teacher.nbytes,
         recipe=schedule.name,

@@ -7,7 +7,6 @@ from pathlib import Path
 from tokenizers import Tokenizer
 from transformers import AutoTokenizer, PreTrainedTokenizerBase, PreTrainedTokenizerFast
 
-from regraft.checkpoint.digest import Fingerprint
 from regraft.checkpoint.tokenizer_files import implied_settings, vocabulary_file
 from regraft.errors import UserError
 from regraft.surgery.blueprint import Blueprint, ModelSource, as_blueprint
@@ -32,9 +31,9 @@ def load_tokenizer(source: ModelSource, whole: bool = False) -> PreTrainedTokeni
     return tokenizer if whole else _within_embedding(tokenizer, model)
 
 
-def tokenizer_fingerprint(tokenizer: PreTrainedTokenizerBase) -> Fingerprint:
+def tokenizer_fingerprint(tokenizer: PreTrainedTokenizerBase) -> str:
     parts = tokenizer.backend_tokenizer.to_str(), tokenizer.chat_template, tokenizer.special_tokens_map
-    return Fingerprint(hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()[:16])
+    return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()[:16]
 
 
 def _read(vocabulary: Path) -> PreTrainedTokenizerBase:

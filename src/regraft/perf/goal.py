@@ -1,6 +1,5 @@
 """What a hybrid is made for: how far to go, at which batch and context, and on which device. Imports no torch."""
 
-from collections.abc import Mapping
 from typing import Annotated, Any, Self
 
 from pydantic import Field, field_validator, model_validator
@@ -8,7 +7,6 @@ from pydantic import Field, field_validator, model_validator
 from regraft.schema import Invalid, Positive, Size, Strict, parse_config
 
 AIMS = ("layers", "speedup", "cache", "max_kl")
-_FIRST_WEIGHT_COST = 1.5  # of every machine, in the releases that measured none
 
 
 class Goal(Strict):
@@ -50,17 +48,6 @@ class Goal(Strict):
     def aims(self) -> list[str]:
         """The flags that were given, of those that say how far to go."""
         return [f"--{name.replace('_', '-')}" for name in AIMS if getattr(self, name) is not None]
-
-    def settings(self, weight_cost: float) -> dict[str, Any]:
-        """What a stopped run must share to be resumed. A search that no layout met may go on with a larger KL."""
-        measured = None if weight_cost == _FIRST_WEIGHT_COST else weight_cost
-        return self.model_dump() | {"max_kl": self.max_kl and True, "weight_cost": measured}
-
-    def resuming(self, saved: Mapping[str, Any]) -> Self:
-        """A stopped run keeps its cost model, on whatever machine it goes on."""
-        if not saved:
-            return self
-        return self.model_copy(update={"weight_cost": saved.get("weight_cost") or _FIRST_WEIGHT_COST})
 
     @model_validator(mode="after")
     def _has_one_aim(self) -> Self:

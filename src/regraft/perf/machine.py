@@ -3,7 +3,6 @@
 import hashlib
 import json
 import math
-import os
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
@@ -13,7 +12,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import linear
 
-from regraft.checkpoint.output import write_whole
+from regraft.checkpoint.output import cache_folder, write_whole
 from regraft.errors import UserError
 from regraft.execution.ranks import on_first_rank
 from regraft.kernels import step as fused
@@ -83,7 +82,7 @@ def _timing_file(shape: tuple[int, int, int], dtype: torch.dtype, device: torch.
     processor = torch.cuda.get_device_name(device) if device.type == "cuda" else torch.cpu.get_capabilities()
     code = [path.read_bytes() for path in [Path(__file__), *sorted(Path(fused.__file__).parent.glob("*.py"))]]
     key = _digest((shape, dtype, processor, torch.get_num_threads(), code))
-    return Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "regraft", f"timing-{key}.json").expanduser()
+    return cache_folder() / f"timing-{key}.json"
 
 
 def _read_timing(path: Path) -> dict[str, float]:

@@ -1,31 +1,36 @@
-"""`regraft distill`. A finished hybrid is trained further, keeps its best weights, and gets a report."""
+"""`regraft distill`: a recipe of one step. A finished hybrid is trained further, and gets a new report."""
 
 from pathlib import Path
+from typing import Any
 
 from pydantic import ValidationError
 
 from regraft.checkpoint.location import read_json
 from regraft.data.sources import Sources, as_sources
 from regraft.errors import UserError
-from regraft.execution.journal import Journal
-from regraft.execution.weights import Loader
-from regraft.model.template_options import TemplateOptions, with_options
-from regraft.model.tokenizer import load_tokenizer
+from regraft.model.template_options import TemplateOptions, with_template_options
 from regraft.perf.goal import Goal
-from regraft.pipeline.measuring import History, write_report
-from regraft.pipeline.request import command_line
-from regraft.pipeline.train_checkpoint import train_checkpoint
+from regraft.pipeline.commands import Command
+from regraft.pipeline.preflight import preflight
+from regraft.pipeline.reporting import write_report
+from regraft.pipeline.run import Output, Run
+from regraft.pipeline.runner import Runner
+from regraft.pipeline.teachers import find_teacher
+from regraft.recipes.budget import scaled_report
 from regraft.recipes.recipe import load_recipe
-from regraft.recipes.schedule import scaled_report
-from regraft.report.record import Report, StepReport
+from regraft.recipes.schedule import training_schedule
+from regraft.report.record import Report
 from regraft.schema import Settings
 from regraft.surgery.blueprint import Blueprint, ModelSource, as_blueprint
 from regraft.terminal import say
-from regraft.training.checks import resolve_config
 from regraft.training.config import TrainingConfig
+from regraft.training.defaults import check_stages, given_config, with_defaults
+from regraft.training.metrics import tensorboard_writer
 from regraft.training.summary import Summary
 
 _FULL_REPORT_TOKENS = 16_384  # a smaller budget gets a smaller report, as a retrofit's does
+# Unless a config states these, they depend on the student and on the release.
+_DEFAULTED = {"stages", "long_texts", "held_out", "keep_best", "seed"}
 
 
 def distill(
@@ -45,57 +50,74 @@ def distill(
     `data` and `seed` replace the config's, and `tokens` is shared among its stages in their own proportions. Work in
     progress lives in OUT.training, and the same call resumes from it. Under torchrun every rank makes the same call.
     """
-    data, model, path = as_sources(data), as_blueprint(student), Path(out).expanduser().resolve()
-    saved = Journal.beside(path, "training").saved_settings()
-    # A blueprint may have had surgery since, and a run that an earlier release stopped goes on as it began.
-    finished = not isinstance(student, Blueprint) and _is_finished(model) and (not saved or "keep_best" in saved)
-    earlier = _report_of(model) if finished else None
-    if earlier and teacher is None and all(stage.needs_teacher for stage in resolve_config(config).stages):
-        say(f"Its report names its teacher: {(teacher := earlier.teacher)}")
-    rounds = (len(earlier.steps) if earlier else 1) * finished
-    original = None if teacher is None else as_blueprint(teacher)
-    summary = train_checkpoint(model, path, original, data, tokens, seed, config, overwrite, rounds, template_options)
-    if not finished or original is None or model.architecture.is_supernet:
-        return summary
+    output, data = Output.of("distill", out, overwrite), as_sources(data)
+    given = given_config(config, data, tokens, seed)
+    model = with_template_options(as_blueprint(student), template_options)
+    # A blueprint may have had surgery since its folder was written, so only a folder counts as finished.
+    is_finished = not isinstance(student, Blueprint) and any(map(model.location.file, ("report.json", "training.json")))
+    earlier = _report_of(model) if is_finished else None
+    if teacher is None and earlier is not None and any(stage.needs_teacher for stage in given.stages):
+        teacher = find_teacher(model, earlier)
+        say(f"Its teacher is {teacher.location}")
+    teacher = None if teacher is None else as_blueprint(teacher)
 
-    name = str(teacher.location if isinstance(teacher, Blueprint) else teacher)
-    flags = {
-        "teacher": name,
-        "tokens": tokens,
-        "seed": seed,
-        "template_options": template_options,
-        "config": config if isinstance(config, str | Path) else None,
-    }
-    command, steps = command_line("distill", [student, out], flags, data), earlier.steps if earlier else []
-    unchanged = summary.kept_after == 0
-    history = History(
-        command=f"{earlier.command}\n{command}" if earlier else command,
-        teacher=name,
-        recipe=earlier.recipe if earlier else "distill",
-        goal=earlier.goal if earlier else Goal(),
-        steps=[*steps, StepReport(training=summary, discarded=unchanged)],
-        data=(sources := resolve_config(config, data).data),
-        sources=sources,
-        seed=0,  # so that every round of training answers the same questions
-        generated_tokens=summary.generated_tokens + (earlier.generated_tokens if earlier else 0),
-        seconds=summary.seconds + (earlier.seconds if earlier else 0),
-        notes=["Further training did not lower the held-out KL, so the weights are as they were."] * unchanged,
-        earlier_steps=len(steps),
+    earlier_rounds = len(earlier.steps) if earlier else int(is_finished)
+    teacher_shape = None if teacher is None else teacher.architecture
+    training = with_defaults(given, tokens, model.architecture, teacher_shape, earlier_rounds)
+    check_stages(training, model.architecture, has_teacher=teacher is not None)
+    _check_side_outputs(training, output.path)
+    config_file = config if isinstance(config, str | Path) else None
+    run = Run(
+        model=model,
+        teacher=teacher,
+        schedule=training_schedule(training, model),
+        data=list(training.data),
+        seed=training.seed,
+        output=output,
+        asked=_asked(given, training, tokens),
+        config_files=[Path(config_file)] if config_file else [],
+        training=training,
     )
-    effort = min(summary.trained_tokens / _FULL_REPORT_TOKENS, 1)
-    sizes = scaled_report(load_recipe("auto").report, effort, Goal(context=history.goal.context))
-    write_report(Loader(original), path, with_options(load_tokenizer(original), template_options), history, sizes)
+
+    runner = Runner(preflight(run))
+    with runner.working():
+        runner.run_steps()
+        trained = runner.trained[0]
+        summary = trained.summary
+        summary.generated_tokens = runner.generated.generated_tokens
+        summary.generation_seconds = runner.generated.seconds
+        runner.write_output(trained.write_into)
+        if is_finished and teacher is not None and not model.architecture.is_supernet:
+            flags = {"teacher": teacher.location, "tokens": tokens, "seed": seed, "config": config_file}
+            command = Command.of("distill", student, out, flags | {"template_options": template_options}, data)
+            goal = Goal(context=(earlier.goal if earlier else Goal()).context)
+            scale = min(summary.trained_tokens / _FULL_REPORT_TOKENS, 1)
+            write_report(runner, command, scaled_report(load_recipe("auto").report, scale, goal), earlier)
     return summary
 
 
-def _is_finished(model: Blueprint) -> bool:
-    return any(map(model.location.file, ("report.json", "training.json")))
+def _asked(given: TrainingConfig, training: TrainingConfig, tokens: int | None) -> dict[str, Any]:
+    """Return the settings that a stopped run must share: the config, without the defaults that may change."""
+    unstated = _DEFAULTED - given.model_fields_set
+    asked = {key: value for key, value in training.stored().items() if key not in unstated}
+    return asked | {"tokens": tokens} if "stages" in unstated else asked
 
 
 def _report_of(model: Blueprint) -> Report | None:
-    if (path := model.location.file("report.json")) is None:
+    path = model.location.file("report.json")
+    if path is None:
         return None
     try:
-        return Report.model_validate(read_json(path))
-    except ValidationError:
+        report = Report.model_validate(read_json(path))
+        Command.parse_all(report.command)
+    except (ValidationError, ValueError):
         raise UserError(f"{path} is not a report of regraft's. Move it away, and pass --teacher.") from None
+    return report
+
+
+def _check_side_outputs(config: TrainingConfig, out: Path) -> None:
+    for key, path in (("tensorboard", config.tensorboard), ("generated.path", config.generated.path)):
+        if path is not None and path.resolve().is_relative_to(out):
+            raise UserError(f"`{key}` is inside {out}, which is written whole at the end. Put it elsewhere.")
+    if config.tensorboard is not None:
+        tensorboard_writer()

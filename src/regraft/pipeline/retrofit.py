@@ -1,12 +1,22 @@
 """`regraft retrofit`: the main job."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from regraft.data.sources import Sources
-from regraft.errors import UserError
-from regraft.pipeline.request import make_request
+from regraft.data.sources import Sources, as_sources, check_sources
+from regraft.errors import UserError, check_seed
+from regraft.perf.devices import serving_device
+from regraft.perf.goal import Goal
+from regraft.pipeline.commands import Command
+from regraft.pipeline.migration import with_stored_cost
+from regraft.pipeline.run import Output, Run, goal_settings
+from regraft.recipes.recipe import SHIPPED, recipe_path
+from regraft.recipes.schedule import retrofit_schedule
+from regraft.selection.config import mixer_kind
+from regraft.surgery.blueprint import open_model
+from regraft.surgery.outline import outline
 
 if TYPE_CHECKING:
     from regraft.forecast import Forecast
@@ -42,18 +52,58 @@ def retrofit(
     The arguments are the flags of `regraft retrofit`. Work in progress lives in OUT.retrofitting, and the same call
     resumes from it. Under torchrun every rank makes the same call. A `dry_run` gives a forecast, and needs no `out`.
     """
+    if out is None and not dry_run:
+        raise UserError("Give OUT, the folder for the hybrid. Only --dry-run needs none.")
     flags: dict[str, Any] = {"mixer": mixer, "layers": layers, "speedup": speedup, "cache": cache, "max_kl": max_kl}
     flags |= {"target": target, "context": context, "batch": batch, "device": device, "memory": memory}
     flags |= {"bandwidth": bandwidth, "recipe": recipe, "reuse": reuse, "tokens": tokens, "seed": seed}
-    flags["template_options"] = [template_options] if isinstance(template_options, str) else template_options
+    flags["template_options"] = template_options
+    output = None if out is None else Output.of("retrofit", out, overwrite)
+    run = _resolve(source, output, data, flags, dry_run)
+
+    # Only now is torch loaded, so that most mistakes are told at once.
+    from regraft.forecast import forecast
+    from regraft.model.template_options import with_template_options
+    from regraft.pipeline.preflight import preflight
+    from regraft.pipeline.reporting import write_report
+    from regraft.pipeline.runner import Runner
+
+    checked = preflight(replace(run, model=with_template_options(run.model, template_options or ())))
     if dry_run:
-        from regraft.forecast import forecast
+        return forecast(checked.loader, checked.run.schedule, reuses_scores=reuse is not None)
+    runner = Runner(checked)
+    with runner.working():
+        hybrid = runner.run_steps()
+        runner.write_output(lambda folder: runner.write_hybrid(hybrid, folder))
+        command = Command.of("retrofit", source, out, flags, run.data)
+        return write_report(runner, command, runner.run.schedule.recipe.report)
 
-        return forecast(source, **flags)
-    if out is None:
-        raise UserError("Give OUT, the folder for the hybrid. Only --dry-run needs none.")
-    request = make_request(source, out, data, overwrite, **flags)
 
-    from regraft.pipeline.run import Retrofit  # only now, so that most mistakes are told before torch has loaded
+def _resolve(source: str | Path, output: Output | None, data: Sources, flags: dict[str, Any], dry_run: bool) -> Run:
+    seed, sources, goal = flags["seed"] or 0, as_sources(data), Goal.of(**flags)
+    check_seed(seed)
+    check_sources(sources)
+    teacher = outline(source) if dry_run else open_model(source)
+    if output is not None:
+        output.check(teacher.inputs)  # before the schedule, which may have to time the machine
+        goal = with_stored_cost(goal, output.stopped_settings)
+    if dry_run and goal.weight_cost is None:
+        cost = serving_device(goal, teacher, remember=False).weight_cost(goal.batch)
+        goal = goal.model_copy(update={"weight_cost": cost})
+    schedule = retrofit_schedule(teacher, goal, flags["mixer"], flags["recipe"], flags["tokens"])
 
-    return Retrofit(request).complete()
+    # A shipped recipe may change with a release, so a stopped run knows it by the flags that shaped it.
+    asked = goal_settings(schedule.goal) | {"seed": seed, "recipe": schedule.recipe.stored()}
+    if schedule.name.lower() in SHIPPED:
+        asked |= {"recipe": schedule.name.lower(), "mixer": mixer_kind(flags["mixer"]), "tokens": flags["tokens"]}
+    return Run(
+        model=teacher,
+        teacher=teacher,
+        schedule=schedule,
+        data=sources,
+        seed=seed,
+        output=output,
+        asked=asked,
+        config_files=[recipe_path(schedule.name)],
+        reuse=None if flags["reuse"] is None else Path(flags["reuse"]).expanduser(),
+    )

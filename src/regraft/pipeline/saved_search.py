@@ -4,56 +4,87 @@ import shutil
 from pathlib import Path
 from typing import Any
 
-from regraft.checkpoint.digest import Fingerprint
+from regraft.checkpoint.digest import file_digest
 from regraft.checkpoint.location import read_json
-from regraft.checkpoint.output import staged
 from regraft.checkpoint.writer import write_json
-from regraft.data.sources import fingerprint
 from regraft.errors import UserError
-from regraft.execution.journal import Journal, changes
-from regraft.pipeline.request import SAVED_SEARCH, Request
+from regraft.pipeline.migration import FORMAT_VERSION, migrated_search_settings
+from regraft.pipeline.run import Run
+from regraft.pipeline.settings import TEACHER_KEY, TOKENIZER_KEY, Stored, describe_changes
+from regraft.selection.saved import check_saved_search
+from regraft.surgery.blueprint import Blueprint
 
-_SETTINGS = "settings.json"
-# What depends on the aim; and fitted recurrent mixers, which can be as large as the model.
-_LEFT_OUT = shutil.ignore_patterns("chosen.json", "effort.json", "fit-*", _SETTINGS)
-
-
-def save_search(request: Request, tokenizer: Fingerprint, journal: Journal, out: Path) -> None:
-    journal.folder.mkdir(exist_ok=True)  # an earlier release kept none once its search was over
-    shutil.copytree(journal.folder, out / SAVED_SEARCH, ignore=_LEFT_OUT)
-    write_json(out / SAVED_SEARCH / _SETTINGS, _settings(request, tokenizer))
+_FOLDER = "search"
+_SETTINGS = f"{_FOLDER}/settings.json"
 
 
-def check_reuse(request: Request, tokenizer: Fingerprint) -> None:
-    """Refuse a search whose scores would not be this request's."""
-    assert request.reuse is not None
-    if not request.schedule.reusable:
+def save_search(run: Run, contents: dict[str, Any], journal: Path, out: Path) -> None:
+    """Copy a finished search from its journal's folder into `out`. `contents` has the digests of the run's inputs."""
+    (out / _FOLDER).mkdir()
+    files = {name: file_digest(journal / name) for name in _copy(journal, out / _FOLDER)}
+    write_json(out / _SETTINGS, _settings(run, contents) | {"files": files})
+
+
+def check_reuse(run: Run, contents: dict[str, Any]) -> None:
+    """Refuse a search that is damaged, or whose scores would not be this run's."""
+    assert run.reuse is not None
+    if not (run.reuse / _SETTINGS).is_file():
+        raise UserError(f"--reuse takes the OUT of a finished retrofit, and {run.reuse} has no {_SETTINGS}.")
+    if not run.schedule.reusable:
         raise UserError("--reuse needs a recipe whose only search is of the teacher, in its first step.")
-    if differences := list(changes(read_json(request.reuse / SAVED_SEARCH / _SETTINGS), _settings(request, tokenizer))):
+    saved = _read_settings(run.reuse / _SETTINGS)
+    files = saved.pop("files")
+    if changes := describe_changes(saved, _settings(run, contents)):
         raise UserError(
-            f"The search in {request.reuse} was made with other settings: {'; '.join(differences[:3])}. "
+            f"The search in {run.reuse} was made with other settings: {changes}. "
             "Change only --speedup, --cache, --max-kl, --batch or the device, or leave out --reuse."
         )
+    folder = run.reuse / _FOLDER
+    check_saved_search(folder, run.schedule.problem)
+    for name, digest in files.items():
+        if not (folder / name).is_file() or file_digest(folder / name) != digest:
+            raise UserError(f"{folder / name} is missing or damaged. Fetch it again, or leave out --reuse.")
 
 
-def restore_search(earlier: Path, journal: Journal) -> None:
-    if not journal.folder.exists():
-        with staged(journal.folder, overwrite=False) as folder:
-            shutil.copytree(earlier / SAVED_SEARCH, folder, ignore=_LEFT_OUT, dirs_exist_ok=True)
+def copy_search(earlier: Path, journal: Path) -> None:
+    """Put the search of the finished run `earlier` into a journal's folder, over any copy that a stopped run left."""
+    _copy(earlier / _FOLDER, journal)
 
 
-def _settings(request: Request, tokenizer: Fingerprint) -> dict[str, Any]:
-    search, problem = request.schedule.steps[0].step.search, request.schedule.problem
+def searched_teacher(hybrid: Blueprint) -> str | None:
+    """Return the fingerprint of the teacher that the hybrid's search was made on, if it has kept that search."""
+    path = hybrid.location.file(_SETTINGS)
+    return None if path is None else _read_settings(path)["contents"].get(TEACHER_KEY)
+
+
+def _copy(source: Path, target: Path) -> list[str]:
+    names = [str(path) for path in check_saved_search(source)]
+    for name in names:
+        (target / name).parent.mkdir(parents=True, exist_ok=True)
+        shutil.copyfile(source / name, target / name)
+    return names
+
+
+def _read_settings(path: Path) -> Stored:
+    saved = migrated_search_settings(read_json(path), path)
+    if not (isinstance(saved.get("contents"), dict) and isinstance(saved.get("files"), dict)):
+        raise UserError(f"{path} is damaged. Fetch it again.")
+    return saved
+
+
+def _settings(run: Run, contents: dict[str, Any]) -> Stored:
+    """Describe the search. OUT may be published, so data and tasks are known by their digests alone."""
+    search, problem = run.schedule.recipe.steps[0].search, run.schedule.problem
     assert search is not None and problem is not None
+    digests = {name: digest for name, digest in contents.items() if name in (TEACHER_KEY, TOKENIZER_KEY)}
+    digests["the data"] = " ".join(contents[path] for path in dict.fromkeys(source.path for source in run.data))
+    digests["the task"] = " ".join(contents[str(path)] for path in search.files)
     return {
-        "contents": {
-            "the teacher": request.teacher.fingerprint(),
-            "the tokenizer or its chat template": tokenizer,
-            "the data": Fingerprint(" ".join(each.digest for each in fingerprint(request.data).values())),
-        },
+        "format_version": FORMAT_VERSION,
+        "contents": digests,
         "context": problem.context,
-        "seed": request.seed,
-        "search": search.model_dump(mode="json"),
-        "generated": request.schedule.recipe.generated.model_dump(mode="json"),
+        "seed": run.seed,
+        "search": search.model_dump(mode="json", exclude={"task"}) | {"task": (search.task or "").partition("=")[0]},
+        "generated": run.schedule.recipe.generated.model_dump(mode="json"),
         "mixers": problem.menu.names,
     }

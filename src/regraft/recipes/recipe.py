@@ -11,13 +11,13 @@ from regraft.schema import Invalid, Strict, load_config
 from regraft.selection.config import SearchConfig
 from regraft.training.config import Generated, Hardware, HeldOut, Stage
 
-LIBRARY = Path(__file__).parent / "library"
+SHIPPED = {path.stem: path for path in sorted(Path(__file__).with_name("library").glob("*.yaml"))}
 
 Share = Annotated[float, Field(gt=0, le=1)]
 
 
 class Step(Strict):
-    """Does whichever of `convert`, `search` and `train` it has, in that order, to the model that the last one left."""
+    """A step converts, searches and trains, in that order, the model that the step before it left. Each is optional."""
 
     convert: dict[str, Any] | None = None
     """A surgery."""
@@ -53,6 +53,14 @@ class Recipe(Strict):
     hardware: Hardware = Hardware()
     report: Sizes = Sizes()
 
+    @property
+    def stage_tokens(self) -> int:
+        return sum(stage.tokens for step in self.steps for stage in step.train)
+
+    def stored(self) -> dict[str, Any]:
+        """Return the keys that the hybrid depends on. The others may change when a stopped run resumes."""
+        return self.model_dump(mode="json", exclude={"hardware", "report"})
+
     @model_validator(mode="after")
     def _check_keys(self) -> Self:
         if self.generated.path is not None:
@@ -73,12 +81,15 @@ class Recipe(Strict):
 
 
 def recipe_path(recipe: str) -> Path:
-    """Of one that ships with the package, by name, or of a YAML file."""
-    shipped, path = {path.stem: path for path in sorted(LIBRARY.glob("*.yaml"))}, Path(recipe).expanduser()
-    if recipe.lower() in shipped:
-        return shipped[recipe.lower()]
+    """Return the file of a recipe that ships with the package, or else `recipe` as a path."""
+    if recipe.lower() in SHIPPED:
+        return SHIPPED[recipe.lower()]
+    path = Path(recipe).expanduser()
     if not path.exists() and not path.suffix:
-        raise UserError(f"There is no recipe '{recipe}'. {suggest(recipe, shipped)} Or give a YAML file.")
+        raise UserError(
+            f"There is no recipe '{recipe}'. {suggest(recipe, SHIPPED)} Or give a YAML file. "
+            "To convert whole layers, give --layers, --mixer or --target."
+        )
     return path
 
 

@@ -1,165 +1,184 @@
-"""A recipe fitted to one request and one model. Whatever can be refused is refused here, from configs alone."""
+"""A recipe fitted to one model, goal and budget. What configs alone can refuse is refused here. Imports no torch."""
 
-import math
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
 from regraft.errors import UserError
-from regraft.evaluation.sizes import Sizes
 from regraft.exporters.runtimes import check_teacher, require, runtime
 from regraft.mixers.registry import BUILT_IN
 from regraft.perf.goal import Goal
-from regraft.recipes.recipe import LIBRARY, Recipe, Step, load_recipe, recipe_path
-from regraft.selection.config import SearchConfig, mixer_kind
+from regraft.recipes.budget import scaled_recipe
+from regraft.recipes.recipe import SHIPPED, Recipe, Step, load_recipe
+from regraft.schema import parse_config
+from regraft.selection.config import SearchConfig, kind_of, mixer_kind
 from regraft.selection.problem import SearchProblem
 from regraft.surgery.blueprint import Blueprint
-from regraft.training.config import Generated, LogitStage, Stage
+from regraft.training.config import Generated, HeldOut, LogitStage, TrainingConfig
 from regraft.training.parts import trained_parts
 from regraft.training.placements import check_placements
 
-_USUAL_GENERATED = 32_768
-_FEWEST_GENERATED = 4096  # fewer leave too few documents to hold any out
-_MOST_GENERATED = 1 << 22  # a budget that wants more should bring data
-_FEWEST_MEASURED = 1024
+_GENERATED_FOR_A_SEARCH = Generated(tokens=8192, share=0)
 
 
 @dataclass(frozen=True)
 class Scheduled:
     step: Step
-    goal: Goal | None
-    """Of its search."""
+    problem: SearchProblem | None
+    """What the step's search must solve."""
     student: Blueprint
-    """Like the one that it will train."""
-    search_tokens: int = 0
-    """What its search trains on."""
+    """A model like the one that the step will train. Evenly spaced layers stand in for those that a search finds."""
+
+    def resized(self, step: Step) -> "Scheduled":
+        """Return the same step on another budget."""
+        if self.problem is None or step.search is None:
+            return replace(self, step=step)
+        return replace(self, step=step, problem=self.problem.rebound(self.problem.menu.model, step.search))
 
 
 @dataclass(frozen=True)
 class Schedule:
     name: str
     recipe: Recipe
-    """Scaled to the budget."""
+    """The recipe on its budget, with only the steps that the goal needs."""
     steps: list[Scheduled]
     goal: Goal
     problem: SearchProblem | None
     """The whole goal, as the first search meets it."""
 
     @property
+    def search_tokens(self) -> int:
+        """The number of tokens that the searches train on."""
+        return sum(each.problem.trained_tokens for each in self.steps if each.problem)
+
+    @property
     def reusable(self) -> bool:
-        """Whether its search sees only the teacher, so that its scores hold for any other aim."""
-        first, *others = (each.step for each in self.steps)
+        """Whether the only search sees the teacher itself, so that its scores hold for any other aim."""
+        first, *others = self.recipe.steps
         return first.search is not None and first.convert is None and not any(step.search for step in others)
 
 
-def make_schedule(
-    teacher: Blueprint,
-    goal: Goal,
-    mixer: str | None,
-    recipe: str | Path | None,
-    tokens: int | None,
-    version_1: bool = False,
+def retrofit_schedule(
+    teacher: Blueprint, goal: Goal, mixer: str | None, recipe: str | Path | None, tokens: int | None
 ) -> Schedule:
+    """Schedule a retrofit. The last three arguments are its flags."""
     mixer = mixer_kind(mixer)
     if tokens is not None and tokens < 1:
         raise UserError(f"--tokens must be at least 1, not {tokens}.")
     if goal.target is not None:
         check_teacher(teacher.architecture, teacher.folder, goal.target)
-    name, file = _recipe_for(teacher, goal, mixer, recipe, version_1)
-    loaded = load_recipe(file)
-    if version_1 and recipe_path(file).parent == LIBRARY:
-        loaded = loaded.model_copy(update={"steps": tuple(map(_with_absolute_rates, loaded.steps))})
+    name = _default_recipe(teacher, goal, mixer) if recipe is None else str(recipe)
+    loaded = load_recipe(name)
+    _check_flags(loaded, goal, mixer)
+    steps = [_following_flags(step, goal, mixer, is_shipped=name.lower() in SHIPPED) for step in loaded.steps]
     if not goal.aims and loaded.layer_share is not None:
-        goal = goal.model_copy(update={"layers": _count(loaded.layer_share, teacher)})
-    steps, problem = _walk(loaded, teacher, goal, mixer)
+        goal = goal.model_copy(update={"layers": _layer_count(loaded.layer_share, teacher)})
+    schedule = _schedule(name, loaded, steps, teacher, teacher, goal)
+    if mixer != "auto" and schedule.problem and schedule.problem.menu.model.architecture.is_supernet:
+        raise UserError("A supernet's mixers are listed in its recipe. Leave out --mixer, or edit a copy of it.")
 
-    share = 1.0 if tokens is None else _share_of_budget(steps, tokens)
-    limit = teacher.architecture.context_limit
-    steps = [replace(each, step=_scaled(each.step, share, limit)) for each in steps]
-    usual = loaded.generated.tokens or _USUAL_GENERATED
-    generated = min(max(round(usual * share), min(usual, _FEWEST_GENERATED, 8 * limit)), max(usual, _MOST_GENERATED))
-    changes = {
-        "steps": tuple(each.step for each in steps),
-        "generated": Generated(
-            **{"share": 0.4, **loaded.generated.model_dump(exclude_unset=True), "tokens": generated}
-        ),
-        "held_out": loaded.held_out.model_copy(update={"tokens": _fewer(loaded.held_out.tokens, share)}),
-        "report": scaled_report(loaded.report, min(share, 1), goal),
+    scaled = scaled_recipe(schedule.recipe, tokens, schedule.search_tokens, teacher.architecture, goal)
+    resized = [each.resized(step) for each, step in zip(schedule.steps, scaled.steps, strict=True)]
+    return replace(schedule, recipe=scaled, steps=resized)
+
+
+def search_schedule(model: Blueprint, teacher: Blueprint, goal: Goal, config: SearchConfig) -> Schedule:
+    """Schedule `regraft search`, as a recipe of one step."""
+    recipe = Recipe(steps=(Step(search=config),)).model_copy(update={"generated": _GENERATED_FOR_A_SEARCH})
+    return _schedule("search", recipe, recipe.steps, model, teacher, goal)
+
+
+def training_schedule(config: TrainingConfig, student: Blueprint) -> Schedule:
+    """Schedule `regraft distill`, as a recipe of one step."""
+    step = Step(train=config.stages, long_texts=config.long_texts or 0)
+    generated = config.generated.model_copy(update={"tokens": config.tokens_to_generate or None})
+    recipe = Recipe(steps=(step,), held_out=config.held_out, dtype=config.dtype, hardware=config.hardware)
+    recipe = recipe.model_copy(update={"generated": generated})
+    return Schedule("distill", recipe, [Scheduled(step, None, student)], Goal(), None)
+
+
+def stored_schedule(
+    today: Schedule, stored: dict[str, Any], origin: str, model: Blueprint, teacher: Blueprint
+) -> Schedule:
+    """Schedule the recipe that a stopped run stored in the file `origin`, in place of today's."""
+    if stored == today.recipe.stored():
+        return today
+    steps = [parse_config(Step, step, origin) for step in stored["steps"]]
+    keys = {
+        "generated": parse_config(Generated, stored["generated"], origin),
+        "held_out": parse_config(HeldOut, stored["held_out"], origin),
     }
-    return Schedule(name, loaded.model_copy(update=changes), steps, goal, problem)
+    return _schedule(today.name, today.recipe.model_copy(update=keys), steps, model, teacher, today.goal)
 
 
-def _recipe_for(
-    teacher: Blueprint, goal: Goal, mixer: str, given: str | Path | None, version_1: bool
-) -> tuple[str, str]:
-    """Its name, and the recipe that runs. In the first release, both defaults always went by whole layers."""
-    windows = mixer in ("auto", "window")
-    stock = windows and not version_1 and goal.target and runtime(goal.target).uses_sink_logits(teacher.architecture)
-    if given is None and (not windows or (mixer == "auto" and goal.target == "gguf" and not stock)):
-        given = "recurrent"
-    if (name := str(given or "auto")).lower() == "recurrent":
-        by_head = goal.cache is not None and not goal.has_stock_target and (mixer == "auto" or mixer in BUILT_IN)
-        return name, name if by_head else "recurrent-layers"
-    if name.lower() != "auto":
-        return name, name
-    whole_layers = version_1 or goal.layers is not None or goal.has_stock_target or mixer != "auto"
-    return name, "stock" if stock else "layers" if whole_layers else name
+def _default_recipe(teacher: Blueprint, goal: Goal, mixer: str) -> str:
+    if mixer == "auto" and goal.target == "gguf" and not runtime("gguf").uses_sink_logits(teacher.architecture):
+        return "recurrent"  # llama.cpp could give this teacher only windows with no sink, which lose the text
+    return "auto" if mixer in ("auto", "window") else "recurrent"
 
 
-def _with_absolute_rates(step: Step) -> Step:
-    """As the first release shipped it: `mixer_rate` was the matrices' learning rate too."""
-    stages = (
-        stage.model_copy(update={"relative_rate": None}) if isinstance(stage, LogitStage) else stage
-        for stage in step.train
-    )
-    return step.model_copy(update={"train": tuple(stages)})
-
-
-def _walk(recipe: Recipe, teacher: Blueprint, goal: Goal, mixer: str) -> tuple[list[Scheduled], SearchProblem | None]:
-    """Go through the steps with evenly spaced layers standing in for what each search will find."""
-    model, steps, converted, whole = teacher, [], 0, None
-    if not any(step.search for step in recipe.steps) and (goal.aims or mixer != "auto"):
+def _check_flags(recipe: Recipe, goal: Goal, mixer: str) -> None:
+    searches = [step.search for step in recipe.steps if step.search]
+    if not searches and (goal.aims or mixer != "auto"):
         raise UserError(f"This recipe has no search, so it cannot follow {' or '.join(goal.aims) or '--mixer'}.")
     if goal.max_kl is not None and any(step.up_to for step in recipe.steps):
         raise UserError("This recipe converts in steps, so it cannot follow --max-kl. Give --layers or --speedup.")
-    for step in recipe.steps:
-        model = model if step.convert is None else model.apply(step.convert)
-        if step.search is None:
-            _check_training(step, model, teacher)
-            steps.append(Scheduled(step, None, model))
-            continue
-        search = _with_mixer(step.search, mixer, model).for_goal(goal)
-        if whole is None:
-            whole = SearchProblem(model, teacher, goal, search)
-            total = whole.menu.converted(whole.evenly(whole.menu.names[0]))
-        count = total if step.up_to is None else min(_count(step.up_to, teacher), total)
-        if count > converted:
-            in_steps = step.up_to is not None or converted > 0
-            aim = (
-                goal.model_copy(update={"layers": count - converted, "speedup": None, "cache": None})
-                if in_steps
-                else goal
-            )
-            problem = SearchProblem(model, teacher, aim, search) if in_steps or steps else whole
-            servable = next(filter(problem.servable, map(problem.evenly, problem.menu.names)))
-            model, converted = model.apply(problem.menu.surgery(servable)), count
-            _check_training(step, model, teacher)
-            steps.append(Scheduled(step.model_copy(update={"search": search}), aim, model, problem.trained_tokens))
-        elif step.convert is not None:
-            steps.append(Scheduled(Step(convert=step.convert), None, model))
+
+
+def _following_flags(step: Step, goal: Goal, mixer: str, is_shipped: bool) -> Step:
+    """Narrow the step's search to `--mixer`. Unless --cache asks for a recurrent one by head, it takes whole layers."""
+    if step.search is None:
+        return step
+    search = step.search.with_mixer(mixer).for_goal(goal)
+    if is_shipped and search.method == "heads":
+        is_recurrent = all(kind_of(each) != "window" for each in search.menu)
+        is_divisible = mixer == "auto" or mixer in BUILT_IN
+        if mixer == "window" or (is_recurrent and (goal.cache is None or not is_divisible)):
+            search = search.model_copy(update={"whole_layers": True})
+    return step.model_copy(update={"search": search})
+
+
+def _schedule(
+    name: str, recipe: Recipe, steps: Sequence[Step], model: Blueprint, teacher: Blueprint, goal: Goal
+) -> Schedule:
+    """Go through the steps on shapes alone. A search that has no layer left to convert is dropped with its training."""
+    scheduled: list[Scheduled] = []
+    whole, wanted, converted = None, 0, 0
+    for step in steps:
+        if step.convert is not None:
+            model = model.apply(step.convert)
+        problem = None
+        if step.search is not None:
+            if whole is None:
+                whole = SearchProblem(model, teacher, goal, step.search)
+                wanted = whole.menu.converted(whole.evenly(whole.menu.names[0]))
+            count = wanted if step.up_to is None else min(_layer_count(step.up_to, teacher), wanted)
+            if count <= converted and converted:
+                if step.convert is not None:
+                    scheduled.append(Scheduled(Step(convert=step.convert), None, model))
+                continue
+            problem = whole
+            if step.up_to is not None or converted:
+                part = goal.model_copy(update={"layers": count - converted, "speedup": None, "cache": None})
+                problem = SearchProblem(model, teacher, part, step.search)
+            model, converted = _stand_in(problem), count
+        _check_training(step, model, teacher)
+        scheduled.append(Scheduled(step, problem, model))
     if goal.target is not None:
         require(model.architecture, goal.target)
-    return steps, whole
+    recipe = recipe.model_copy(update={"steps": tuple(each.step for each in scheduled)})
+    return Schedule(name, recipe, scheduled, goal, whole)
 
 
-def _with_mixer(search: SearchConfig, mixer: str, model: Blueprint) -> SearchConfig:
-    if mixer != "auto" and model.architecture.is_supernet:
-        raise UserError(
-            "A supernet's mixers are listed in its recipe. Leave out --mixer, or edit a copy of the recipe."
-        )
-    return search.with_mixer(mixer)
+def _stand_in(problem: SearchProblem) -> Blueprint:
+    """Return a hybrid that meets the goal with evenly spaced layers, and that the target can serve."""
+    menu = problem.menu
+    layout = next(layout for layout in map(problem.evenly, menu.names) if problem.servable(layout))
+    return menu.model.apply(menu.surgery(layout))
 
 
-def _count(share: float, teacher: Blueprint) -> int:
+def _layer_count(share: float, teacher: Blueprint) -> int:
     return max(round(share * teacher.architecture.decoder.num_blocks), 1)
 
 
@@ -169,42 +188,3 @@ def _check_training(step: Step, model: Blueprint, teacher: Blueprint) -> None:
     for stage in step.train:
         if isinstance(stage, LogitStage):
             check_placements(stage.placements, model.architecture)
-
-
-def _share_of_budget(steps: list[Scheduled], tokens: int) -> float:
-    """What to multiply the recipe's tokens by. Searches shrink with a small budget, but never grow."""
-    searching = sum(each.search_tokens for each in steps)
-    training = sum(stage.tokens for each in steps for stage in each.step.train)
-    if tokens < searching + training:
-        return tokens / (searching + training)
-    return (tokens - searching) / training if training else 1.0
-
-
-def _scaled(step: Step, share: float, limit: int) -> Step:
-    search = step.search and step.search.scaled(share)
-    return step.model_copy(
-        update={"search": search, "train": tuple(_scaled_stage(each, share, limit) for each in step.train)}
-    )
-
-
-def _scaled_stage(stage: Stage, share: float, limit: int) -> Stage:
-    # A larger budget is spent half on more steps and half on larger ones, which is what gives many ranks their rows.
-    grown = stage.model_copy(update={"batch_tokens": round(stage.batch_tokens * math.sqrt(max(share, 1)))})
-    return grown.with_tokens(max(round(stage.tokens * share), 2)).within(limit)
-
-
-def scaled_report(sizes: Sizes, effort: float, goal: Goal) -> Sizes:
-    counts = {name: getattr(sizes, name) for name in ("depths", "key_rows", "long_texts", "replies")}
-    changes: dict[str, object] = {name: count and max(round(count * effort), 1) for name, count in counts.items()}
-    suite = sizes.long_suite.scaled(effort)
-    if "context" in goal.model_fields_set:
-        shorter = tuple(length for length in sizes.lengths if length < goal.context)
-        changes["lengths"] = (shorter or (goal.context,)) if suite.lengths else (*shorter, goal.context)
-        suite = suite.model_copy(update={"lengths": (goal.context,)})
-    changes["long_suite"] = suite
-    return sizes.model_copy(update=changes | {"tokens": _fewer(sizes.tokens, effort)})
-
-
-def _fewer(tokens: int, share: float) -> int:
-    """How many tokens to measure on, for a budget that is this share of the usual one."""
-    return min(max(round(tokens * share), _FEWEST_MEASURED), tokens)

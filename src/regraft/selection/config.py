@@ -1,6 +1,6 @@
 """The methods of search, and the settings of one search. Imports no torch."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any, Self
@@ -270,11 +270,6 @@ class SearchConfig(Strict):
         if "placements" in self.record.options:
             sizes["placements"] = max(round(self.placements * effort), min(self.placements, _FEWEST_PLACEMENTS))
         return self.model_copy(update=sizes)
-
-
-def is_version_1(saved: Mapping[str, Any]) -> bool:
-    """Whether these are the settings of a run that the first release stopped. It goes on with that one's defaults."""
-    return bool(saved) and "cache" not in saved
 
 
 def mixer_kind(flag: str | None) -> str:

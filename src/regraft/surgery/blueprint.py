@@ -10,10 +10,10 @@ from typing import Any
 import numpy as np
 
 from regraft.checkpoint.chat_templates import write_templates
-from regraft.checkpoint.digest import Fingerprint, file_digest
+from regraft.checkpoint.digest import file_digest
 from regraft.checkpoint.location import Location
 from regraft.checkpoint.output import staged
-from regraft.checkpoint.reader import Shard, Stored, locate
+from regraft.checkpoint.reader import Stored, locate
 from regraft.checkpoint.side_files import (
     GENERATION_CONFIG,
     TOKEN_IDS,
@@ -60,7 +60,8 @@ class Blueprint:
     @property
     def inputs(self) -> list[Path]:
         """The folders that it is read from, which no output may change. An adapter and its base are two."""
-        return [self.folder, *{leaf.shard.location.folder for leaf in self._stored()}]
+        folders = {leaf.shard.location.folder for leaf in self._stored()}
+        return [self.folder, *folders] if folders else []
 
     @property
     def generation_config(self) -> dict[str, Any]:
@@ -121,23 +122,17 @@ class Blueprint:
     def tree(self) -> str:
         return format_tree(self.plan)
 
-    def fingerprint(self) -> Fingerprint:
-        """Of the config, the plan and the source files. Version 1 knew a file by its size and time."""
-
-        def digest(version: Callable[[Shard], str]) -> str:
-            digest = hashlib.sha256(json.dumps(self.architecture.to_config(), sort_keys=True).encode())
-            for weight in self.plan.values():
-                digest.update(f"{weight} {weight.dtype}".encode())
-                for leaf in weight.leaves():
-                    if isinstance(leaf, Stored):
-                        digest.update(f"{leaf.name} {version(leaf.shard)}".encode())
-                    elif isinstance(leaf, Drawn):
-                        digest.update(str(leaf.seed).encode())
-            return digest.hexdigest()[:16]
-
-        return Fingerprint(
-            digest(lambda shard: file_digest(shard.opened[0])), digest(lambda shard: shard.location.version(shard.name))
-        )
+    def fingerprint(self, of_file: Callable[[Path], str] = file_digest) -> str:
+        """Return a digest of the config, the plan and the source files. `of_file` gives a file's own digest."""
+        digest = hashlib.sha256(json.dumps(self.architecture.to_config(), sort_keys=True).encode())
+        for weight in self.plan.values():
+            digest.update(f"{weight} {weight.dtype}".encode())
+            for leaf in weight.leaves():
+                if isinstance(leaf, Stored):
+                    digest.update(f"{leaf.name} {of_file(leaf.shard.opened[0])}".encode())
+                elif isinstance(leaf, Drawn):
+                    digest.update(str(leaf.seed).encode())
+        return digest.hexdigest()[:16]
 
     def write(self, out: str | Path, overwrite: bool = False, max_shard_size: int = MAX_SHARD_SIZE) -> None:
         """Run the plan in one pass, holding a few megabytes at a time."""

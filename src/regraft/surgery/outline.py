@@ -20,7 +20,7 @@ _QUANTISATION_FILES = ("hf_quant_config.json", "quantize_config.json", "quant_co
 
 
 def outline(source: str | Path) -> Blueprint:
-    """Return the model in a folder, a Hub id or a config.json, with every weight zero. No weights are downloaded.
+    """Return the model in a folder, a Hub id or a config.json. Weights that are not in a folder here are zeros.
 
     It is checked as `open_model` checks it. If the weights' headers are not at hand, only its configs are checked.
     """
@@ -31,6 +31,8 @@ def outline(source: str | Path) -> Blueprint:
     if not isinstance(base, Folder) or has_weights(base):
         with suppress(Unreachable):  # offline, a cached config still gives a forecast
             model = Blueprint(*read_source(location, None))
+            if all(isinstance(each, Folder) for each in (location, base)):
+                return model
             return replace(model, plan={name: filled(each.shape, each.dtype, 0.0) for name, each in model.plan.items()})
     elif adapter and isinstance(location, Folder) and has_weights(location, "adapter_model"):
         stored_tensors(location, ADAPTER_WEIGHTS)

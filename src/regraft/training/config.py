@@ -1,7 +1,7 @@
 """The training config: stages that run in turn, the data they read, and how the work is spread. Imports no torch."""
 
 from pathlib import Path
-from typing import Annotated, ClassVar, Literal, Self
+from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import Field, NonNegativeInt, PositiveInt, model_validator
 
@@ -67,7 +67,7 @@ class _Stage(Strict):
     fewest_steps: ClassVar[int] = 1
 
     def with_tokens(self, tokens: int) -> Self:
-        """The stage on another budget. A small one gets smaller steps, and is never overspent by one."""
+        """Return the stage on another budget. A small budget gets smaller steps, so that no step overspends it."""
         steps = 1 if "length" in self.model_fields_set else self.fewest_steps
         step = max(tokens // steps, min(tokens, SHORTEST_ROW), 2)
         sizes = {"tokens": tokens, "length": min(self.length, step), "batch_tokens": min(self.batch_tokens, step)}
@@ -139,14 +139,15 @@ class AlignStage(GradientStage):
 
     @property
     def lone_tokens(self) -> int:
-        """In each row."""
+        """The number of lone tokens in each row."""
         return int(self.length * (1 / 16 if self.first_tokens is None else self.first_tokens))
 
 
 class LogitStage(GradientStage):
     train: Annotated[tuple[Group, ...], Field(min_length=1)] = ("new_mixers",)
     """Everything else is frozen."""
-    mixer_rate: Positive = 2.5e-4
+    mixer_rate: Positive | None = None
+    """Left out, it is `usual_mixer_rate`, and less for a matrix whose weights are small."""
     relative_rate: Positive | None = None
     """For the mixers' matrices instead: a share of each one's standard deviation, which suits any model."""
     rate: Positive = 1e-5
@@ -155,6 +156,7 @@ class LogitStage(GradientStage):
     losses: Losses = Losses(reverse_kl=1)
     temperature: Positive = 1
     placements: Placements = Placements()
+    usual_mixer_rate: ClassVar[float] = 2.5e-4
 
     @property
     def needs_teacher(self) -> bool:
@@ -175,8 +177,8 @@ class OnPolicyStage(LogitStage):
     type: Literal["on_policy"] = "on_policy"
     length: RowLength = 256
     """Of a prompt and its reply together."""
-    mixer_rate: Positive = 1e-4
     sampling_temperature: Amount = 1
+    usual_mixer_rate: ClassVar[float] = 1e-4
     loss_on: ClassVar[Literal["all"]] = "all"
 
 
@@ -185,16 +187,16 @@ class SftStage(LogitStage):
 
     type: Literal["sft"] = "sft"
     train: Annotated[tuple[Group, ...], Field(min_length=1)] = ("all",)
-    mixer_rate: Positive = 1e-5
     losses: Losses = Losses(cross_entropy=1)
     loss_on: Literal["all", "replies"] = "replies"
+    usual_mixer_rate: ClassVar[float] = 1e-5
 
 
 Stage = FitStage | AlignStage | DistillStage | OnPolicyStage | SftStage
 
 
 def default_stages(tokens: int = 163_840) -> tuple[Stage, ...]:
-    """Each stage gains less from a token than the one before it did at first, so a small budget skips the last."""
+    """Share a budget among fit, alignment and distillation. A small one skips the last, which gains least a token."""
     fit = min(tokens // 3, 8192)
     distill = (tokens - fit) // 2 if tokens >= 65_536 else 0
     logits = DistillStage(hold=0.3, losses=Losses(forward_kl=1))
@@ -266,8 +268,39 @@ class TrainingConfig(Strict):
     def sources(self) -> list[DataSource]:
         return [*self.data, *self.held_out.data, *(source for stage in self.stages for source in stage.data)]
 
+    @property
+    def generated_share(self) -> float:
+        """The share of the rows that the teacher writes, in a stage that reads its generations."""
+        return self.generated.share if self.data or self.long_texts else 1
+
+    @property
+    def tokens_to_generate(self) -> int:
+        stages = [stage for stage in self.stages if self.reads_generations(stage)]
+        if not stages:
+            return 0
+        read = sum(stage.tokens for stage in stages) * self.generated_share
+        return self.generated.tokens or max(round(read / 2), 2 * max(stage.length for stage in stages))
+
+    def reads_generations(self, stage: Stage) -> bool:
+        return stage.needs_teacher and not stage.data and self.generated_share > 0
+
+    def stored(self) -> dict[str, Any]:
+        """Return the keys that the trained weights depend on. The others may change when a stopped run resumes."""
+        free = {"hardware": True, "tensorboard": True, "held_out": {"every"}, "generated": {"path"}}
+        return self.model_dump(mode="json", exclude=free)  # type: ignore[arg-type]
+
+    def resumed(self, stored: Self) -> Self:
+        """Return a stopped run's config, with this one's values for the keys that are not stored."""
+        free = {
+            "hardware": self.hardware,
+            "tensorboard": self.tensorboard,
+            "held_out": stored.held_out.model_copy(update={"every": self.held_out.every}),
+            "generated": stored.generated.model_copy(update={"path": self.generated.path}),
+        }
+        return stored.model_copy(update=free)
+
     def with_tokens(self, tokens: int) -> Self:
-        """The same stages, sharing `tokens` in the same proportions. If none were given, those that suit it."""
+        """Share `tokens` among the stages in their own proportions, or choose stages for it if none were given."""
         if "stages" not in self.model_fields_set:
             return self.model_copy(update={"stages": default_stages(tokens)})
         stages = (stage.with_tokens(max(1, stage.tokens * tokens // self.tokens)) for stage in self.stages)

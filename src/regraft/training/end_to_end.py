@@ -76,11 +76,15 @@ def train_end_to_end(context: TrainingContext, stage: LogitStage, parts: Sequenc
 def _learning_rate(stage: LogitStage, part: Part, start: Weight) -> float:
     if part.group != "mixers":
         return stage.rate
-    stated = stage.relative_rate is None and "mixer_rate" in stage.model_fields_set
-    if stated or len(start.shape) != 2 or not (spread := float(start.read().std(dtype=np.float32))):
-        return stage.mixer_rate
+    rate = stage.mixer_rate or stage.usual_mixer_rate
+    is_absolute = stage.mixer_rate is not None and stage.relative_rate is None
+    if is_absolute or len(start.shape) != 2:
+        return rate
+    spread = float(start.read().std(dtype=np.float32))
+    if not spread:
+        return rate
     if stage.relative_rate is None:
-        return min(stage.mixer_rate, _MOST_RELATIVE_RATE * spread)
+        return min(rate, _MOST_RELATIVE_RATE * spread)
     return stage.relative_rate * spread
 
 

@@ -95,7 +95,7 @@ def _batch(context: TrainingContext, stage: FitStage | AlignStage, step: int) ->
     Low ids are the common tokens, so the single ones are drawn evenly over the id's logarithm.
     """
     batch = context.stream.take(stage.rows)
-    if isinstance(stage, FitStage) or not (stage.lone_tokens and context.position.lone_tokens):
+    if isinstance(stage, FitStage) or not stage.lone_tokens:
         return batch
     generator = np.random.default_rng([context.config.seed, context.position.stage, step])
     draws = generator.random((len(batch), stage.lone_tokens))

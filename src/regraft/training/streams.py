@@ -20,19 +20,6 @@ _SPARE_TEXTS = 3  # some are held out
 _MOST_TEXTS = 4096  # one rank writes them all
 
 
-def reads_generations(config: TrainingConfig, stage: Stage) -> bool:
-    return stage.needs_teacher and not stage.data and (not config.data or config.generated.share > 0)
-
-
-def tokens_to_generate(config: TrainingConfig) -> int:
-    """Zero if no stage reads the teacher's generations."""
-    stages = [stage for stage in config.stages if reads_generations(config, stage)]
-    if not stages:
-        return 0
-    read = sum(stage.tokens for stage in stages) * (config.generated.share if config.data else 1)
-    return config.generated.tokens or max(round(read / 2), 2 * max(stage.length for stage in stages))
-
-
 def with_long_texts(
     sources: Sequence[DataSource],
     data: Sequence[DataSource],
@@ -113,6 +100,6 @@ class Streams:
 
     def _sources_of(self, stage: Stage, generations: Path | None) -> Sequence[DataSource]:
         data, share = self._config.data, self._config.generated.share
-        if generations is None or not reads_generations(self._config, stage):
+        if generations is None or not self._config.reads_generations(stage):
             return stage.data or data
         return tuple(mixed_in(data, generations, share))

@@ -30,10 +30,10 @@ class StageSummary(BaseModel):
     type: str
     trains: str
     tokens: int = 0
-    """Those that were read, pads aside."""
+    """The tokens that were read, without pads."""
     steps: int = 0
     skipped_steps: int = 0
-    """Their loss or gradient was not finite, so they changed nothing."""
+    """Steps that changed nothing, since their loss or gradient was not finite."""
     seconds: float = 0
     curve: list[tuple[int, float]] = []
     """(tokens so far, loss), at a few hundred steps at most."""
@@ -45,11 +45,11 @@ class Summary(Record):
     generated_tokens: int = 0
     generation_seconds: float = 0
     scorer_tokens: int = 0
-    """Those that token scorers were fitted on."""
+    """The tokens that token scorers and sink logits were fitted on."""
     before: Quality | None = None
     stages: list[StageSummary] = Field(default_factory=list)
     kept: Quality | None = None
-    """Of the weights that were written, if they are the best and not the last."""
+    """The quality of the weights that were written, if the best are kept rather than the last."""
     kept_after: int | None = None
     """The tokens of the stages that those weights had read."""
 
@@ -65,12 +65,10 @@ class Summary(Record):
 
 
 class Position(BaseModel):
-    """All that it takes to go on."""
+    """Everything that a stopped training needs to go on."""
 
     stage: int = 0
     step: int = 0
-    lone_tokens: bool = True
-    """False for a run that the first release stopped, which goes on aligning as it began."""
     rates: dict[str, float] = {}
     """Alignment's learning rates, which depend on the weights at the start of the stage."""
     files: dict[str, str] = {}
@@ -78,8 +76,6 @@ class Position(BaseModel):
     best_files: dict[str, str] | None = None
     """The same, for the summary's `kept`."""
     streams: dict[int, Any] = {}
-    generations: str | None = None
-    """The digest of the teacher's generations."""
     metrics_bytes: int = 0
     summary: Summary = Summary()
 

@@ -1,7 +1,6 @@
 """The training loop: runs a config's stages in turn, from where the journal left off."""
 
 import math
-import time
 from collections.abc import Collection, Iterable, Sequence
 from contextlib import closing
 from pathlib import Path
@@ -9,8 +8,7 @@ from pathlib import Path
 from transformers import PreTrainedTokenizerBase
 
 from regraft.checkpoint.sizes import format_size
-from regraft.data.generation import generate_data
-from regraft.data.sources import DataSource, fingerprint
+from regraft.data.sources import DataSource
 from regraft.errors import UserError, out_of_memory
 from regraft.execution.journal import Journal
 from regraft.execution.ranks import on_first_rank
@@ -26,7 +24,7 @@ from regraft.training.parts import describe_parts, trained_parts
 from regraft.training.scorers import scorer_texts, unfitted_scorers, with_fitted_scorers
 from regraft.training.sinks import sink_texts, unfitted_sinks, with_fitted_sinks
 from regraft.training.state import TrainingState
-from regraft.training.streams import Streams, tokens_to_generate
+from regraft.training.streams import Streams
 from regraft.training.summary import StageSummary, Summary
 
 # Of the memory, for trained parameters and their optimiser. A streamed block and its activations need the rest.
@@ -44,11 +42,13 @@ def train(
     journal: Journal,
     fitted: Collection[str] = (),
     optional: bool = False,
+    generations: Path | None = None,
 ) -> tuple[Blueprint, Summary]:
-    """The trained student, whose new weights are in the journal's folder. Every rank makes the same call.
+    """Train the student, and keep its new weights in the journal's folder. Every rank makes the same call.
 
     Token scorers and sink logits that are as surgery left them are fitted before any stage.
-    The first stage leaves out the parts that are `fitted` already.
+    The first stage leaves out the parts that are `fitted` already. `generations` is the file of the teacher's own
+    writing, which the config mixes into its data.
     """
     stages = parts_by_stage(loader, student, teacher, config.stages, optional)
     stages[0] = [part for part in stages[0] if part.name not in fitted]
@@ -63,7 +63,7 @@ def train(
     state = TrainingState(student, journal)
     state.position.summary.scorer_tokens = scorer_tokens
     if state.position.stage < len(stages):
-        streams = Streams(config, tokenizer, _generations(loader, teacher, tokenizer, config, state))
+        streams = Streams(config, tokenizer, generations)
         streams.check(range(len(stages)))
         with closing(TrainingContext(loader, teacher, config, streams, state)) as context:
             _run_stages(context, stages)
@@ -73,7 +73,7 @@ def train(
 def parts_by_stage(
     loader: Loader, student: Blueprint, teacher: Blueprint | None, stages: Sequence[Stage], optional: bool
 ) -> list[list[Part]]:
-    """What each stage trains. One that there is no memory for is refused or, if the training is `optional`, skipped."""
+    """List what each stage trains. A stage too large for memory is refused, or skipped if training is `optional`."""
     same = same_parts(student, teacher) if teacher else {}
     trained = trained_parts(stages, student.architecture, teacher.architecture if teacher else None, same)
     for stage, parts in zip(stages, trained, strict=True):
@@ -96,7 +96,7 @@ def train_quietly(
     seed: int,
     journal: Journal,
 ) -> tuple[Blueprint, int]:
-    """`train` as a step of another job: on `data` alone, unmeasured and unshown. Also returns the tokens read."""
+    """Train on `data` alone, with no measuring or output. Return the student and the number of tokens read."""
     config = TrainingConfig(
         data=tuple(data), stages=tuple(stages), generated=Generated(share=0), held_out=HeldOut(tokens=0), seed=seed
     )
@@ -135,29 +135,3 @@ def _run_stages(context: TrainingContext, trained: Sequence[Sequence[Part]]) -> 
         context.record.seconds += context.tick()
         position.stage, position.step, position.rates = position.stage + 1, 0, {}
         context.commit()
-
-
-def _generations(
-    loader: Loader,
-    teacher: Blueprint | None,
-    tokenizer: PreTrainedTokenizerBase,
-    config: TrainingConfig,
-    state: TrainingState,
-) -> Path | None:
-    """The file of the teacher's generations, made if it is wanted and is not there."""
-    journal, position, started = state.journal, state.position, time.monotonic()
-    tokens, path, keep = tokens_to_generate(config), journal.folder / "generations.jsonl", config.generated.path
-    if not tokens or teacher is None:
-        return None
-    if position.begun and keep and not path.exists():  # an earlier release trained on the user's file itself
-        path = keep
-    if not position.begun:
-        made = generate_data(
-            loader, tokenizer, journal, path, tokens=tokens, seed=config.seed, data=config.data, keep=keep
-        )
-        position.summary.generated_tokens, position.summary.generation_seconds = made, time.monotonic() - started
-    digest = on_first_rank(lambda: fingerprint([path]))[str(path)].version_1
-    if position.generations not in (None, digest):
-        raise UserError(f"{path} has changed since this run began. Put it back, or delete {journal.folder}.")
-    position.generations = digest
-    return path

@@ -1,6 +1,6 @@
 # The default. Each KV head keeps full attention, or gets a window with kept tokens of whichever size does the least
 # harm for the speed asked. Such a head starts from its teacher's own weights, so little training is needed.
-# With --layers, --mixer or a stock --target, which are about whole layers, the recipe `layers` or `stock` runs instead.
+# With --layers, --mixer or a stock --target, the search takes whole layers, and offers only what the target can hold.
 generated: {tokens: 4096}
 
 steps:

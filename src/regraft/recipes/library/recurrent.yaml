@@ -1,6 +1,6 @@
-# The default for a recurrent --mixer with --cache. The mixer is fitted to every KV head, and replaces those that it
-# imitates best, so the few heads that retrieve keep attention. They are then aligned, and the whole model is distilled.
-# With any other aim, or a stock --target, the recipe `recurrent-layers` runs instead.
+# The default for a recurrent --mixer. The mixer is fitted everywhere, and replaces the attention that it imitates
+# best, so the few heads that retrieve keep theirs. It is then aligned, and the whole model is distilled.
+# With --cache the search takes single KV heads. With any other aim, or a stock --target, it takes whole layers.
 generated: {tokens: 32768, share: 0.45}
 
 steps:

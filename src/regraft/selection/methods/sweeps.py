@@ -10,7 +10,6 @@ from torch import Tensor, nn
 from regraft.errors import UserError
 from regraft.evaluation.tasks import Task, load_task
 from regraft.evaluation.tasks.choices import ChoiceTask
-from regraft.execution.journal import remove_folder
 from regraft.selection.context import SearchContext
 from regraft.selection.problem import SearchProblem
 from regraft.selection.saved import Harm
@@ -71,7 +70,7 @@ def mmr(context: SearchContext, problem: SearchProblem) -> list[DamageTable]:
         student, tokens = context.train(context.student(layout, fitted=False), [stage], journal)
         context.effort.trained_tokens += tokens
         score = context.scorer.score(context.swapped(student, layout))
-        remove_folder(journal.folder)
+        journal.clear()
         return score.damage
 
     meaning = f"KL with {name} in the layer, after a {config.steps}-step distillation"

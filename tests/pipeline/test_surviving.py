@@ -1,18 +1,19 @@
 """A run survives a container, a copy and a kill, and refuses at its start whatever it can."""
 
+import errno
 import json
 import os
 import shutil
 import subprocess
 import sys
+import weakref
 
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
 import regraft
-from regraft.execution import journal
-from regraft.training import trainer
+from tests.events import counted, message, rename, stopped_at, update
 
 STAGES = [{"type": "align", "tokens": 256, "length": 128, "batch_tokens": 128}] * 2
 CONFIG = {"stages": STAGES, "held_out": {"tokens": 0}, "generated": {"share": 0}, "dtype": "float32"}
@@ -33,22 +34,14 @@ def distill(home, out="out", **keys):
     return (home / out / "model.safetensors").read_bytes()
 
 
-def stopped(home, monkeypatch, module=trainer.TrainingContext, name="commit"):
-    """Just after the first call of that function."""
-    original = getattr(module, name)
-
-    def stop(*arguments):
-        original(*arguments)
-        raise KeyboardInterrupt
-
-    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(module, name, stop)
+def stopped(home):
+    with stopped_at(message("2-align")):
         distill(home)
 
 
-def test_a_run_resumes_after_everything_is_copied_elsewhere(home, tmp_path, monkeypatch):
+def test_a_run_resumes_after_everything_is_copied_elsewhere(home, tmp_path):
     expected = distill(home, "unbroken")
-    stopped(home, monkeypatch)
+    stopped(home)
     copy = shutil.copytree(home, tmp_path / "copy", copy_function=shutil.copyfile)
     shutil.rmtree(home)
     assert distill(copy) == expected
@@ -70,18 +63,67 @@ def edit_a_weight(home):
 
 
 @pytest.mark.parametrize(("edit", "message"), [(edit_template, "chat template has"), (edit_a_weight, "teacher has")])
-def test_a_change_that_shapes_the_result_is_refused(home, monkeypatch, edit, message):
-    stopped(home, monkeypatch)
+def test_a_change_that_shapes_the_result_is_refused(home, edit, message):
+    stopped(home)
     edit(home)
     with pytest.raises(regraft.UserError, match=f"{message} changed"):
         distill(home)
 
 
-def test_a_kill_just_after_out_appears_is_tidied_up(home, monkeypatch):
-    stopped(home, monkeypatch, journal.Journal, "write_output")
-    (home / "out/notes.txt").write_text("Mine")
-    distill(home)
-    assert not (home / "out.training").exists() and (home / "out/notes.txt").exists()
+ROWS = {"length": 128, "texts": 1, "probes": 0}
+SEARCH = {"mixers": [{"type": "attention", "window_size": 8}], "sample": ROWS, "check": ROWS}
+COMMANDS = {
+    "search": lambda out: regraft.search("teacher", out, method="uniform", layers=1, data="chats.jsonl", config=SEARCH),
+    "distill": lambda out: regraft.distill("student", out, teacher="teacher", data="chats.jsonl", config=CONFIG),
+}
+
+
+def written(folder):
+    timed = {"scores.json", "training.json", "metrics.jsonl", ".regraft.json"}
+    return {path.name: path.name in timed or path.read_bytes() for path in folder.iterdir()}
+
+
+@pytest.mark.usefixtures("quick_timing")
+@pytest.mark.parametrize("command", COMMANDS.values(), ids=COMMANDS)
+def test_a_command_that_is_stopped_at_any_save_is_finished_by_the_same_command(home, monkeypatch, command):
+    monkeypatch.chdir(home)
+    command("warm-up")  # which may save compiled kernels too
+    with counted(rename()) as saves:
+        command("unbroken")
+    before = set(home.iterdir())
+    for number in range(1, saves.count + 1):
+        with stopped_at(rename(), number):
+            command("out")
+        command("out")
+        assert written(home / "out") == written(home / "unbroken"), number
+        shutil.rmtree(home / "out")
+        assert set(home.iterdir()) == before, number
+
+
+def test_ctrl_c_stops_a_run_even_in_a_weakref_callback(home):
+    def press(_):
+        raise KeyboardInterrupt
+
+    def drop_an_object():
+        watched = {"anything"}
+        reference = weakref.ref(watched, press)
+        del watched
+        return reference and None
+
+    with update(drop_an_object), pytest.raises(KeyboardInterrupt):
+        distill(home)
+    assert not (home / "out").exists()
+
+
+def test_a_full_disk_names_the_work_folder(home, monkeypatch):
+    def fail(_):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    with (
+        update(lambda: monkeypatch.setattr("os.fsync", fail)),
+        pytest.raises(regraft.UserError, match=r"out\.training"),
+    ):
+        distill(home)
 
 
 @pytest.fixture
@@ -91,10 +133,10 @@ def volume(home, monkeypatch):
     return out.parent
 
 
-def test_a_volume_holds_the_work_and_then_the_model(home, volume, monkeypatch):
+def test_a_volume_holds_the_work_and_then_the_model(home, volume):
     expected, identity = distill(home, "unbroken"), volume.stat().st_ino
     before = set(home.iterdir())
-    stopped(home, monkeypatch)
+    stopped(home)
     assert set(home.iterdir()) == before and (volume / ".regraft-training").is_dir()
     assert distill(home) == expected and volume.stat().st_ino == identity and not any(volume.glob(".regraft-*"))
     with pytest.raises(regraft.UserError, match="already exists"):
@@ -102,16 +144,13 @@ def test_a_volume_holds_the_work_and_then_the_model(home, volume, monkeypatch):
     assert distill(home, overwrite=True, seed=1) != expected
 
 
-def test_a_kill_while_files_move_into_a_volume_is_made_good(home, volume, monkeypatch):
+def test_a_kill_while_files_move_into_a_volume_is_made_good(home, volume):
     expected = distill(home, "unbroken")
 
-    def rename(path, target):
-        if target == volume / "config.json":
-            raise KeyboardInterrupt
-        path.replace(target)
+    def kill():
+        raise KeyboardInterrupt
 
-    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr("pathlib.Path.rename", rename)
+    with rename("out/config.json")(kill), pytest.raises(KeyboardInterrupt):  # each time, so no handler can finish it
         distill(home)
     assert not (volume / "config.json").exists()
     assert distill(home) == expected and (volume / "config.json").exists()
@@ -172,18 +211,21 @@ def test_bad_input_is_a_message_and_leaves_nothing(cli, home, monkeypatch, damag
     before = set(home.iterdir())
     status, _, err = cli(*command.split())
     assert status == 2 and message in err and set(home.iterdir()) == before
+    if command.startswith("retrofit") and damage is not spoil_weights:  # a dry run reads no tensor
+        status, _, err = cli(*command.split(), "--dry-run")
+        assert status == 2 and message in err
 
 
 @pytest.mark.parametrize("content", ['{"stage": ', json.dumps({"stage": "first"})])
-def test_a_damaged_position_is_named(home, monkeypatch, content):
-    stopped(home, monkeypatch)
-    (home / "out.training/position.json").write_text(content)
+def test_a_damaged_position_is_named(home, content):
+    stopped(home)
+    next((home / "out.training").rglob("position.json")).write_text(content)
     with pytest.raises(regraft.UserError, match=r"position\.json"):
         distill(home)
 
 
+@pytest.mark.usefixtures("quick_timing")
 @pytest.mark.parametrize("mixer", ["auto", "gdn"])
-def test_the_smallest_budget_finishes_or_is_refused_before_any_work(cli, home, monkeypatch, mixer):
-    monkeypatch.setattr("regraft.perf.bench._DECODE_SECONDS", 0)
-    status, _, err = cli("retrofit", home / "teacher", home / "out", "--tokens", 64, "--mixer", mixer)
-    assert status == 0 or len(err.splitlines()) == 1, err
+def test_the_smallest_budget_gives_a_hybrid_and_its_report(home, mixer):
+    report = regraft.retrofit(home / "teacher", home / "out", tokens=64, mixer=mixer)
+    assert report.cache_ratio < 0.6 and 0 < report.trained_tokens < 1000 and (home / "out/report.html").is_file()

@@ -1,5 +1,4 @@
 import json
-import shlex
 import shutil
 from collections import Counter
 from pathlib import Path
@@ -14,12 +13,12 @@ import regraft.model
 from regraft.data.stream import TokenStream
 from regraft.execution import weights
 from regraft.execution.weights import load_model
-from regraft.pipeline import run
 from regraft.selection.result import Effort
 from regraft.selection.scorer import Scorer, packed_row
 from regraft.surgery.blueprint import open_model
 from regraft.training.scorers import unfitted_scorers
 from regraft.training.sinks import unfitted_sinks
+from tests.events import counted, message, stopped_at, update
 from tests.families import save_tiny_family
 from tests.tiny import save_tiny_llama
 from tests.training.processes import launch
@@ -28,8 +27,7 @@ SMALL = ["--tokens", 3000]
 
 
 @pytest.fixture(autouse=True)
-def untimed(monkeypatch):
-    monkeypatch.setattr("regraft.perf.bench._DECODE_SECONDS", 0)
+def in_float32(monkeypatch, quick_timing):
     monkeypatch.setenv("REGRAFT_DTYPE", "float32")
 
 
@@ -69,14 +67,7 @@ def test_the_default_needs_no_data_and_prints_what_it_made(cli, tiny_llama, tmp_
     assert report["layer_map"] in out
     assert all(label in out for label in ("KL from the teacher", "KV cache of", "teacher: ", "hybrid: "))
     assert 0.5 * 3000 < report["trained_tokens"] <= 3000 and report["generated_tokens"] > 0
-    assert shlex.split(report["command"]) == [
-        "regraft",
-        "retrofit",
-        str(tiny_llama),
-        str(tmp_path / "out"),
-        "--tokens",
-        "3000",
-    ]
+    assert report["command"] == "regraft retrofit TEACHER OUT --tokens 3000"
 
     model, tokenizer = (
         AutoModelForCausalLM.from_pretrained(tmp_path / "out"),
@@ -156,34 +147,24 @@ def test_training_that_does_harm_is_dropped(cli, tiny_llama, chats, tmp_path):
     assert all((teacher.read(name) == hybrid.read(name)).all() for name in teacher.names)
 
 
-def test_a_stopped_recipe_resumes_at_its_step(tiny_llama, chats, tmp_path, monkeypatch):
+def test_a_stopped_recipe_resumes_at_its_step(tiny_llama, chats, tmp_path):
     train = [{"type": "align", "tokens": 256, "length": 128, "batch_tokens": 128}]
     recipe = write_recipe(tmp_path / "recipe.yaml", search_step(up_to=0.25, train=train), search_step(train=train))
-    calls = []
 
-    def start(name, layers=3):
-        return regraft.retrofit(tiny_llama, tmp_path / name, recipe=recipe, layers=layers, data=[chats])
+    def start(name, layers=3, **flags):
+        return regraft.retrofit(tiny_llama, tmp_path / name, recipe=recipe, layers=layers, data=[chats], **flags)
 
-    def watched(name):
-        original = getattr(run, name)
-
-        def call(*arguments, **keywords):
-            calls.append(name)
-            if len(calls) == 4:
-                raise KeyboardInterrupt
-            return original(*arguments, **keywords)
-
-        monkeypatch.setattr(run, name, call)
-
-    start("unbroken")
-    watched("run_search"), watched("train")
-    with pytest.raises(KeyboardInterrupt):
+    with counted(update) as unbroken:
+        start("unbroken")
+    with counted(update) as before, stopped_at(message("Step 2 of 2")):
         start("broken")
     assert not (tmp_path / "broken").exists()
-    with pytest.raises(regraft.UserError, match="layers was 3 and is 2"):
-        start("broken", layers=2)
-    start("broken")
-    assert calls == ["run_search", "train", "run_search", "train", "train", "train"]
+    for dry_run in (True, False):
+        with pytest.raises(regraft.UserError, match="layers was 3 and is 2"):
+            start("broken", layers=2, dry_run=dry_run)
+    with counted(update) as after:
+        start("broken")
+    assert before.count > 0 and before.count + after.count == unbroken.count
     assert len({(tmp_path / name / "model.safetensors").read_bytes() for name in ("broken", "unbroken")}) == 1
 
 
@@ -193,6 +174,8 @@ MISTAKES = {
     "empty data": (["TEACHER", "out", "--data", "empty.txt"], "empty.txt"),
     "too many layers": (["TEACHER", "out", "--mixer", "gdn", "--layers", 99], "only 4"),
     "existing out": (["TEACHER", "taken"], "did not write"),
+    "missing search": (["TEACHER", "out", "--reuse", "absent"], "absent has no search"),
+    "a recipe that is gone": (["TEACHER", "out", "--recipe", "layers"], "give --layers"),
     "out is the source": (["TEACHER", "TEACHER", "--overwrite"], "is an input"),
     "out holds the data": (["TEACHER", "taken", "--overwrite", "--data", "taken/notes.txt"], "notes.txt"),
     "unknown mixer": (["TEACHER", "out", "--mixer", "gnd"], "'gdn'"),
@@ -205,8 +188,9 @@ MISTAKES = {
 }
 
 
-@pytest.mark.parametrize(("arguments", "message"), MISTAKES.values(), ids=MISTAKES)
-def test_mistakes_are_told_at_once_and_write_nothing(cli, tiny_llama, tmp_path, monkeypatch, arguments, message):
+@pytest.mark.parametrize("dry_run", [[], ["--dry-run"]], ids=["run", "dry run"])
+@pytest.mark.parametrize(("arguments", "words"), MISTAKES.values(), ids=MISTAKES)
+def test_mistakes_are_told_at_once_and_write_nothing(cli, tiny_llama, tmp_path, monkeypatch, arguments, words, dry_run):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(torch, "from_numpy", None)  # no weight may be read
     Path("empty.txt").touch()
@@ -214,8 +198,8 @@ def test_mistakes_are_told_at_once_and_write_nothing(cli, tiny_llama, tmp_path, 
     Path("taken/notes.txt").write_text("Some words to train on.\n" * 50)
     Path("typo.yaml").write_text("steps:\n  - search: {method: loo}\n    trian: []\n")
     before = sorted(tmp_path.rglob("*"))
-    status, out, err = cli("retrofit", *(tiny_llama if word == "TEACHER" else word for word in arguments))
-    assert (status, out) == (2, "") and message in err and len(err.splitlines()) == 1
+    status, out, err = cli("retrofit", *(tiny_llama if word == "TEACHER" else word for word in arguments), *dry_run)
+    assert (status, out) == (2, "") and words in err and len(err.splitlines()) == 1
     assert sorted(tmp_path.rglob("*")) == before
 
 
@@ -239,18 +223,12 @@ def by_head(teacher, out):
 
 
 def test_the_default_gives_one_hybrid_alone_on_two_ranks_streamed_or_resumed(tiny_llama, tmp_path, monkeypatch):
-    def interrupt(*_):
-        raise KeyboardInterrupt
-
     by_head(tiny_llama, tmp_path / "alone")
     assert launch(2, by_head, tiny_llama, tmp_path / "together") == 0
-    with monkeypatch.context() as patched, pytest.raises(KeyboardInterrupt):
-        patched.setattr(Scorer, "score", interrupt)
+    with stopped_at(message("Measuring")):
         by_head(tiny_llama, tmp_path / "resumed")
-    with monkeypatch.context() as patched:
-        patched.setattr("regraft.selection.methods.estimates.sensitivities", None)
-        by_head(tiny_llama, tmp_path / "resumed")
-    monkeypatch.setattr(weights, "_CPU_WEIGHT_BYTES", 0)
+    by_head(tiny_llama, tmp_path / "resumed")
+    monkeypatch.setenv("REGRAFT_MEMORY", "400kB")
     by_head(tiny_llama, tmp_path / "streamed")
 
     alone = open_model(tmp_path / "alone")
@@ -307,7 +285,7 @@ def test_a_failure_in_measuring_leaves_the_checkpoint(cli, tiny_llama, chats, tm
     command = tiny_llama, out, "--recipe", recipe, "--layers", 2, "--data", chats
     with monkeypatch.context() as patch:
         patch.setattr(
-            "regraft.pipeline.timing.compare_decoding", lambda *_, **__: torch.empty(2**60, dtype=torch.uint8)
+            "regraft.pipeline.reporting.compare_decoding", lambda *_, **__: torch.empty(2**60, dtype=torch.uint8)
         )
         status, _, err = cli("retrofit", *command)
     assert status == 2 and "Lower --batch or --context" in err and not (out / "report.json").exists()
