@@ -10,7 +10,7 @@ from tests_serving.servers import MODEL
 # The smallest model that vLLM's CPU kernels take, and the mean and largest error that it may show. In bfloat16,
 # our own model has a mean error of 0.043 on the plugin's ten-layer supernet.
 SIZES = {"hidden_size": 128, "intermediate_size": 128, "head_dim": 64}
-LIMITS = {"float32": (1e-4, 1e-3), "bfloat16": (0.05, 0.25)}
+LIMITS = {"float32": (1e-4, 1e-3), "cancelled norms": (1e-3, 1e-2), "bfloat16": (0.05, 0.25)}
 
 
 class Reply(NamedTuple):

@@ -11,12 +11,13 @@ import torch
 from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers, trainers
 from transformers import LlamaTokenizer, PreTrainedTokenizerFast
 
+from regraft.checkpoint.chat_templates import with_defaults
 from regraft.execution.weights import load_model
 from regraft.exporters.export import export
 from regraft.exporters.gguf_vocabulary import SPLITTERS
-from tests.exporters.hybrids import GDN, LLAMA3, LOGITS, MAMBA2, WINDOW, our_logits, save_hybrid
+from tests.exporters.hybrids import GDN, LLAMA3, LOGITS, MAMBA2, WINDOW, our_logits, save_hybrid, tolerance
 from tests_serving import servers
-from tests_serving.scores import SIZES, assert_ours, llama_replies, random_prompt, vllm_reply
+from tests_serving.scores import SIZES, assert_ours, errors, llama_replies, random_prompt, vllm_reply
 
 PROMPTS = [random_prompt(length, seed=length) for length in (3, 90)]
 WIDE = SIZES | {"hidden_size": 256}  # as its four heads are, which Granite's hybrid class needs
@@ -45,7 +46,7 @@ def test_stock_exports_give_our_logits_without_regraft(tmp_path, gdn_hybrid):
     for source, folder in zip(sources, exports, strict=True):
         error = abs(np.load(f"{folder}/logits.npy") - our_logits(source, tokens).numpy()).max()
         print(f"{source.name}: largest logit error {error:.2g}")
-        assert error < 1e-3
+        assert error < max(1e-3, tolerance(json.loads(Path(folder, "config.json").read_text())["model_type"]))
 
 
 @pytest.mark.parametrize(
@@ -124,4 +125,32 @@ def test_llama_cpp_gives_our_log_probabilities_or_does_not_load(tmp_path, family
     server = servers.llama_server(export(source, tmp_path / "out", "gguf").path, *exact, build=build)
     outcome = nullcontext() if is_old or build == "llama-cpp" else pytest.raises(RuntimeError, match="did not start")
     with outcome, server as client:
-        assert_ours(ours(source), [reply for prompt in PROMPTS for reply in llama_replies(client, prompt)], "float32")
+        replies = [reply for prompt in PROMPTS for reply in llama_replies(client, prompt)]
+        assert_ours(ours(source), replies, "cancelled norms" if GROUPED in mixers else "float32")
+
+
+@pytest.mark.parametrize(("quantisation", "limit"), [("Q8_0", 0.05), ("Q4_K_M", 0.4)])
+def test_llama_quantize_does_not_ruin_a_gdn_export(tmp_path, quantisation, limit):
+    tokenizer = byte_level_tokenizer(["ByteLevel"])
+    source = save_hybrid(tmp_path / "hybrid", [GROUPED, None], tokenizer=tokenizer, **WIDE | {"intermediate_size": 256})
+    whole, small = export(source, tmp_path / "out", "gguf").path, tmp_path / "small.gguf"
+    subprocess.run([servers.program("old-llama-cpp", "llama-quantize"), whole, small, quantisation, "1"], check=True)
+    with servers.llama_server(small, build="old-llama-cpp") as client:
+        assert errors(ours(source), llama_replies(client, PROMPTS[1])).mean() < limit
+
+
+def test_llama_server_takes_the_models_own_settings(tmp_path):
+    tokenizer = byte_level_tokenizer(["ByteLevel"])
+    template = "{% for m in messages %}{{ m.content }}{% endfor %}{{ '<think>' if enable_thinking else '.' }}"
+    tokenizer.chat_template = with_defaults(template, {"enable_thinking": False})
+    source = save_hybrid(tmp_path / "model", [None], tokenizer=tokenizer, **WIDE)
+    settings = {"temperature": 0.5, "top_k": 7, "repetition_penalty": 1.25, "eos_token_id": [1, 5, 6, 7, 8, 9]}
+    (source / "generation_config.json").write_text(json.dumps(settings))
+    with servers.llama_server(export(source, tmp_path / "out", "gguf").path, build="old-llama-cpp") as client:
+        root, chat = str(client.base_url).removesuffix("v1/"), {"messages": [{"role": "user", "content": "Hi"}]}
+        assert client.post(f"{root}apply-template", body=chat, cast_to=object)["prompt"] == "Hi."
+        sampling = client.get(f"{root}props", cast_to=object)["default_generation_settings"]["params"]
+        assert [sampling[key] for key in ("temperature", "top_k", "repeat_penalty")] == [0.5, 7, 1.25]
+        for stop in settings["eos_token_id"]:
+            request = {"prompt": "Hi", "n_predict": 4, "logit_bias": [[stop, 100]]}
+            assert client.post(f"{root}completion", body=request, cast_to=object)["stop_type"] == "eos"

@@ -58,6 +58,11 @@ def save_hybrid(folder, mixers, family="llama", dtype=torch.float32, tokenizer=N
     return folder
 
 
+def tolerance(model_type):
+    """For a float32 logit. The q/k norms that a Qwen3.5 export cancels still vary by up to 1e-3 of their value."""
+    return 1e-2 if model_type in ("qwen3_5_text", "qwen35") else 1e-4
+
+
 @torch.no_grad()
 def our_logits(folder, tokens, placement=None):
     return load_model(folder, dtype=torch.float32, placement=placement)(tokens).logits

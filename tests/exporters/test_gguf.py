@@ -1,17 +1,21 @@
 import json
 import shutil
+from dataclasses import replace
 
 import gguf
+import numpy as np
 import pytest
 import torch
 from gguf import GGMLQuantizationType as Storage
+from jinja2 import Template
 from transformers import AutoModelForCausalLM
 
+from regraft.checkpoint.chat_templates import with_defaults
 from regraft.errors import UserError
-from regraft.exporters import gguf_file
 from regraft.exporters.export import export
 from regraft.exporters.gguf_vocabulary import read_vocabulary
-from tests.exporters.hybrids import GDN, LLAMA3, LOGITS, MAMBA2, WINDOW, our_logits, save_hybrid
+from regraft.surgery.blueprint import open_model
+from tests.exporters.hybrids import GDN, LLAMA3, LOGITS, MAMBA2, WINDOW, our_logits, save_hybrid, tolerance
 from tests.tiny import CHAT_TEMPLATE
 
 GROUPED = GDN | {"key_heads": 2}
@@ -25,11 +29,11 @@ def hybrid(tmp_path_factory):
 def test_another_reader_gets_the_hybrids_logits_from_the_file(hybrid, tmp_path):
     result = export(hybrid, tmp_path / "out", "gguf")
     assert result.path == str(tmp_path / "out" / "model.gguf")
-    assert result.largest_difference < 1e-4
+    assert result.largest_difference < tolerance("qwen35")
     model = AutoModelForCausalLM.from_pretrained(tmp_path / "out", gguf_file="model.gguf", dtype=torch.float32)
     tokens = torch.arange(200, 0, -3)[None]
     with torch.no_grad():
-        torch.testing.assert_close(model(tokens).logits, our_logits(hybrid, tokens), atol=1e-4, rtol=0)
+        torch.testing.assert_close(model(tokens).logits, our_logits(hybrid, tokens), atol=tolerance("qwen35"), rtol=0)
 
 
 def contents(path):
@@ -72,21 +76,55 @@ def test_quantisation_spares_the_sensitive_tensors(hybrid, tmp_path):
     result = export(hybrid, tmp_path / "small.gguf", "gguf", dtype="Q8_0")
     assert 1e-7 < result.kl < 1e-2
     storage = {tensor.name: tensor.tensor_type for tensor in gguf.GGUFReader(tmp_path / "small.gguf").tensors}
-    assert storage["blk.0.attn_qkv.weight"] == storage["blk.1.attn_v.weight"] == Storage.Q8_0
-    assert storage["blk.1.attn_q.weight"] == storage["blk.1.attn_k.weight"] == Storage.BF16
+    assert storage["blk.0.attn_qkv.weight"] == storage["blk.1.attn_q.weight"] == Storage.Q8_0
     assert storage["blk.0.ssm_alpha.weight"] == storage["blk.0.ssm_conv1d.weight"] == Storage.F32
 
 
-def test_the_check_catches_a_quantisation_that_spares_none(hybrid, tmp_path, monkeypatch):
-    careful = gguf_file.GgufModel
-    monkeypatch.setattr(gguf_file, "GgufModel", lambda *arguments: careful(*arguments[:-1], False))
-    export(hybrid, tmp_path / "kept.gguf", "gguf")
-    earlier = (tmp_path / "kept.gguf").read_bytes()
-    with pytest.raises(UserError, match="logits differ"):
-        export(hybrid, tmp_path / "kept.gguf", "gguf", dtype="q8_0", overwrite=True)
-    with pytest.raises(UserError, match="--overwrite"):
-        export(hybrid, tmp_path / "kept.gguf", "gguf")
-    assert [path.read_bytes() for path in tmp_path.iterdir()] == [earlier]
+@pytest.mark.parametrize("storage", [Storage.F16, Storage.Q8_0, Storage.Q4_0])
+def test_a_quantiser_harms_queries_and_keys_no_more_than_other_weights(hybrid, tmp_path, storage):
+    def error(weight):
+        rounded = gguf.dequantize(gguf.quantize(weight, storage), storage)
+        return np.linalg.norm(rounded - weight) / np.linalg.norm(weight)
+
+    usual = error(np.random.default_rng(0).standard_normal((32, 32), np.float32))
+    _, tensors = contents(export(hybrid, tmp_path / "out", "gguf", dtype="float32").path)
+    for name in ("attn_q", "attn_k", "attn_v"):
+        assert error(tensors[f"blk.1.{name}.weight"]) < 1.5 * usual
+    assert error(tensors["blk.1.attn_norm.weight"]) < 3 * usual  # llama.cpp quantises the projections' input too
+
+
+def exported_fields(source, tmp_path):
+    return contents(export(source, tmp_path / "model.gguf", "gguf", overwrite=True).path)[0]
+
+
+def test_the_generation_config_carries_over(tiny_llama, tmp_path):
+    source = shutil.copytree(tiny_llama, tmp_path / "private-name")
+    file = source / "generation_config.json"
+    sampling = {"top_k": 20, "top_p": 0.5, "min_p": 0, "mirostat": 2, "sequence": "top_k;temperature"}
+    others = {"temperature": 1, "repetition_penalty": 1.25, "mirostat_tau": None, "eos_token_id": [2, 0, 7, 8, 9]}
+    file.write_text(json.dumps(sampling | others))
+    fields = exported_fields(source, tmp_path)
+    found = {name.rpartition(".")[2]: value for name, value in fields.items() if name.startswith("general.sampling.")}
+    assert found == sampling | {"temp": 1, "penalty_repeat": 1.25}
+    roles = ("eos", "eot", "eom", "fim_pad", "fim_rep")
+    assert [fields[f"tokenizer.ggml.{role}_token_id"] for role in roles] == others["eos_token_id"]
+    assert "private-name" not in str(fields)
+
+    for settings, message in [({"mirostat": "on"}, "mirostat in the"), ({"eos_token_id": [*range(7)]}, "room for 6")]:
+        file.write_text(json.dumps(settings))
+        with pytest.raises(UserError, match=message):
+            exported_fields(source, tmp_path)
+
+
+def test_a_saved_thinking_mode_holds_though_llama_cpp_passes_its_own(tiny_llama, tmp_path):
+    template = with_defaults("{{ enable_thinking }} {{ effort }}", {"enable_thinking": False, "effort": "low"})
+    fields = exported_fields(replace(open_model(tiny_llama), chat_templates={"default": template}), tmp_path)
+    assert Template(fields["tokenizer.chat_template"]).render(enable_thinking=True) == "False low"
+
+
+def test_a_scaled_rope_gives_its_length(tmp_path):
+    source = save_hybrid(tmp_path / "long", [None], rope_parameters=dict(LLAMA3), max_position_embeddings=32)
+    assert exported_fields(source, tmp_path)["llama.context_length"] == 128
 
 
 def test_the_file_holds_the_tokenizer_template_and_stop_tokens(tiny_llama, tmp_path):

@@ -11,7 +11,7 @@ from regraft.exporters.runtimes import TARGETS, require, survey
 from regraft.surgery.blocks import Block
 from regraft.surgery.blueprint import open_model
 from regraft.surgery.placement import per_layer
-from tests.exporters.hybrids import GDN, SINKS, WINDOW, save_hybrid
+from tests.exporters.hybrids import GDN, SINKS, WINDOW, save_hybrid, tolerance
 from tests.exporters.test_stock import TOKENS, stock_error
 from tests.families import GRANITE, LINEAR, save_tiny_family
 
@@ -34,12 +34,12 @@ TIED = {"tie_word_embeddings": True}
 def test_a_stock_class_carries_them(tmp_path, family, mixers, settings, model_type):
     source = save_hybrid(tmp_path / "hybrid", mixers, family, **settings)
     assert export(source, tmp_path / "out", "transformers").model_type == model_type
-    assert stock_error(source, tmp_path / "out") < 1e-4
+    assert stock_error(source, tmp_path / "out") < tolerance(model_type)
 
 
 def test_gguf_carries_granite(tmp_path):
     source = save_hybrid(tmp_path / "hybrid", [GDN, None], "granite", **GRANITE | TIED)
-    assert export(source, tmp_path / "out.gguf", "gguf").largest_difference < 1e-4
+    assert export(source, tmp_path / "out.gguf", "gguf").largest_difference < tolerance("qwen35")
 
 
 @torch.no_grad()

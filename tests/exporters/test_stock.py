@@ -1,15 +1,21 @@
 import json
+import re
 import shlex
+from dataclasses import replace
 
 import pytest
 import torch
+from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from regraft.errors import UserError
-from regraft.exporters import stock_weights
+from regraft.execution.weights import load_model
 from regraft.exporters.export import export
+from regraft.plan.weight import scaled
+from regraft.surgery.architecture import EMBEDDING
 from regraft.surgery.blueprint import open_model
-from tests.exporters.hybrids import GDN, MAMBA2, WINDOW, our_logits, save_hybrid
+from tests.exporters.hybrids import GDN, MAMBA2, WINDOW, our_logits, save_hybrid, tolerance
+from tests.families import LINEAR
 
 TOKENS = torch.randint(259, (2, 70), generator=torch.Generator().manual_seed(1))
 LLAMA3 = {"rope_type": "llama3", "factor": 4.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
@@ -65,8 +71,8 @@ def test_a_stock_class_gives_the_hybrids_logits(tmp_path, family, mixers, settin
     source = save_hybrid(tmp_path / "hybrid", mixers, family, **settings)
     result = export(source, tmp_path / "out", "transformers")
     assert result.model_type == model_type
-    assert result.largest_difference < 1e-4
-    assert stock_error(source, tmp_path / "out") < 1e-4
+    assert result.largest_difference < tolerance(model_type) and result.kl < 1e-7
+    assert stock_error(source, tmp_path / "out") < tolerance(model_type)
     assert not list((tmp_path / "out").glob("*.py"))
 
 
@@ -101,33 +107,67 @@ def test_a_supernet_exports_the_placement_that_is_asked_for(tmp_path):
     source = save_hybrid(tmp_path / "net", [choices] * 2, surgery={"placements": {"fast": ["gdn", "full"]}})
     assert export(source, tmp_path / "main", "transformers").model_type == "llama"
     export(source, tmp_path / "fast", "transformers", placement="fast")
-    assert stock_error(source, tmp_path / "fast", "fast") < 1e-4
+    assert stock_error(source, tmp_path / "fast", "fast") < tolerance("qwen3_5_text")
     with pytest.raises(UserError, match=r"layers \[0, 1\]: no stock class has kda"):
         export(source, tmp_path / "kda", "transformers", placement="kda")
 
 
-def test_an_export_that_fails_its_check_never_appears(hybrid, tmp_path, monkeypatch):
-    monkeypatch.setattr(stock_weights, "_SHRINK", 2.0**-8)
-    with pytest.raises(UserError, match="logits differ"):
-        export(hybrid, tmp_path / "out", "transformers")
-    assert not list(tmp_path.iterdir())
+@pytest.mark.parametrize("format", ["transformers", "gguf"])
+@pytest.mark.parametrize(("factor", "message"), [(1e8, "too large for float16"), (1e-9, "logits differ")])
+def test_an_export_that_float16_would_ruin_never_appears(tmp_path, format, factor, message):
+    model = open_model(save_hybrid(tmp_path / "model", [None], rms_norm_eps=1e-30))
+    extreme = replace(model, plan={**model.plan, EMBEDDING: scaled(model.plan[EMBEDDING], factor)})
+    with pytest.raises(UserError, match=message):
+        export(extreme, tmp_path / "out", format, dtype="float16")
+    assert not list(tmp_path.glob("*out*"))
+
+
+def small_norms(name, weight):
+    """As in SmolLM2's and Llama 2's first layers."""
+    if name.endswith("layernorm.weight"):
+        return weight / 64
+    return weight * 64 if re.search("(in_proj_\\w+|[qkv]_proj|gate_proj|up_proj).weight", name) else weight
+
+
+def huge_biases(name, weight):
+    """As in Qwen2's keys."""
+    return weight.index_fill(0, torch.tensor([3, 7]), 40) if name.endswith("k_proj.bias") else weight
+
+
+@pytest.mark.parametrize(
+    ("family", "settings", "change"),
+    [
+        ("llama", {"dtype": torch.float16}, None),
+        ("llama", {"rms_norm_eps": 1e-5}, small_norms),
+        ("qwen2", {}, huge_biases),
+        ("qwen3", {}, small_norms),
+        ("granite", {"embedding_multiplier": 12.0, "logits_scaling": 8.0, "tie_word_embeddings": True}, None),
+    ],
+)
+@torch.no_grad()
+def test_a_gdn_export_loses_no_more_than_its_source_in_16_bits(tmp_path, family, settings, change):
+    source = save_hybrid(tmp_path / "hybrid", [GDN, None, None], family, **settings)
+    if change:
+        weights = load_file(source / "model.safetensors")
+        save_file({name: change(name, weight) for name, weight in weights.items()}, source / "model.safetensors")
+    export(source, tmp_path / "out", "transformers")
+    exact = our_logits(source, TOKENS)
+    allowed = 2 * (load_model(source, dtype=torch.bfloat16)(TOKENS).logits - exact).std()
+    for dtype in (torch.float16, torch.bfloat16):
+        stock = AutoModelForCausalLM.from_pretrained(tmp_path / "out", dtype=dtype)
+        assert (stock(TOKENS, use_cache=False).logits - exact).std() < allowed
 
 
 @pytest.mark.parametrize("format", ["transformers", "gguf"])
-def test_float16_is_refused_where_it_would_underflow(hybrid, tmp_path, format):
-    with pytest.raises(UserError, match=r"float16 cannot hold layers \[1\].*--dtype bfloat16"):
-        export(hybrid, tmp_path / "out", format, dtype="float16")
+def test_a_gdn_export_can_be_stored_in_float16(hybrid, tmp_path, format):
+    assert export(hybrid, tmp_path / "out", format, dtype="float16").kl < 1e-4
 
 
-def test_a_float16_source_exports_exactly_once_it_is_widened(tmp_path):
-    source = save_hybrid(tmp_path / "half", [GDN, None], dtype=torch.float16)
-    with pytest.raises(UserError, match="--dtype float32"):
-        export(source, tmp_path / "out", "transformers")
-    assert export(source, tmp_path / "out", "transformers", dtype="float32").largest_difference < 1e-4
-
-
-@pytest.mark.parametrize("epsilon", [1e-5, 1e-6])
-def test_loading_in_bfloat16_keeps_the_scale_of_the_scores(epsilon):
-    product = epsilon * 2.0**48
-    factors = torch.tensor(stock_weights._factors_near_bfloat16(product), dtype=torch.float64)
-    assert float(((factors - 1).bfloat16().double() + 1).prod()) == pytest.approx(product, rel=2e-4)
+@pytest.mark.parametrize(
+    ("rope", "stated"), [(YARN | {"original_max_position_embeddings": 64}, 8192), (LINEAR, 64)], ids=["yarn", "linear"]
+)
+def test_an_extended_length_carries_over(tmp_path, rope, stated):
+    source = save_hybrid(tmp_path / "long", [None], rope_parameters=dict(rope), max_position_embeddings=64)
+    export(source, tmp_path / "out", "transformers")
+    assert json.loads((tmp_path / "out/config.json").read_text())["max_position_embeddings"] == stated
+    assert open_model(tmp_path / "out").architecture.context_limit == open_model(source).architecture.context_limit > 64

@@ -34,7 +34,8 @@ _SIDE_FILE = re.compile(
     r"|additional_chat_templates/\w+\.jinja|(LICEN[CS]E|NOTICE|USE_POLICY)[\w.-]*"
 )
 _SEARCH_FILE = re.compile(
-    r"search/(outputs-\d+/)?(([0-9a-f]{32}|settings|errors|margin-weight|scorers|scorer-tokens|head-outputs|outputs-\d+)\.json"
+    r"search/(outputs-\d+/)?"
+    r"(([0-9a-f]{32}|settings|errors|margin-weight|scorers|scorer-tokens|head-outputs|outputs-\d+)\.json"
     r"|(scorers|head-outputs)/[0-9a-f]{16}\.safetensors)"
 )
 _STEP = re.compile(r"\d+-(supernet|\d+-of-\d+)")

@@ -11,13 +11,11 @@ import numpy as np
 from regraft.checkpoint.output import staged, staged_file
 from regraft.checkpoint.reader import locate, stored_tensors
 from regraft.errors import UserError, import_extra, suggest
-from regraft.exporters.apriel2 import apriel2_config
+from regraft.exporters.configs import QWEN3_5, apriel2_config, stock_config
 from regraft.exporters.obstacles import running
 from regraft.exporters.runtimes import require
-from regraft.exporters.stock_config import stock_config
-from regraft.exporters.stock_weights import shrinks_queries_and_keys, stock_weights
+from regraft.exporters.stock_weights import stock_weights
 from regraft.mixers.attention.spec import AttentionSpec
-from regraft.plan.ranges import format_ranges
 from regraft.plan.weight import Weight, cast
 from regraft.schema import Record
 from regraft.surgery.blueprint import Blueprint, ModelSource, as_blueprint, open_model
@@ -25,8 +23,10 @@ from regraft.terminal import say
 
 _FLOATS = ("float32", "bfloat16", "float16")
 _DTYPES = {"apriel2": _FLOATS, "transformers": _FLOATS, "gguf": (*_FLOATS, "q8_0")}
-# The KL above which an export is broken: with float32's rounding alone, and with weights rounded on request.
-_EXACT_KL, _ROUNDED_KL = 1e-5, 0.1
+# The KL above which an export is broken.
+_EXACT_KL = 1e-5
+_NEARLY_EXACT_KL = 1e-3  # for Qwen3.5, whose cancelled q/k norms still vary a little
+_ROUNDED_KL = 0.1
 
 
 class Export(Record):
@@ -51,7 +51,10 @@ def export(
     placement: str | Sequence[str] | None = None,
     overwrite: bool = False,
 ) -> Export:
-    """Without a `dtype`, no weight loses precision. `placement` picks a supernet's mixers."""
+    """Write `model` to `out` in `format`: apriel2, transformers or gguf.
+
+    Without a `dtype`, no weight is rounded below float32. `placement` picks a supernet's mixers.
+    """
     format, dtype = format.lower(), dtype and dtype.lower()
     if format not in _DTYPES:
         raise UserError(f"unknown format '{format}'. {suggest(format, _DTYPES)}")
@@ -61,24 +64,11 @@ def export(
     if placement is not None:
         source = source.apply({"extract": source.architecture.placement(placement)})
     require(source.architecture, format)
-    if format != "apriel2":
-        source = _servable(source, dtype)
+    if format != "apriel2" and source.architecture.is_supernet:
+        say("This is a supernet, so its main mixers are exported. --placement picks others.")
+        source = source.apply({"extract": source.architecture.main_placement})
     write = {"apriel2": _to_apriel2, "transformers": _to_transformers, "gguf": _to_gguf}[format]
     return write(source, Path(out).expanduser().absolute(), dtype, overwrite)
-
-
-def _servable(source: Blueprint, dtype: str | None) -> Blueprint:
-    architecture = source.architecture
-    if (dtype or source.dtype) == "float16" and shrinks_queries_and_keys(architecture):
-        layers = [index for index, mixer in enumerate(architecture.mixers) if mixer.main.type == "attention"]
-        raise UserError(
-            f"float16 cannot hold layers [{format_ranges(layers)}]: to cancel Qwen3.5's q/k norms, their q and k "
-            "projections are made too small for it. Add --dtype bfloat16, or --dtype float32 to round nothing."
-        )
-    if architecture.is_supernet:
-        say("This is a supernet, so its main mixers are exported. --placement picks others.")
-        return source.apply({"extract": architecture.main_placement})
-    return source
 
 
 def _to_apriel2(source: Blueprint, out: Path, dtype: str | None, overwrite: bool) -> Export:
@@ -91,7 +81,7 @@ def _to_apriel2(source: Blueprint, out: Path, dtype: str | None, overwrite: bool
         if written.architecture != source.architecture.model_copy(update={"placements": {}}):
             raise UserError("Apriel 2's config would describe another model, so nothing was written.")
         error = float(np.max([_distance(weight, written.plan[name]) for name, weight in source.plan.items()]))
-        if not (error == 0 or (dtype and np.isfinite(error))):
+        if error != 0 and dtype is None:
             raise UserError(f"the exported weights differ from the source's by {error:.2g}, so nothing was written.")
     settings = [f"pretrained.path={out}", f"pretrained.format={config['model_type']}"]
     command = shlex.join(["fast-llm", "train", "gpt", "--config", "train.yaml", *settings])
@@ -119,7 +109,7 @@ def _to_transformers(source: Blueprint, out: Path, dtype: str | None, overwrite:
         comparison.check_tokenizer(source, folder)
         written = stored_tensors(locate(folder))
         error, kl = _checked(source, config, lambda name: written[name].read(), dtype)
-    # vLLM's GDN has no float32, and float16 would lose the shrunk q and k projections.
+    # vLLM's GDN has no float32, and on a CPU it has only bfloat16.
     vllm_dtype = ["--dtype", "bfloat16"] if "linear_attention" in config.get("layer_types", ()) else []
     commands = [["transformers", "serve", str(out)], ["vllm", "serve", str(out), *vllm_dtype]]
     return Export(
@@ -137,12 +127,14 @@ def _to_gguf(source: Blueprint, out: Path, dtype: str | None, overwrite: bool) -
     from regraft.exporters.gguf_file import GgufModel
 
     config = stock_config(source.architecture, for_gguf=True) | {"dtype": source.dtype}
-    weights, attention = stock_weights(source, config), next(iter(running(source.architecture, AttentionSpec).values()))
-    model = GgufModel(config, weights, attention.rotary, dtype, shrinks_queries_and_keys(source.architecture))
+    attention = next(iter(running(source.architecture, AttentionSpec).values()))
+    weights = stock_weights(source, config, for_gguf=True)
+    model = GgufModel(config, weights, attention.rotary, dtype)
     file = out if out.suffix.lower() == ".gguf" else out / "model.gguf"
     with staged_file(out, overwrite) if file == out else staged(out, overwrite, source.inputs) as new:
         written = new if file == out else new / file.name
-        model.write(written, source.folder)
+        _check_range(weights, dtype)
+        model.write(written, source)
         error, kl = _checked(source, config, model.reader(written), dtype)
     command = shlex.join(["llama-server", "--model", str(file)])
     return Export(
@@ -153,19 +145,31 @@ def _to_gguf(source: Blueprint, out: Path, dtype: str | None, overwrite: bool) -
 def _write_folder(
     folder: Path, source: Blueprint, config: Mapping[str, Any], weights: Mapping[str, Weight], dtype: str | None
 ) -> None:
+    _check_range(weights, dtype)
     plan = {name: cast(weight, dtype or weight.dtype) for name, weight in weights.items()}
     replace(source, plan=plan).write_into(folder, config=config)
+
+
+def _check_range(weights: Mapping[str, Weight], dtype: str | None) -> None:
+    if dtype != "float16":
+        return
+    for name, weight in weights.items():
+        if np.abs(weight.read().astype(np.float32)).max() > np.finfo(np.float16).max:
+            raise UserError(f"{name} has values too large for float16. Use --dtype bfloat16.")
 
 
 def _checked(
     source: Blueprint, config: Mapping[str, Any], read: Callable[[str], np.ndarray], dtype: str | None
 ) -> tuple[float, float]:
+    """Refuse an export whose logits are not its source's. Return the largest difference and the KL."""
     from regraft.exporters.comparison import compare_logits
 
     say("Checking the export against its source.")
     error, kl = compare_logits(source, config, read)
-    if not kl <= (_EXACT_KL if dtype in (None, "float32") else _ROUNDED_KL):
-        advice = " Try a wider --dtype." if dtype not in (None, "float32") else ""
+    limit, advice = _NEARLY_EXACT_KL if config["model_type"] == QWEN3_5 else _EXACT_KL, ""
+    if dtype not in (None, "float32"):
+        limit, advice = _ROUNDED_KL, " Try a wider --dtype."
+    if not kl <= limit:
         raise UserError(
             f"the export's logits differ from the source's by up to {error:.2g} (KL {kl:.2g}), so nothing was "
             f"written.{advice}"

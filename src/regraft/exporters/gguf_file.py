@@ -10,13 +10,13 @@ import gguf
 import numpy as np
 from gguf import GGMLQuantizationType as Storage
 
-from regraft.checkpoint.location import read_json
 from regraft.checkpoint.writer import check_space
-from regraft.exporters.gguf_vocabulary import read_vocabulary
-from regraft.exporters.stock_config import GRANITE_HYBRID, GRANITE_SWA, QWEN3_5
+from regraft.exporters.configs import GRANITE_HYBRID, GRANITE_SWA, QWEN3_5
+from regraft.exporters.gguf_metadata import add_sampling, add_sizes, add_tokenizer
 from regraft.exporters.stock_weights import is_centred_norm
 from regraft.mixers.attention.rotary import PlainRotary, Rotary
 from regraft.plan.weight import Shape, Weight, take
+from regraft.surgery.blueprint import Blueprint
 from regraft.terminal import progress
 
 # By stock class: llama.cpp's name for it, and the architecture whose tensor names it has.
@@ -30,7 +30,7 @@ _ARCHITECTURES = {
 _LLAMAS = ("llama", GRANITE_SWA, GRANITE_HYBRID)
 _STORAGE = {"float32": Storage.F32, "bfloat16": Storage.BF16, "float16": Storage.F16, "q8_0": Storage.Q8_0}
 _FILE_TYPES = {"float32": "ALL_F32", "bfloat16": "MOSTLY_BF16", "float16": "MOSTLY_F16", "q8_0": "MOSTLY_Q8_0"}
-# Small, and their errors compound along the sequence.
+# These stay in float32: they are small, and their errors compound along the sequence.
 _RECURRENCE = ("conv1d.weight", "in_proj_a.weight", "in_proj_b.weight")
 
 
@@ -42,8 +42,10 @@ class _Tensor:
     shape: Shape
     storage: Storage
     order: np.ndarray | None
+    """For each of llama.cpp's indices along `axis`, the stock one that it holds."""
     axis: int
     centred: bool
+    """Whether the stock class stores it less one, which llama.cpp does not."""
 
     def encode(self, values: np.ndarray) -> np.ndarray:
         values = values.astype(np.float32).reshape(self.shape)
@@ -63,13 +65,11 @@ class _Tensor:
 
 
 class GgufModel:
-    """`dtype` is for the large matrices, and None keeps their own. `shrunk` q and k projections are not quantised."""
+    """A stock model in llama.cpp's terms. `dtype` is for the large matrices, and None keeps their own."""
 
-    def __init__(
-        self, config: Mapping[str, Any], weights: Mapping[str, Weight], rotary: Rotary, dtype: str | None, shrunk: bool
-    ):
+    def __init__(self, config: Mapping[str, Any], weights: Mapping[str, Weight], rotary: Rotary, dtype: str | None):
         weights = {own: part for name, weight in weights.items() for own, part in _parts(name, weight).items()}
-        self._config, self._weights, self._dtype, self._shrunk = config, weights, dtype, shrunk
+        self._config, self._weights, self._dtype = config, weights, dtype
         self.model_type, named_like = _ARCHITECTURES[config["model_type"]]
         names = gguf.get_tensor_name_map(named_like, config["num_hidden_layers"])
         # The Qwen classes have no output bias there. A model that needs one has been refused, so these are zeros.
@@ -80,14 +80,15 @@ class GgufModel:
         )
         self._rope_divisors = None if np.array_equal(plain, scaled) else (plain / scaled).astype(np.float32)
 
-    def write(self, path: Path, tokenizer_folder: Path) -> None:
+    def write(self, path: Path, source: Blueprint) -> None:
         check_space(path.parent, sum(tensor.nbytes for tensor in self._tensors.values()))
         # `is_our_file` knows an export by the order of its first keys, up to the size of the MLP.
         writer = gguf.GGUFWriter(path, self.model_type)
         writer.add_file_type(gguf.LlamaFileType[_FILE_TYPES[self._dtype or self._config["dtype"]]])
         writer.add_quantization_version(gguf.GGML_QUANT_VERSION)
-        _add_sizes(writer, self._config)
-        _add_tokenizer(writer, tokenizer_folder, self._config["vocab_size"])
+        add_sizes(writer, self._config)
+        add_tokenizer(writer, source)
+        add_sampling(writer, source)
         for tensor in self._tensors.values():
             writer.add_tensor_info(tensor.name, tensor.shape, np.dtype(np.float32), tensor.nbytes, tensor.storage)
         if (divisors := self._rope_divisors) is not None:
@@ -106,7 +107,7 @@ class GgufModel:
             writer.close()
 
     def reader(self, path: Path) -> Callable[[str], np.ndarray]:
-        """Reads a tensor of the file by its stock name, in its stock form."""
+        """Return a function that reads a tensor of the file by its stock name, in its stock form."""
         stored = {tensor.name: tensor.data for tensor in gguf.GGUFReader(path).tensors}
 
         def read(name: str) -> np.ndarray:
@@ -138,9 +139,8 @@ class GgufModel:
         if len(weight.shape) == 1 or name.endswith(_RECURRENCE):
             return Storage.F32
         storage = _STORAGE[self._dtype or weight.dtype]
-        fragile = self._shrunk and name.endswith(("q_proj.weight", "k_proj.weight"))
         ragged = weight.shape[1] % gguf.GGML_QUANT_SIZES[storage][0]
-        return Storage.BF16 if storage == Storage.Q8_0 and (fragile or ragged) else storage
+        return Storage.BF16 if storage == Storage.Q8_0 and ragged else storage
 
 
 def _part_names(name: str) -> list[str]:
@@ -176,64 +176,3 @@ def _order(name: str, shape: Shape, config: Mapping[str, Any]) -> np.ndarray | N
     length = shape[1] if name.endswith("out_proj.weight") else shape[0]
     first = length - min(length, heads * config["linear_value_head_dim"])
     return np.r_[:first, np.arange(first, length).reshape(keys, heads // keys, -1).swapaxes(0, 1).ravel()]
-
-
-def _add_sizes(writer: gguf.GGUFWriter, config: Mapping[str, Any]) -> None:
-    writer.add_block_count(config["num_hidden_layers"])
-    writer.add_context_length(config["max_position_embeddings"])
-    writer.add_embedding_length(config["hidden_size"])
-    writer.add_feed_forward_length(config["intermediate_size"])
-    writer.add_layer_norm_rms_eps(config["rms_norm_eps"])
-    writer.add_head_count(config["num_attention_heads"])
-    kv_heads = config["num_key_value_heads"]
-    if config["model_type"] == GRANITE_HYBRID:  # a layer with none is recurrent
-        kv_heads = [kv_heads * (kind == "attention") for kind in config["layer_types"]]
-    writer.add_head_count_kv(kv_heads)
-    writer.add_key_length(config["head_dim"])
-    writer.add_value_length(config["head_dim"])
-    writer.add_rope_dimension_count(config["head_dim"])
-    writer.add_rope_freq_base(config["rope_parameters"]["rope_theta"])
-    if config["model_type"] == GRANITE_SWA:
-        writer.add_logit_scale(1.0)
-        writer.add_sliding_window(config["sliding_window"])
-        writer.add_sliding_window_pattern([kind == "sliding_attention" for kind in config["layer_types"]])
-    if config["model_type"] == GRANITE_HYBRID:
-        writer.add_ssm_conv_kernel(config["mamba_d_conv"])
-        writer.add_ssm_state_size(config["mamba_d_state"])
-        writer.add_ssm_group_count(config["mamba_n_groups"])
-        writer.add_ssm_time_step_rank(config["mamba_n_heads"])
-        writer.add_ssm_inner_size(config["mamba_expand"] * config["hidden_size"])
-    if config["model_type"] == QWEN3_5:
-        # Pairs of channels take time, height and width in turn. In text, all three are the position.
-        pairs = config["head_dim"] // 2
-        writer.add_rope_dimension_sections([len(range(axis, pairs, 3)) for axis in range(3)] + [0])
-        # An older build reads only the interval. Where that is not the whole truth, it misses tensors and stops. It
-        # would also ignore attention's biases, so with those it is told that no layer has attention.
-        recurrent = [kind == "linear_attention" for kind in config["layer_types"]]
-        writer.add_full_attention_interval(1 + (len(recurrent) if config["attention_bias"] else recurrent.index(False)))
-        writer.add_array(f"{writer.arch}.attention.recurrent_layers", recurrent)
-        writer.add_ssm_conv_kernel(config["linear_conv_kernel_dim"])
-        writer.add_ssm_state_size(config["linear_key_head_dim"])
-        writer.add_ssm_group_count(config["linear_num_key_heads"])
-        writer.add_ssm_time_step_rank(config["linear_num_value_heads"])
-        writer.add_ssm_inner_size(config["linear_num_value_heads"] * config["linear_value_head_dim"])
-
-
-def _add_tokenizer(writer: gguf.GGUFWriter, folder: Path, size: int) -> None:
-    vocabulary = read_vocabulary(folder, size)
-    writer.add_tokenizer_model("gpt2" if vocabulary.splitter else "llama")
-    writer.add_tokenizer_pre(vocabulary.splitter or "default")
-    writer.add_token_list(vocabulary.tokens)
-    writer.add_token_types([gguf.TokenType[kind] for kind in vocabulary.kinds])
-    if not vocabulary.splitter:
-        writer.add_token_scores(vocabulary.scores)
-        writer.add_add_space_prefix(vocabulary.space_prefix)
-
-    special = gguf.SpecialVocab(folder, load_merges=bool(vocabulary.splitter), n_vocab=size)
-    special.add_special_token.setdefault("bos", False)  # or llama.cpp would guess from the splitter
-    if (generation := folder / "generation_config.json").is_file():
-        # llama.cpp also stops at an end of turn and an end of message, which makes room for two more stop tokens.
-        stops = np.ravel(read_json(generation).get("eos_token_id") or []).tolist()
-        others = [token for token in stops if token != special.special_token_ids.get("eos")]
-        special.special_token_ids |= zip(("eot", "eom"), others, strict=False)
-    special.add_to_gguf(writer, quiet=True)

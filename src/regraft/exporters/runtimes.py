@@ -27,13 +27,11 @@ class Route:
     def __str__(self) -> str:
         return self.commands("MODEL", "OUT")[0]
 
-    def commands(self, model: str, out: str, dtype: str | None = None) -> list[str]:
-        """For a shell. `out` and `dtype` are those of the export, if there is one."""
+    def commands(self, model: str, out: str) -> list[str]:
+        """The shell commands. `out` names the export, if there is one."""
         commands = []
         if self.format:
-            commands.append(
-                ["regraft", "export", model, out, "--format", self.format, *(["--dtype", dtype] if dtype else [])]
-            )
+            commands.append(["regraft", "export", model, out, "--format", self.format])
         if self.server:
             commands.append([*self.server, out if self.format else model])
         return [shlex.join(words) for words in commands]

@@ -8,7 +8,6 @@ from regraft.checkpoint.location import read_json
 from regraft.errors import UserError
 from regraft.exporters.gguf_vocabulary import read_vocabulary
 from regraft.exporters.runtimes import TARGETS, survey
-from regraft.exporters.stock_weights import shrinks_queries_and_keys
 from regraft.surgery.architecture import Architecture
 
 _PROMPT = "Why is the sky blue?"
@@ -45,7 +44,6 @@ def serving(folder: Path) -> Serving:
     architecture = Architecture.from_config(config)
     obstacles = survey(architecture)
     obstacles["gguf"] = obstacles["gguf"] or _tokenizer_obstacles(folder, architecture)
-    too_narrow = config.get("dtype") == "float16" and shrinks_queries_and_keys(architecture)
 
     remote_code = "Where a tool does the loading, pass trust_remote_code=True in place of the import."
     routes = [
@@ -54,9 +52,8 @@ def serving(folder: Path) -> Serving:
     ]
     for name, target in TARGETS.items():
         if not obstacles[name]:
-            dtype = "bfloat16" if too_narrow and name != "apriel2" else None
             out = "../hybrid.gguf" if name == "gguf" else f"../hybrid-{name}"  # no export may go inside the model
-            commands = filter(None, [shlex.join(target.route.install), *target.route.commands(".", out, dtype)])
+            commands = filter(None, [shlex.join(target.route.install), *target.route.commands(".", out)])
             routes.append(Usage(target.title, "\n".join(commands), "sh", target.route.needs))
     refusals = {TARGETS[name].title: found for name, found in obstacles.items() if found}
     return Serving(routes, refusals, needs_regraft=len(refusals) == len(TARGETS))

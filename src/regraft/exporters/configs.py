@@ -1,8 +1,9 @@
-"""Which stock class holds a model, and its config."""
+"""The config.json of each export: for a stock class of transformers, and for Apriel 2."""
 
 import math
 from typing import Any
 
+from regraft.exporters.folding import folded_factors
 from regraft.exporters.obstacles import GGUF_EXPANSION, running
 from regraft.mixers.attention.rotary import LinearRotary, Llama3Rotary, Rotary, YarnRotary
 from regraft.mixers.attention.spec import AttentionSpec
@@ -14,7 +15,7 @@ QWEN3_5, GRANITE_SWA, GRANITE_HYBRID = "qwen3_5_text", "granite_swa", "granitemo
 
 
 def stock_config(architecture: Architecture, for_gguf: bool = False) -> dict[str, Any]:
-    """For a model that has no obstacle to transformers. Of the classes with windows, GGUF is written for just one."""
+    """Choose the stock class for a model that has no obstacle to transformers, and return its config."""
     layers = architecture.decoder.layers
     attentions, gdn = running(architecture, AttentionSpec), _any(running(architecture, GdnSpec))
     mamba2 = _any(running(architecture, Mamba2Spec))
@@ -27,6 +28,10 @@ def stock_config(architecture: Architecture, for_gguf: bool = False) -> dict[str
     for index, spec in attentions.items():
         layer_types[index] = "sliding_attention" if spec.window_size else "full_attention"
 
+    length = architecture.context_limit
+    if isinstance(attention.rotary, LinearRotary) and not for_gguf:
+        length = architecture.embeddings.max_position_embeddings  # vLLM and regraft multiply it by the factor
+
     config = {
         **architecture.model_dump(
             include={"hidden_size", "vocab_size", "tie_word_embeddings", "bos_token_id", "eos_token_id", "pad_token_id"}
@@ -34,8 +39,8 @@ def stock_config(architecture: Architecture, for_gguf: bool = False) -> dict[str
         "num_hidden_layers": len(layers),
         "intermediate_size": layers[0].mlp.intermediate_size,
         "hidden_act": "silu",
-        "rms_norm_eps": recurrent.norm_eps if (recurrent := gdn or mamba2) else architecture.head.normalization.epsilon,
-        "max_position_embeddings": architecture.embeddings.max_position_embeddings,
+        "rms_norm_eps": _epsilon(architecture),
+        "max_position_embeddings": length,
         "num_attention_heads": attention.heads,
         "num_key_value_heads": attention.head_groups,
         "head_dim": attention.head_size,
@@ -43,6 +48,10 @@ def stock_config(architecture: Architecture, for_gguf: bool = False) -> dict[str
         "rope_parameters": rope,
     }
     if gdn:
+        # A tied head leaves its factors to the final norm. bfloat16 cannot hold Qwen3.5's form of a small one.
+        final_factor = folded_factors(architecture).get("model.norm.weight", 1) / residual_gain(architecture)
+        if final_factor < 0.5 and not for_gguf:
+            config["tie_word_embeddings"] = False
         return _named(QWEN3_5, "Qwen3_5", config) | {
             "layer_types": layer_types,
             "partial_rotary_factor": 1.0,
@@ -81,10 +90,10 @@ def stock_config(architecture: Architecture, for_gguf: bool = False) -> dict[str
 
     # Not the teachers' own classes: transformers ignores a Llama's windows, and vLLM a Qwen's, both in silence.
     config |= {"layer_types": layer_types, "sliding_window": window}
-    if for_gguf or any(spec.sink_logit for spec in attentions.values()):
+    if for_gguf or any(spec.sink_logit for spec in attentions.values()):  # the only windows that we write to GGUF
         return _named(GRANITE_SWA, "GraniteSWA", config) | {
             "attention_multiplier": attention.head_size**-0.5,
-            "layer_rope_theta": [attention.rotary.theta * (index in rotating) for index in range(len(layers))],
+            "layer_rope_theta": [attention.rotary.theta if index in rotating else 0.0 for index in range(len(layers))],
         }
     if attention.qk_norm:
         return _named("mellum", "Mellum", config) | {
@@ -94,6 +103,50 @@ def stock_config(architecture: Architecture, for_gguf: bool = False) -> dict[str
     # Despite its name, `no_rope_layers` has a 1 for each layer that rotates.
     config |= {"use_sliding_window": bool(window), "no_rope_layers": [int(i in rotating) for i in range(len(layers))]}
     return _named("smollm3", "SmolLM3", config) | older_rope
+
+
+def apriel2_config(architecture: Architecture) -> dict[str, Any]:
+    """Return the config for a model that has no obstacle to Apriel 2, whose tensors have the same names as ours."""
+    config = architecture.model_dump(mode="json", exclude_none=True, exclude={"placements"})
+    stacks = [config["decoder"]]
+    if vision := config.get("vision_encoder"):
+        stacks.append(vision["encoder"])
+        norm = vision["embeddings"]["normalization"]
+        norm["eps"] = norm["epsilon"]  # the model reads one spelling and the trainer the other
+    for stack in stacks:
+        for block in stack["blocks"].values() if stack["type"] == "pattern" else [stack["block"]]:
+            for mixer in block["mixer"].get("mixers", {"": block["mixer"]}).values():
+                mixer.pop("sink_tokens", None)
+                if mixer["type"] == "mamba":
+                    mixer["d_state"] = mixer["state_size"]  # the converter's spelling
+
+    stem, model = ("Apriel2", "Apriel2ForConditionalGeneration") if vision else ("Apriel2Text", "Apriel2ForCausalLM")
+    return {
+        "model_type": "apriel2" if vision else "apriel2_text",
+        "architectures": [model],
+        "auto_map": {
+            "AutoConfig": f"configuration_apriel2.{stem}Config",
+            "AutoModel": f"modeling_apriel2.{stem}Model",
+            "AutoModelForCausalLM": f"modeling_apriel2.{model}",
+        },
+        # Left out, these two would default to 1 and 2.
+        "bos_token_id": None,
+        "eos_token_id": None,
+        **config,
+    }
+
+
+def residual_gain(architecture: Architecture) -> float:
+    """The factor c on all that is written to the residual stream, which lets its norms share a recurrent mixer's ε.
+
+    A stock config has one ε for all norms, and rms(c·x; c²·ε) = rms(x; ε).
+    """
+    return math.sqrt(_epsilon(architecture) / architecture.head.normalization.epsilon)
+
+
+def _epsilon(architecture: Architecture) -> float:
+    recurrent = _any(running(architecture, GdnSpec)) or _any(running(architecture, Mamba2Spec))
+    return recurrent.norm_eps if recurrent else architecture.head.normalization.epsilon
 
 
 def _mamba2_sizes(spec: Mamba2Spec, hidden: int, for_gguf: bool) -> dict[str, Any]:
