@@ -19,7 +19,7 @@ from regraft.training.config import TrainingConfig
 from tests.tiny import save_tiny_llama
 
 ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").glob("*.md"))]
 TEACHER = "HuggingFaceTB/SmolLM2-135M-Instruct"
 # The examples run as they are written, but on a tiny model and with these flags added.
 SMALL = {

@@ -24,7 +24,6 @@ if TYPE_CHECKING:
 
 __all__ = [
     "UserError",
-    "__version__",
     "bench",
     "convert",
     "distill",
