@@ -103,9 +103,9 @@ class Reasoning:
 
 def draw(rows: dict[str, Figures], axes: Axes) -> None:
     teacher = next(iter(rows.values()))["teacher_accuracy"]
-    axes.axhspan(teacher["low"], teacher["high"], color=canvas.ATTENTION, alpha=0.15, linewidth=0)
-    axes.axhline(teacher["value"], color=canvas.ATTENTION, label="The teacher")
-    colours = {"recurrent": canvas.HYBRID, "default": canvas.OTHER_MIXERS[0], "apriel-h1": canvas.BASELINE}
+    axes.axhspan(teacher["low"], teacher["high"], color=canvas.TEACHER, alpha=0.15, linewidth=0)
+    axes.axhline(teacher["value"], color=canvas.TEACHER, label="The teacher")
+    colours = {"recurrent": canvas.HYBRID, "default": canvas.INK, "apriel-h1": canvas.BASELINE}
     for recipe, colour in colours.items():
         if points := [row for name, row in rows.items() if name.startswith(recipe)]:
             tokens = [row["tokens"] for row in points]
