@@ -114,3 +114,11 @@ def test_a_teacher_s_long_windows_count_as_full_attention(tmp_path, windows, con
     menu = problem(teacher, "auto", context=context).menu
     assert (menu.open, len(menu.names)) == (convertible, offered)
     assert problem(teacher, layers=1, context=context).evenly("gdn").count("gdn") == 1
+
+
+def test_layouts_that_the_target_refuses_come_last(tmp_path, monkeypatch):
+    monkeypatch.setattr("regraft.exporters.runtimes.read_vocabulary", lambda *_: None)
+    teacher = open_model(save_tiny_family(tmp_path, "qwen3")).apply({"decoder": {"num_blocks": 12}})
+    found = problem(teacher, "auto", target="gguf", layers=2)
+    assert [set(layout) - {"attention"} for layout in found.solutions(ranking(found))] == [{"gdn"}, {"window 256"}]
+    assert found.keeping(0.001).solutions(ranking(found))

@@ -1,10 +1,12 @@
 """The search: which units (layers or KV heads) get which mixers.
 
+    offers.py    the mixers that suit the goal's target
     menu.py      the units, and the options of each
     problem.py   the goal, as a price for each option and a budget
     methods/     fill a table with the damage that each option does in each unit
     solver.py    the least damaging layout within the budget
     search.py    measures the best layouts on held-out text, and chooses one
 
+context.py makes and scores the hybrid of any layout, and saved.py checks what it keeps in the journal.
 A new method is a function in methods/ and a record in `config.METHODS`.
 """

@@ -3,7 +3,7 @@
 import copy
 import math
 from collections import Counter
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable
 from dataclasses import replace
 from functools import cached_property
 from typing import Self
@@ -32,8 +32,9 @@ DEFAULT_CACHE = 0.25
 _FALLBACK_SAVING = 0.75
 # A prompt leaves some of the context for its reply, and bounded caches weigh more then. A share must hold from here on.
 _PROMPT_SHARE = 0.95
-# The layouts that a search usually measures: its finalists, three along the frontier, and the trials of --max-kl.
-_FINALISTS, FRONTIER_LAYOUTS, _KL_TRIALS = 3, 3, 6
+_FINALISTS = 3  # from one table
+FRONTIER_LAYOUTS = 3  # measured, where a method has no estimate of the KL
+_KL_TRIALS = 6  # that the bisection of --max-kl usually takes
 
 
 class SearchProblem:
@@ -83,6 +84,7 @@ class SearchProblem:
         """Return the same problem, with this share of the KV cache as its budget."""
         other = copy.copy(self)
         other.share = share
+        vars(other).pop("budget", None)
         return other
 
     # What the search will take, for a recipe's budget and for the forecast
@@ -154,7 +156,7 @@ class SearchProblem:
     def total_price(self, layout: Layout) -> int:
         return sum(map(self.price, self.menu.specs(layout)))
 
-    @property
+    @cached_property
     def budget(self) -> float:
         if self.share is not None:
             return self.share * self._cache_bytes(self.teacher.architecture.mixers)
@@ -171,18 +173,18 @@ class SearchProblem:
     # Layouts
 
     def solutions(self, table: DamageTable, budget: float | None = None) -> list[Layout]:
-        """Return the best layouts that the target can hold within `budget`, by default the goal's, best first."""
+        """Return the few best layouts within `budget`, by default the goal's. Any that the target refuses come last."""
         prices, budget = self.prices(), self.budget if budget is None else budget
-        choices = []
-        for names in self._mixes:
+        layouts: dict[Layout, tuple[float, float]] = {}
+        for names in self._mixes():
             allowed = np.array([True, *(name in names for name in self.menu.names)])
             within_mix = replace(table, damage=np.where(allowed, table.damage, math.inf))
-            choices += solve(within_mix, prices, budget, exactly=self.counts_layers)
-
-        def rank(choice: Sequence[int]) -> tuple[float, float]:
-            return max(prices[range(len(choice)), choice].sum() - budget, 0), table.total(choice)
-
-        return [self.menu.layout_at(choice) for choice in sorted(dict.fromkeys(choices), key=rank)]
+            for choice in solve(within_mix, prices, budget, exactly=self.counts_layers)[:_FINALISTS]:
+                overspent = max(prices[range(len(choice)), choice].sum() - budget, 0)
+                layouts[self.menu.layout_at(choice)] = overspent, table.total(choice)
+        if len(layouts) == 1:
+            return list(layouts)
+        return sorted(layouts, key=lambda layout: (not self.servable(layout), layouts[layout]))[:_FINALISTS]
 
     @property
     def fastest(self) -> Layout:
@@ -216,16 +218,15 @@ class SearchProblem:
         servable = [name for name in plain if self.servable(layouts[name])]
         return layouts[max(servable, key=lambda name: (self.meets(layouts[name]), used[name]))]
 
-    @cached_property
     def _mixes(self) -> list[list[str]]:
-        """The largest sets of the menu's mixers that the target can hold in one model."""
+        """Return the largest sets of the menu's mixers that the target can hold in one model."""
         if self.target is None:
             return [self.menu.names]
         specs = {name: spec for options in self.menu.options for name, spec in options.items()}
         kinds = {name: kind_of({"type": specs[name].type}) for name in self.menu.names}
         sets = [[name for name in kinds if kinds[name] in mix] for mix in self.target.mixes]
         if self.target.one_window_size:
-            sets = [[name] for names in sets for name in names if self.servable(self.evenly(name))]
+            sets = [[name] for names in sets for name in names]
         return [names for names in sets if names]
 
     @property

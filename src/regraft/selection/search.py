@@ -22,7 +22,6 @@ from regraft.surgery.blueprint import Blueprint
 from regraft.surgery.heads import by_kv_head, cached_tokens
 from regraft.terminal import say
 
-_RUNNERS_UP = 2
 _FRONTIER_SHARES = (0.05, 0.07, 0.1, 0.15, 0.2, 0.25, 0.3, 0.4, 0.5)
 # --max-kl finds the share to this factor. A step of the speed is smaller still, and one of the KL is within its noise.
 _SHARE_RESOLUTION = 1.08
@@ -111,8 +110,8 @@ class Search:
         """Return each table's best layout, and the runners-up of the most trusted one."""
         finalists: Named = {}
         for table in tables:
-            count = 1 + _RUNNERS_UP if table is tables[0] else 1
-            for place, layout in enumerate(filter(problem.servable, problem.solutions(table)[:count])):
+            layouts = problem.solutions(table) if table is tables[0] else problem.solutions(table)[:1]
+            for place, layout in enumerate(filter(problem.servable, layouts)):
                 finalists.setdefault(layout, f"{table.name}, runner-up {place}" if place else table.name)
         return finalists
 
