@@ -4,7 +4,6 @@ import grimp
 import pytest
 
 
-@pytest.mark.xfail(reason="the pipeline imports regraft for its version", strict=True)
 def test_no_module_imports_itself_through_others():
     """Imports inside functions and under TYPE_CHECKING count too. import-linter's layers order only the packages."""
     graph = grimp.build_graph("regraft", exclude_type_checking_imports=False, cache_dir=None)
