@@ -52,6 +52,13 @@ def test_a_larger_budget_takes_longer_in_every_recipe(tiny_llama, recipe):
     assert small < large
 
 
+def test_a_large_budget_takes_four_passes_over_its_tokens(config, monkeypatch):
+    monkeypatch.setenv("REGRAFT_MEMORY", "200GB")  # so that no training is skipped
+    found = regraft.retrofit(config, dry_run=True, device="h100", tokens=10**10)
+    a_pass = READ + 2 * 32 * 4096 * 3072  # FLOPs a token: two for each bf16 weight, and attention in rows of 3,072
+    assert found.device_seconds == pytest.approx(4 * 10**10 * a_pass / (0.6 * 989e12), rel=0.01)
+
+
 def test_only_a_dry_run_needs_no_out(cli, tiny_llama):
     status, _, err = cli("retrofit", tiny_llama)
     assert status == 2 and "Give OUT" in err

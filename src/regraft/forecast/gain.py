@@ -6,7 +6,7 @@ import numpy as np
 
 from regraft.checkpoint.sizes import format_size
 from regraft.execution.weights import Loader
-from regraft.forecast.effort import RunModel
+from regraft.forecast.effort import peak_bytes, run_seconds, run_work
 from regraft.forecast.result import Capacity, Forecast, Workload
 from regraft.perf.cost import Cost
 from regraft.perf.devices import serving_device
@@ -44,10 +44,11 @@ def forecast(loader: Loader, schedule: Schedule, reuses_scores: bool) -> Forecas
 
     def workload(batch: int, context: int) -> Workload:
         there = replace(cost, batch=batch, context=context, weight_cost=device.weight_cost(batch))
+        most = there.speedup(fastest)
         return Workload(
             batch=batch,
             context=context,
-            max_speedup=(most := there.speedup(fastest)),
+            max_speedup=most,
             speedup=min(there.speedup_keeping(kept(context)), most),
             kv8_speedup=there.speedup_keeping(1 / itemsize),
             teacher_fits=capacity(context).teacher_requests >= batch,
@@ -55,7 +56,7 @@ def forecast(loader: Loader, schedule: Schedule, reuses_scores: bool) -> Forecas
 
     contexts = sorted({cost.context, *(min(context, limit) for context in _CONTEXTS)})
     asked = workload(goal.batch, cost.context)
-    run = RunModel(loader, schedule, cost.context, share, reuses_scores)
+    work, peak = [*run_work(loader, schedule, reuses_scores)], peak_bytes(loader, schedule, cost.context, share)
     return Forecast(
         **asked.model_dump() | capacity(cost.context).model_dump(),
         teacher=str(teacher.location),
@@ -68,15 +69,15 @@ def forecast(loader: Loader, schedule: Schedule, reuses_scores: bool) -> Forecas
         cache_ratio=kept(cost.context),
         workloads=[workload(batch, context) for context in contexts for batch in sorted({goal.batch, *_BATCHES})],
         capacities=list(map(capacity, contexts)),
-        seconds=run.seconds(),
-        peak_memory_bytes=run.peak_bytes(),
-        device_seconds=device.flops and run.seconds(device.flops),
-        notes=[*_advice(asked, cost, goal), *_memory_advice(run, teacher.nbytes, device.memory)],
+        seconds=run_seconds(loader, work),
+        peak_memory_bytes=peak,
+        device_seconds=run_seconds(loader, work, device.flops) if device.flops else None,
+        notes=[*_advice(asked, cost, goal), *_memory_advice(loader, peak, device.memory)],
     )
 
 
 def _planned_share(schedule: Schedule, cost: Cost) -> float:
-    """Of the teacher's KV cache."""
+    """Return the share of the teacher's KV cache that the hybrid would keep."""
     problem = schedule.problem
     if problem is None or problem.goal.layers is not None:
         return cost.cache_ratio(schedule.steps[-1].student.architecture)
@@ -97,13 +98,13 @@ def _advice(asked: Workload, cost: Cost, goal: Goal) -> list[str]:
     return notes
 
 
-def _memory_advice(run: RunModel, weight_bytes: int, device_memory: int) -> list[str]:
+def _memory_advice(loader: Loader, peak: int, device_memory: int) -> list[str]:
     notes = []
-    if weight_bytes > _USABLE_MEMORY * device_memory:
+    if loader.base.nbytes > _USABLE_MEMORY * device_memory:
         notes.append("The weights do not fit on one such device. For several, give their --memory together.")
-    if run.peak_bytes() > run.loader.memory:
+    if peak > loader.memory:
         notes.append(
-            f"The run may need more than this machine's {format_size(run.loader.memory)}. "
+            f"The run may need more than this machine's {format_size(loader.memory)}. "
             "Lower --context or --tokens, or start more ranks."
         )
     return notes
