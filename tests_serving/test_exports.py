@@ -141,14 +141,14 @@ def test_llama_quantize_does_not_ruin_a_gdn_export(tmp_path, quantisation, limit
 
 def test_llama_server_takes_the_models_own_settings(tmp_path):
     tokenizer = byte_level_tokenizer(["ByteLevel"])
-    template = "{% for m in messages %}{{ m.content }}{% endfor %}{{ '<think>' if enable_thinking else '.' }}"
-    tokenizer.chat_template = with_defaults(template, {"enable_thinking": False})
+    template = "{% for m in messages %}{{ m.content }}{% endfor %}{{ '!' if enable_thinking else '.' }}"
+    tokenizer.chat_template = with_defaults(template, {"enable_thinking": True})
     source = save_hybrid(tmp_path / "model", [None], tokenizer=tokenizer, **WIDE)
     settings = {"temperature": 0.5, "top_k": 7, "repetition_penalty": 1.25, "eos_token_id": [1, 5, 6, 7, 8, 9]}
     (source / "generation_config.json").write_text(json.dumps(settings))
     with servers.llama_server(export(source, tmp_path / "out", "gguf").path, build="old-llama-cpp") as client:
         root, chat = str(client.base_url).removesuffix("v1/"), {"messages": [{"role": "user", "content": "Hi"}]}
-        assert client.post(f"{root}apply-template", body=chat, cast_to=object)["prompt"] == "Hi."
+        assert client.post(f"{root}apply-template", body=chat, cast_to=object)["prompt"] == "Hi!"
         sampling = client.get(f"{root}props", cast_to=object)["default_generation_settings"]["params"]
         assert [sampling[key] for key in ("temperature", "top_k", "repeat_penalty")] == [0.5, 7, 1.25]
         for stop in settings["eos_token_id"]:

@@ -28,7 +28,7 @@ class Entry(NamedTuple):
 
 
 def parse_header(text: bytes, origin: object) -> dict[str, Entry]:
-    """Types that are not floats keep their code."""
+    """Parse a header's JSON. Float types get our names, and other types keep the format's codes."""
     try:
         return {
             name: Entry(
@@ -44,7 +44,7 @@ def parse_header(text: bytes, origin: object) -> dict[str, Entry]:
 
 
 def read_header(path: Path) -> tuple[dict[str, Entry], int]:
-    """The tensors of a file, each checked to lie whole within it, and the header's size."""
+    """Return a file's tensors and the size of its header. Refuse the file if any tensor is cut short."""
     size = path.stat().st_size
     with path.open("rb") as file:
         opening = file.read(8)

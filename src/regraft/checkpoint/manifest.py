@@ -6,7 +6,7 @@ ever compared with what is on disk, so one that came with a download cannot poin
 
 import hashlib
 import json
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from pathlib import Path
 
 from regraft.checkpoint.unmarked import recognised_files
@@ -24,7 +24,7 @@ _SAMPLES, _SAMPLE_BYTES = 1024, 8 * 2**10
 
 def describe(folder: Path) -> Manifest:
     """The manifest of a folder that regraft has just filled."""
-    return {_name(path, folder): [digest(path)] for path in _leaves([folder]) if path != folder}
+    return {_name(path, folder): [digest(path)] for path in folder.rglob("*") if path.is_file() or _is_empty(path)}
 
 
 def format_manifest(manifest: Manifest) -> str:
@@ -45,26 +45,23 @@ def read_manifest(folder: Path) -> Manifest:
 
 
 def foreign_files(folder: Path, entries: Iterable[Path]) -> list[str]:
-    """Whatever regraft did not write, or someone has changed, among or under `entries` of `folder`.
-
-    A folder with nothing of regraft's in it is named once, as `name/`.
-    """
+    """Name whatever regraft did not write, or someone has changed, among or under `entries` of `folder`."""
     manifest = read_manifest(folder)
-    our_folders = {parent for name in manifest for parent in (folder / name).parents}
-    foreign = set()
-    for path in _leaves(entries):
+    our_paths = {path for name in manifest for path in (folder / name, *(folder / name).parents)}
+
+    def foreign(path: Path) -> list[str]:
         name = _name(path, folder)
         if name == MANIFEST or path.name == ".DS_Store":  # macOS leaves one in any folder that it shows
-            continue
+            return []
         if path.is_symlink():
-            foreign.add(name)
-        elif name in manifest:
-            if digest(path) not in manifest[name]:
-                foreign.add(f"{name} (edited)")
-        elif not (path in our_folders and path.is_dir()):
-            outermost = next(step for step in (path, *path.parents) if step.parent in our_folders | {folder})
-            foreign.add(f"{_name(outermost, folder)}/" if outermost.is_dir() else name)
-    return sorted(foreign)
+            return [name]
+        if path.is_dir():
+            return [each for child in path.iterdir() for each in foreign(child)] if path in our_paths else [f"{name}/"]
+        if name not in manifest:
+            return [name]
+        return [] if digest(path) in manifest[name] else [f"{name} (edited)"]
+
+    return sorted(name for path in entries for name in foreign(path))
 
 
 def digest(path: Path) -> str:
@@ -82,13 +79,8 @@ def digest(path: Path) -> str:
         return sampled.hexdigest()
 
 
-def _leaves(paths: Iterable[Path]) -> Iterator[Path]:
-    """The files, links and empty folders among or under `paths`. Links are not followed."""
-    for path in paths:
-        if path.is_dir() and not path.is_symlink() and any(path.iterdir()):
-            yield from _leaves(path.iterdir())
-        else:
-            yield path
+def _is_empty(folder: Path) -> bool:
+    return not any(folder.iterdir())
 
 
 def _name(path: Path, folder: Path) -> str:

@@ -6,7 +6,7 @@ from regraft.errors import UserError
 
 
 def parse_size(text: str) -> int:
-    """`5GB` is 5·10⁹ bytes and `5GiB` 5·2³⁰. A bare number counts bytes."""
+    """Parse a size. `5GB` is 5·10⁹ bytes and `5GiB` 5·2³⁰. A bare number counts bytes."""
     match = re.fullmatch(r"(\d{1,15}(?:\.\d+)?(?:e\d\d?)?) *(?:([kmgt])(i?))?b?", text.strip().lower().replace("_", ""))
     if match:
         number, prefix, binary = match.groups()

@@ -22,7 +22,7 @@ _FLUSH_BYTES = 32 * 2**20
 
 
 def write_weights(folder: Path, plan: Mapping[str, Weight], max_shard_size: int = MAX_SHARD_SIZE) -> None:
-    """Each tensor is read once, in the plan's order, a block of rows at a time."""
+    """Write the plan's tensors as safetensors. Each is read once, in the plan's order, a block of rows at a time."""
     sizes = {name: weight.nbytes for name, weight in plan.items()}
     check_space(folder, sum(sizes.values()))
     shards, written = _sharded(sizes, max_shard_size), 0
@@ -48,7 +48,7 @@ def write_json(path: Path, content: object) -> None:
 
 
 def _write_shard(path: Path, plan: Mapping[str, Weight]) -> Iterator[int]:
-    """Yields the bytes of each block that it has written."""
+    """Write one file, and yield the size of each block as it is written."""
     entries, end = {}, 0
     for name, weight in sorted(plan.items(), key=lambda item: -RAW_DTYPES[item[1].dtype].itemsize):  # keeps all aligned
         entries[name] = Entry(weight.shape, weight.dtype, end, end + weight.nbytes)
@@ -77,7 +77,7 @@ def _start_flushing(file: BinaryIO) -> None:
 
 
 def _sharded(sizes: Mapping[str, int], limit: int) -> dict[str, list[str]]:
-    """The tensors of each file. One that is over the limit has a file to itself."""
+    """Group the tensors by file name. A tensor that is over the limit has a file to itself."""
     groups: list[list[str]] = [[]]
     filled = 0
     for name, size in sizes.items():

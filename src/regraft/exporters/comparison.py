@@ -65,13 +65,13 @@ def compare_logits(source: Blueprint, fields: Mapping[str, Any], read: Read) -> 
 
 
 def check_tokenizer(source: Blueprint, folder: Path) -> None:
-    """transformers picks a tokenizer's class by the model's, so equal files need not mean equal tokens."""
+    """Refuse an export that tokenises otherwise. The same files can, since the model's class picks the tokenizer's."""
     if _encoded(source.folder) != _encoded(folder):
         raise UserError("the stock class would read this model's tokenizer differently, so nothing was written.")
 
 
 def _probe(source: Blueprint) -> Tensor:
-    """Some text, if there is a tokenizer, and then random tokens until the first have left the window."""
+    """The tokens to compare on: some text, and then random tokens until the first have left the window."""
     architecture = source.architecture
     window = max((spec.window_size or 0 for spec in running(architecture, AttentionSpec).values()), default=0)
     length = max(_SCORED, min(window, _LONGEST_WINDOW_CROSSED) + 64)

@@ -144,7 +144,7 @@ class GgufModel:
 
 
 def _part_names(name: str) -> list[str]:
-    """Granite's hybrids fuse an MLP's first two projections, which llama.cpp keeps apart."""
+    """The tensors that llama.cpp keeps for a stock one. It splits the MLP projections that Granite's hybrids fuse."""
     layer, _, own = name.partition(".shared_mlp.")
     parts = {"input_linear.weight": ("gate", "up"), "output_linear.weight": ("down",)}
     return [f"{layer}.mlp.{part}_proj.weight" for part in parts[own]] if own else [name]

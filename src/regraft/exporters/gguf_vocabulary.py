@@ -35,7 +35,7 @@ class Vocabulary:
 
 
 def read_vocabulary(folder: Path, size: int) -> Vocabulary:
-    """The tokenizer in `folder`, padded to the `size` rows of the embedding."""
+    """Read the tokenizer in `folder`, padded to the `size` rows of the embedding."""
     path = folder / "tokenizer.json"
     if not path.is_file():
         raise UserError(f"GGUF holds the tokenizer, and {folder} has no tokenizer.json. Copy the teacher's into it.")
@@ -76,7 +76,7 @@ def _vocabulary(tokenizer: dict[str, Any], size: int) -> Vocabulary:
 
 
 def _steps(pre_tokenizer: dict[str, Any] | None) -> tuple[str, ...]:
-    """What cuts the text, in order: a pattern or the name of a step."""
+    """The steps that split the text, in order. Each is a pattern or a name."""
     match pre_tokenizer:
         case {"type": "Sequence", "pretokenizers": steps}:
             return tuple(name for step in steps for name in _steps(step))

@@ -11,6 +11,7 @@ from regraft.mixers.per_head.spec import PerHeadSpec
 from regraft.plan.weight import RAW_DTYPES
 from regraft.surgery.architecture import Architecture
 from regraft.surgery.blueprint import ModelSource, as_blueprint
+from regraft.terminal import format_table
 
 _CONTEXTS = (1024, 4096, 16384, 65536, 262144)
 _PARTS = {"vision_encoder": "vision", "mixer": "mixers", "mlp": "mlps", "embed_tokens": "embeddings", "lm_head": "head"}
@@ -18,7 +19,7 @@ _PARTS = {"vision_encoder": "vision", "mixer": "mixers", "mlp": "mlps", "embed_t
 
 @dataclass(frozen=True)
 class Inspection:
-    """Prints as a summary. Cache sizes are for one sequence in the checkpoint's dtype."""
+    """What `inspect` finds. It prints as a summary. Cache sizes are for one sequence in the checkpoint's dtype."""
 
     architecture: Architecture
     dtype: str
@@ -66,11 +67,10 @@ class Inspection:
         for name, choices in architecture.placements.items():
             lines += ["", f"Placement '{name}'", self.effective.placed(choices).layer_map()]
         caches = {"cache": architecture} | {f"  '{name}'": placed for name, placed in self._placed().items()}
-        table = {"tokens": [f"{context:,}" for context in self._cache_bytes(architecture)]}
-        table |= {name: list(map(format_size, self._cache_bytes(placed).values())) for name, placed in caches.items()}
-        width = max(map(len, table))
-        lines += ["", *(name.ljust(width) + "".join(cell.rjust(11) for cell in row) for name, row in table.items())]
-        return "\n".join([*lines, "", format_survey(survey(architecture))])
+        rows = [["tokens", *(f"{context:,}" for context in self._cache_bytes(architecture))]]
+        rows += [[name, *map(format_size, self._cache_bytes(placed).values())] for name, placed in caches.items()]
+        table = format_table(rows, right=range(1, len(rows[0])))
+        return "\n".join([*lines, "", table, "", format_survey(survey(architecture))])
 
     def _placed(self) -> dict[str, Architecture]:
         return {name: self.architecture.placed(names) for name, names in self.architecture.placements.items()}
@@ -94,7 +94,7 @@ def inspect(model: ModelSource) -> Inspection:
 
 
 def _count(number: int) -> str:
-    scale, suffix = next(
-        (scale, suffix) for scale, suffix in ((1e9, "B"), (1e6, "M"), (1e3, "k"), (1, "")) if number >= scale
-    )
-    return f"{number / scale:.1f}".removesuffix(".0") + suffix
+    for scale, suffix in (1e9, "B"), (1e6, "M"), (1e3, "k"):
+        if number >= scale:
+            return f"{number / scale:.1f}".removesuffix(".0") + suffix
+    return str(number)

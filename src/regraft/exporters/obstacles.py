@@ -17,7 +17,7 @@ from regraft.surgery.fields import VERSION_1, Known, extended, unknown_settings
 
 Spec = TypeVar("Spec", bound=MixerSpec)
 
-GGUF_EXPANSION = 2  # of Mamba-2's width over the hidden size: llama.cpp takes no other
+GGUF_EXPANSION = 2  # Mamba-2's width ÷ the hidden size, which llama.cpp fixes
 
 _SERVED = extended(
     FOLDED,
@@ -29,7 +29,7 @@ _SERVED = extended(
 
 
 def running(architecture: Architecture, kind: type[Spec]) -> dict[int, Spec]:
-    """The mixers of this kind by layer. Of a supernet's, only the main ones run."""
+    """The mixers of this kind that run, by layer. In a supernet those are the main ones."""
     return {index: mixer.main for index, mixer in enumerate(architecture.mixers) if isinstance(mixer.main, kind)}
 
 
@@ -120,7 +120,7 @@ def apriel2(architecture: Architecture) -> Iterator[str]:
 
 
 def _unknown(architecture: Architecture, carried: Known, target: str) -> Iterator[str]:
-    """A target lists the settings that it carries, so one that is new is refused until it is handled."""
+    """Refuse every setting that the target does not list, so that a new one cannot be dropped in silence."""
     layers = defaultdict(list)
     for index, block in enumerate(architecture.decoder.layers):
         for setting in unknown_settings(block, carried):
@@ -132,14 +132,14 @@ def _unknown(architecture: Architecture, carried: Known, target: str) -> Iterato
 
 
 def _foreign(layers: Sequence[Iterable[MixerSpec]], target: str) -> Iterator[str]:
-    """A mixer from another package runs only in our own model."""
+    """Refuse mixers from other packages, which run only in our own model."""
     types = [{spec.type for spec in specs} for specs in layers]
     for name in sorted(set().union(*types) - BUILT_IN.keys()):
         yield from _at((index for index, here in enumerate(types) if name in here), f"{target} has no {name} layers")
 
 
 def _llama_skeleton(architecture: Architecture) -> Iterator[str]:
-    """Around its mixers, every runtime's model is a Llama."""
+    """Refuse what a Llama lacks outside its mixers, since every runtime builds on one."""
     if architecture.vision_encoder:
         yield "the vision encoder is not served (the surgery 'vision_encoder: null' removes it)"
     blocks = list(enumerate(architecture.decoder.layers))
@@ -152,7 +152,7 @@ def _llama_skeleton(architecture: Architecture) -> Iterator[str]:
 
 
 def _stock_class(architecture: Architecture) -> Iterator[str]:
-    """A stock config states each size once, for all layers."""
+    """Refuse what no stock class has. That includes layers of unlike sizes, as a config states each size once."""
     yield from _unknown(architecture.placed(architecture.main_placement), _SERVED, "this export")
     yield from _llama_skeleton(architecture)
     blocks = list(enumerate(architecture.decoder.layers))
@@ -189,6 +189,7 @@ def _granite_hybrid(architecture: Architecture) -> Iterator[str]:
 
 
 def _fills(spec: Mamba2Spec, width: int) -> bool:
+    """Whether adding groups can make the layer exactly `width` channels wide."""
     return spec.width <= width and not width % spec.group_width
 
 
@@ -197,11 +198,14 @@ def _has_bias(mlp: Mlp) -> bool:
 
 
 def _unlike(values: Mapping[int, Hashable], what: str) -> Iterator[str]:
+    """Refuse the layers whose value is not the commonest one."""
     for usual, _ in Counter(values.values()).most_common(1):
         odd = (index for index, value in values.items() if value != usual)
         yield from _at(odd, f"the {what} differs from the other layers', and the config has room for one")
 
 
 def _at(layers: Iterable[int], problem: str) -> Iterator[str]:
+    """Yield the sentence that these layers have the problem, unless there are none."""
     if found := list(layers):
-        yield f"layer{'s' * (len(found) > 1)} [{format_ranges(found)}]: {problem}"
+        noun = "layers" if len(found) > 1 else "layer"
+        yield f"{noun} [{format_ranges(found)}]: {problem}"

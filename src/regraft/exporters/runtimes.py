@@ -10,6 +10,7 @@ from regraft.exporters import obstacles
 from regraft.exporters.gguf_vocabulary import read_vocabulary
 from regraft.mixers.attention.spec import AttentionSpec
 from regraft.surgery.architecture import Architecture
+from regraft.terminal import format_table
 
 
 @dataclass(frozen=True)
@@ -18,7 +19,7 @@ class Route:
 
     format: str | None = None
     server: tuple[str, ...] = ()
-    """Its command, up to the model's path."""
+    """The server's command, which the model's path completes."""
     needs: str = ""
     """What to know before running the commands."""
     install: tuple[str, ...] = ()
@@ -39,17 +40,20 @@ class Route:
 
 @dataclass(frozen=True)
 class Target:
+    """A runtime or a format, with the models that it can hold."""
+
     title: str
     route: Route
     rule: Callable[[Architecture], Iterator[str]]
+    """Yields a sentence for each thing in a model that the target cannot hold."""
     mixes: tuple[frozenset[str], ...]
-    """Sets of kinds of mixer, as `--mixer` names them. Beside full attention, a model may draw on any one set."""
+    """The kinds of mixer that can share a model, as `--mixer` names them. Full attention joins any set."""
     sinks: bool = False
-    """Whether a window may have sink tokens. Where it may, its cache is still bounded."""
+    """Whether a window may have sink tokens and still have a bounded cache."""
     one_window_size: bool = False
 
     def uses_sink_logits(self, architecture: Architecture) -> bool:
-        """In place of sink tokens. No stock class has them beside q/k norms, with RoPE in every layer."""
+        """Whether windows get sink logits in place of sink tokens. No stock class has them beside q/k norms."""
         return not (self.sinks or any(spec.qk_norm for spec in obstacles.running(architecture, AttentionSpec).values()))
 
     def obstacles(self, architecture: Architecture) -> list[str]:
@@ -110,17 +114,16 @@ def runtime(name: str) -> Target:
 
 
 def survey(architecture: Architecture) -> dict[str, list[str]]:
-    """Each target's obstacles. It can hold the model if there are none."""
+    """List each target's obstacles. A target with none can hold the model."""
     return {name: target.obstacles(architecture) for name, target in TARGETS.items()}
 
 
 def format_survey(found: dict[str, list[str]]) -> str:
-    width = max(map(len, found))
-    lines = []
-    for name, problems in found.items():
-        verdict = f"no   {problems[0]}" if problems else f"yes  {TARGETS[name].route}"
-        lines += [f"{name:<{width}}  {verdict}", *(" " * (width + 7) + problem for problem in problems[1:])]
-    return "\n".join(lines)
+    rows = [
+        (name, "no", "\n".join(problems)) if problems else (name, "yes", str(TARGETS[name].route))
+        for name, problems in found.items()
+    ]
+    return format_table(rows)
 
 
 def require(architecture: Architecture, name: str) -> None:
