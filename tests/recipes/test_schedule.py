@@ -85,3 +85,4 @@ def test_a_recipe_has_its_own_defaults_for_generated_data(tiny_llama, tmp_path, 
 def test_the_flags_choose_the_recipe_and_its_units(tiny_llama, goal, mixer, recipe, whole_layers):
     schedule = retrofit_schedule(open_model(tiny_llama), Goal(**goal), mixer, None, None)
     assert (schedule.name, schedule.problem.whole_layers) == (recipe, whole_layers)
+    assert schedule.problem.config.method == ("auto" if "layers" in goal else "heads")

@@ -6,7 +6,15 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import regraft
-from regraft.selection.config import METHODS
+from regraft.data.sources import as_sources
+from regraft.execution.journal import Journal
+from regraft.execution.weights import Loader
+from regraft.perf.goal import Goal
+from regraft.selection.config import METHODS, SearchConfig
+from regraft.selection.context import SearchContext
+from regraft.selection.methods.scaled_sweep import scaled_tables
+from regraft.selection.methods.sweeps import swap_each
+from regraft.selection.problem import SearchProblem
 from regraft.surgery.blueprint import open_model
 from tests.events import counted, rename, stopped_at
 
@@ -120,3 +128,13 @@ def test_a_failed_timing_leaves_the_surgery(cli, recaller, chats, tmp_path, monk
         )
     regraft.convert(recaller, tmp_path / "hybrid", [tmp_path / "found/surgery.yaml"])
     assert full_layers(open_model(tmp_path / "hybrid").architecture) == [1]
+
+
+def test_auto_s_estimate_is_exact_for_the_first_mixer_and_falls_as_a_window_widens(recaller, chats, tmp_path):
+    mixers = [WINDOW | {"window_size": size} for size in (32, 8, 256)]
+    teacher, config = open_model(recaller), SearchConfig(method="auto", mixers=mixers, **QUICK)
+    problem, tokenizer = SearchProblem(teacher, teacher, Goal(), config), AutoTokenizer.from_pretrained(recaller)
+    context = SearchContext(Loader(teacher), problem, tokenizer, as_sources([chats]), (), 0, Journal(tmp_path))
+    table = scaled_tables(context, problem)[0]
+    for (present, first, narrow, wide), score in zip(table.damage, swap_each(context), strict=True):
+        assert first == pytest.approx(score.damage) and narrow > first > wide > present == 0

@@ -87,7 +87,6 @@ def test_the_default_menu_follows_the_goal_by_whole_layers(tmp_path, monkeypatch
     teacher = open_model(folder).apply({"embeddings": {"max_position_embeddings": 2048}})
     found = problem(teacher, "heads", **goal)
     assert found.menu.names == names and len(found.menu.present) == len(teacher.architecture.mixers)
-    assert found.recurrent_only == (names == ["gdn"])
     assert found.trained_tokens >= 8192 * len(found.menu.fitted_names) and not found.scorer_tokens
 
 

@@ -147,7 +147,7 @@ def _optimiser_bytes(scheduled: Scheduled, stage: Stage) -> int:
 def _search_bytes(loader: Loader, problem: SearchProblem) -> float:
     teacher, context, itemsize = loader.base.architecture, problem.context, loader.dtype.itemsize
     depth = len(teacher.mixers)
-    if not problem.config.record.backward:
+    if not problem.config.record.by_head:
         return 4 * _activation_bytes(loader, context, recomputed=False) / depth
     inputs = depth * context * teacher.hidden_size * itemsize
     tail = _activation_bytes(loader, min(_TAIL_TOKENS, context), loader.streamed)

@@ -13,6 +13,7 @@ from regraft.recipes.budget import scaled_recipe
 from regraft.recipes.recipe import SHIPPED, Recipe, Step, load_recipe
 from regraft.schema import parse_config
 from regraft.selection.config import SearchConfig, kind_of, mixer_kind
+from regraft.selection.offers import swept_by_layer
 from regraft.selection.problem import SearchProblem
 from regraft.surgery.blueprint import Blueprint
 from regraft.training.config import Generated, HeldOut, LogitStage, TrainingConfig
@@ -71,7 +72,7 @@ def retrofit_schedule(
     name = _default_recipe(teacher, goal, mixer) if recipe is None else str(recipe)
     loaded = load_recipe(name)
     _check_flags(loaded, goal, mixer)
-    steps = [_following_flags(step, goal, mixer, is_shipped=name.lower() in SHIPPED) for step in loaded.steps]
+    steps = [_following_flags(step, teacher, goal, mixer, is_shipped=name.lower() in SHIPPED) for step in loaded.steps]
     if not goal.aims and loaded.layer_share is not None:
         goal = goal.model_copy(update={"layers": _layer_count(loaded.layer_share, teacher)})
     schedule = _schedule(name, loaded, steps, teacher, teacher, goal)
@@ -126,7 +127,7 @@ def _check_flags(recipe: Recipe, goal: Goal, mixer: str) -> None:
         raise UserError("This recipe converts in steps, so it cannot follow --max-kl. Give --layers or --speedup.")
 
 
-def _following_flags(step: Step, goal: Goal, mixer: str, is_shipped: bool) -> Step:
+def _following_flags(step: Step, teacher: Blueprint, goal: Goal, mixer: str, is_shipped: bool) -> Step:
     """Narrow the step's search to `--mixer`. Unless --cache asks for a recurrent one by head, it takes whole layers."""
     if step.search is None:
         return step
@@ -134,7 +135,9 @@ def _following_flags(step: Step, goal: Goal, mixer: str, is_shipped: bool) -> St
     if is_shipped and search.method == "heads":
         is_recurrent = all(kind_of(each) != "window" for each in search.menu)
         is_divisible = mixer == "auto" or mixer in BUILT_IN
-        if mixer == "window" or (is_recurrent and (goal.cache is None or not is_divisible)):
+        if not is_recurrent and (goal.layers is not None or goal.has_stock_target):
+            search = swept_by_layer(search, goal, teacher)
+        elif mixer == "window" or (is_recurrent and (goal.cache is None or not is_divisible)):
             search = search.model_copy(update={"whole_layers": True})
     return step.model_copy(update={"search": search})
 

@@ -90,9 +90,7 @@ class Method:
     options: tuple[str, ...] = ()
     """The settings that it takes, of those that only some methods do."""
     by_head: bool = False
-    """Whether its units are KV heads where the goal allows that. Otherwise they are layers."""
-    backward: bool = False
-    """Whether it scores by a backward pass through plain attention, which gives an estimate of the KL itself."""
+    """Whether it estimates the KL of each KV head, from a backward pass. Otherwise it measures whole layers."""
     only_ranks: bool = False
     """Whether it ranks the layers for the first mixer. Evenly spaced layers are then shown, but never chosen."""
     needs_window: bool = False
@@ -111,17 +109,9 @@ METHODS = {
         check=Sample(texts=0, probes=0, long_probes=2),
         options=("whole_layers", "scorer_tokens"),
         by_head=True,
-        backward=True,
         passes=lambda config, layers: _FISHER_PASSES,
     ),
-    "auto": Method(
-        "estimates:fisher_tables",
-        menu=(*WINDOWS, GDN),
-        sample=Sample(length=2048, texts=0, probes=0, long_probes=3),
-        check=_LONG_CHECK,
-        backward=True,
-        passes=lambda config, layers: _FISHER_PASSES,
-    ),
+    "auto": Method("scaled_sweep:scaled_tables", menu=(*WINDOWS, GDN), sample=_LONG_SAMPLE, check=_LONG_CHECK),
     "loo": Method("sweeps:leave_one_out", options=("task", "whole_layers"), only_ranks=True),
     "mmr": Method(
         "sweeps:mmr",

@@ -75,11 +75,11 @@ class SearchContext:
 
     @cached_property
     def scoring_rows(self) -> list[ScoredRow]:
-        return self._rows(self.config.scoring_rows, "train", packed=not self.config.record.backward)
+        return self.rows(self.config.scoring_rows, "train", packed=not self.config.record.by_head)
 
     @cached_property
     def checking_rows(self) -> list[ScoredRow]:
-        return self._rows(self.config.checking_rows, "held_out", packed=not self.config.record.by_head)
+        return self.rows(self.config.checking_rows, "held_out", packed=not self.config.record.by_head)
 
     @cached_property
     def scorer(self) -> Scorer:
@@ -116,8 +116,8 @@ class SearchContext:
         for name in ("model", "scorer", "_held_out_scorer"):
             vars(self).pop(name, None)
 
-    def _rows(self, sample: Sample, split: Split, packed: bool) -> list[ScoredRow]:
-        """A row of the data holds several documents if `packed`. Otherwise each document is a row."""
+    def rows(self, sample: Sample, split: Split, packed: bool = True) -> list[ScoredRow]:
+        """Draw the sample. A row of the data holds several documents if `packed`, and otherwise one."""
         length, rows = min(sample.length, self.length), list[ScoredRow]()
         for size, count in (self.length, sample.long_probes), (length, sample.probes):
             texts = calibration_texts(self.tokenizer, size, split, f"{self.seed} {len(rows)}", self._data)
@@ -160,13 +160,13 @@ class SearchContext:
             for key, ((result, *tokens), is_new) in zip(jobs, self.journal.each(jobs, counted), strict=True):
                 results[key] = result
                 if is_new:
-                    self._spend(*tokens)
+                    self.spend(*tokens)
                 else:
                     check_result(result, kind, self.journal.folder)
                 bar.advance()
         return results
 
-    def _spend(self, scored_tokens: int, trained_tokens: int) -> None:
+    def spend(self, scored_tokens: int = 0, trained_tokens: int = 0) -> None:
         self.effort.scored_tokens += scored_tokens
         self.effort.trained_tokens += trained_tokens
         self.effort.seconds = time.monotonic() - self._started
@@ -175,7 +175,7 @@ class SearchContext:
     def _spend_once(self, key: str, trained_tokens: int) -> None:
         """Count a fit's tokens, unless the run that this one resumes has done so."""
         if self.journal.read(key) is None:
-            self._spend(0, self.journal.write(key, trained_tokens))
+            self.spend(trained_tokens=self.journal.write(key, trained_tokens))
 
     # Hybrids
 

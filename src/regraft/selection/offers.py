@@ -5,12 +5,13 @@ from collections.abc import Sequence
 from regraft.errors import UserError
 from regraft.exporters.runtimes import Target, runtime
 from regraft.perf.goal import Goal
-from regraft.selection.config import GDN, WINDOWS, MixerSurgery, SearchConfig, kind_of, window
+from regraft.selection.config import GDN, WINDOWS, MixerSurgery, Sample, SearchConfig, kind_of, window
 from regraft.surgery.blueprint import Blueprint
 from regraft.surgery.placement import per_layer
 
 # Each size needs its own fit of the sink logits, so there are few.
 _SINK_LOGIT_WINDOWS = tuple(window(size) for size in (512, 256, 1024))
+_SWEPT_ROWS = Sample(length=2048, texts=0, probes=2)
 
 
 def suited_to_target(config: SearchConfig, goal: Goal, model: Blueprint) -> list[MixerSurgery]:
@@ -35,6 +36,15 @@ def suited_to_target(config: SearchConfig, goal: Goal, model: Blueprint) -> list
     if not plain:
         raise UserError(f"{target.title} cannot run kept tokens. Offer a plain window, or use --target vllm.")
     return [_without_sink_tokens(mixer, target.uses_sink_logits(model.architecture)) for mixer in plain]
+
+
+def swept_by_layer(config: SearchConfig, goal: Goal, model: Blueprint) -> SearchConfig:
+    """Turn the default search by head into one by `auto`, for a goal that allows only whole layers.
+
+    Measuring each layer takes longer than estimating it, but finds more of the layers that recall.
+    """
+    mixers = _default_for(config, goal, None if goal.target is None else runtime(goal.target), model)
+    return config.model_copy(update={"method": "auto", "mixers": mixers, "sample": config.sample or _SWEPT_ROWS})
 
 
 def worth_offering(mixers: Sequence[MixerSurgery], config: SearchConfig, goal: Goal, seen: float) -> list[MixerSurgery]:

@@ -90,10 +90,6 @@ class SearchProblem:
     # What the search will take, for a recipe's budget and for the forecast
 
     @property
-    def recurrent_only(self) -> bool:
-        return bool(self._mixers) and all(kind_of(mixer) != "window" for mixer in self._mixers)
-
-    @property
     def fits_sink_logits(self) -> bool:
         return any(mixer.get("sink_logit") for mixer in self._mixers)
 
@@ -126,7 +122,7 @@ class SearchProblem:
         """About how many hybrids are run over `config.checking_rows`."""
         if self.goal.max_kl is not None:
             return _FINALISTS + _KL_TRIALS
-        return _FINALISTS if self.config.record.backward else _FINALISTS + FRONTIER_LAYOUTS
+        return _FINALISTS if self.config.record.by_head else _FINALISTS + FRONTIER_LAYOUTS
 
     # Prices and the budget
 
@@ -249,7 +245,7 @@ class SearchProblem:
                 continue
             if isinstance(spec, AttentionSpec):
                 counts[layer] = 1 if self.whole_layers or spec.norms_across_heads else spec.head_groups
-            elif not self.config.record.backward:
+            elif not self.config.record.by_head:
                 counts[layer] = 1
         return counts
 

@@ -2,6 +2,7 @@
 
     HASH.json                  [result, tokens scored, tokens trained] of one job: a score, a harm or a damage table
     margin-weight.json         the weights of the answers that were measured, best first
+    errors.json                the error of each mixer's output in each layer
     scorers.json, scorers/     the token scorers' file, and its name
     outputs-N/head-outputs*    the same for the output projections, by KV head, of the menu's mixer N
     scorer-tokens.json, outputs-N.json, fit-N.json    the tokens that each fit has read
@@ -81,6 +82,7 @@ def check_saved_search(folder: Path, problem: SearchProblem | None = None) -> li
     kinds = {
         r"[0-9a-f]{32}": GenericAlias(tuple, (result, _Tokens, _Tokens)),
         r"margin-weight": _MarginWeight,
+        r"errors": Annotated[dict[str, dict[str, Harm]], Field(min_length=1)],
         r"scorer-tokens|outputs-\d+": _Tokens,
     }
     files = []

@@ -1,4 +1,4 @@
-"""The methods `heads` and `auto`: estimate every option's damage in every unit, from one backward pass a text.
+"""The method `heads`: estimate every option's damage in every unit, from one backward pass a text.
 
 The estimate takes units one at a time, so it cannot know that several which back up each other's retrieval are not all
 to spare. How much the answers should count against the text is therefore settled by measuring whole layouts.

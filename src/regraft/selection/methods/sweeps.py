@@ -12,6 +12,7 @@ from regraft.evaluation.tasks import Task, load_task
 from regraft.evaluation.tasks.choices import ChoiceTask
 from regraft.selection.context import SearchContext
 from regraft.selection.problem import SearchProblem
+from regraft.selection.result import Score
 from regraft.selection.saved import Harm
 from regraft.selection.solver import DamageTable
 from regraft.terminal import hushed
@@ -52,9 +53,14 @@ def swap(context: SearchContext, problem: SearchProblem) -> list[DamageTable]:
 
     Under a window this finds the layers that recall, and is the method `window`.
     """
+    meaning = f"KL with the layer under {context.menu.names[0]}"
+    return _tables(context, meaning, [score.damage for score in swap_each(context)])
+
+
+def swap_each(context: SearchContext) -> list[Score]:
+    """Measure the model with the menu's first mixer in each open layer alone."""
     menu, name = context.menu, context.menu.names[0]
-    scores = context.scores(f"Trying {name} in each layer", [menu.with_mixer(name, [layer]) for layer in menu.open])
-    return _tables(context, f"KL with the layer under {name}", [score.damage for score in scores])
+    return context.scores(f"Trying {name} in each layer", [menu.with_mixer(name, [layer]) for layer in menu.open])
 
 
 def mmr(context: SearchContext, problem: SearchProblem) -> list[DamageTable]:
