@@ -45,7 +45,8 @@ def with_defaults(
         defaults = _for_windows(config, window, student)
     else:
         defaults = {}
-    unstated = {key: value for key, value in defaults.items() if key not in config.model_fields_set}
+    stated = {key for key in config.model_fields_set if getattr(config, key) is not None}
+    unstated = {key: value for key, value in defaults.items() if key not in stated}
     config = config.model_copy(update=unstated)
     if tokens is not None:
         config = config.with_tokens(tokens)
