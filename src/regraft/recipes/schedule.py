@@ -12,7 +12,7 @@ from regraft.perf.goal import Goal
 from regraft.recipes.budget import scaled_recipe
 from regraft.recipes.recipe import SHIPPED, Recipe, Step, load_recipe
 from regraft.schema import parse_config
-from regraft.selection.config import SearchConfig, kind_of, mixer_kind
+from regraft.selection.config import SearchConfig, is_recurrent, mixer_kind
 from regraft.selection.offers import swept_by_layer
 from regraft.selection.problem import SearchProblem
 from regraft.surgery.blueprint import Blueprint
@@ -128,18 +128,20 @@ def _check_flags(recipe: Recipe, goal: Goal, mixer: str) -> None:
 
 
 def _following_flags(step: Step, teacher: Blueprint, goal: Goal, mixer: str, is_shipped: bool) -> Step:
-    """Narrow the step's search to `--mixer`. Unless --cache asks for a recurrent one by head, it takes whole layers."""
+    """Narrow the step's search to `--mixer`, and to whole layers if the flags call for those."""
     if step.search is None:
         return step
     search = step.search.with_mixer(mixer).for_goal(goal)
-    if is_shipped and search.method == "heads":
-        is_recurrent = all(kind_of(each) != "window" for each in search.menu)
-        is_divisible = mixer == "auto" or mixer in BUILT_IN
-        if not is_recurrent and (goal.layers is not None or goal.has_stock_target):
-            search = swept_by_layer(search, goal, teacher)
-        elif mixer == "window" or (is_recurrent and (goal.cache is None or not is_divisible)):
-            search = search.model_copy(update={"whole_layers": True})
+    if is_shipped and search.record.by_head and _wants_whole_layers(search, goal, mixer):
+        search = swept_by_layer(search, goal, teacher)
     return step.model_copy(update={"search": search})
+
+
+def _wants_whole_layers(search: SearchConfig, goal: Goal, mixer: str) -> bool:
+    """A recurrent mixer goes into single KV heads only under --cache, and only if it is one that can be divided."""
+    if goal.layers is not None or goal.has_stock_target or mixer not in ("auto", *BUILT_IN):
+        return True
+    return goal.cache is None and all(map(is_recurrent, search.menu))
 
 
 def _schedule(

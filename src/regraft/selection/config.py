@@ -277,6 +277,10 @@ def kind_of(mixer: MixerSurgery) -> str:
     return "window" if kind == "attention" else kind
 
 
+def is_recurrent(mixer: MixerSurgery) -> bool:
+    return kind_of(mixer) != "window"
+
+
 def needs_fit(mixer: MixerSurgery) -> bool:
     """Whether the mixer is fitted before it is measured. A window works as it is made, unless it has sink logits."""
-    return kind_of(mixer) != "window" or bool(mixer.get("sink_logit"))
+    return is_recurrent(mixer) or bool(mixer.get("sink_logit"))

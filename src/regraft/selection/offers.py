@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from regraft.errors import UserError
 from regraft.exporters.runtimes import Target, runtime
 from regraft.perf.goal import Goal
-from regraft.selection.config import GDN, WINDOWS, MixerSurgery, Sample, SearchConfig, kind_of, window
+from regraft.selection.config import GDN, WINDOWS, MixerSurgery, Sample, SearchConfig, is_recurrent, kind_of, window
 from regraft.surgery.blueprint import Blueprint
 from regraft.surgery.placement import per_layer
 
@@ -39,11 +39,15 @@ def suited_to_target(config: SearchConfig, goal: Goal, model: Blueprint) -> list
 
 
 def swept_by_layer(config: SearchConfig, goal: Goal, model: Blueprint) -> SearchConfig:
-    """Turn the default search by head into one by `auto`, for a goal that allows only whole layers.
+    """Turn a shipped search by head into one that measures whole layers: `swap` for a recurrent mixer, else `auto`.
 
     Measuring each layer takes longer than estimating it, but finds more of the layers that recall.
     """
-    mixers = _default_for(config, goal, None if goal.target is None else runtime(goal.target), model)
+    if all(map(is_recurrent, config.menu)):
+        return config.model_copy(update={"method": "swap", "sample": None, "check": None})
+    mixers = WINDOWS
+    if goal.target is not None and goal.has_stock_target:
+        mixers = _default_for(config, goal, runtime(goal.target), model)
     return config.model_copy(update={"method": "auto", "mixers": mixers, "sample": config.sample or _SWEPT_ROWS})
 
 
