@@ -70,15 +70,25 @@ def _each_document(q: Tensor, k: Tensor, v: Tensor, starts: Tensor, causal: bool
 
 
 def attention_until(
-    q: Tensor, k: Tensor, v: Tensor, keys: Tensor, values: Tensor, expiry: Tensor, sink_logits: Tensor | None = None
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    keys: Tensor,
+    values: Tensor,
+    expiry: Tensor,
+    sink_logits: Tensor | None = None,
+    arrival: Tensor | None = None,
 ) -> Tensor:
     """Attend to S cached `keys` and `values` and to the T new ones, each until its `expiry` [B, G, S + T].
 
+    A cached key is seen from step 0, or from its `arrival` [B, G, S].
     `expiry` may be broadcast. A block of queries meets only the keys that it sees, so a bounded cache costs O(T).
     """
     # The cache is written in place before a backward pass would read it.
     keys, values = (each.to(k.dtype, copy=needs_gradient(q, k, v)) for each in (keys, values))
-    out, log_sums = _ExpiringAttention.apply(q, k, v, keys, values, expiry.expand(*k.shape[:2], -1))
+    steps = torch.arange(-keys.shape[2], k.shape[2], device=q.device).expand(*k.shape[:2], -1)
+    arrival = steps if arrival is None else torch.cat([arrival, steps[..., keys.shape[2] :]], dim=2)
+    out, log_sums = _ExpiringAttention.apply(q, k, v, keys, values, arrival, expiry.expand_as(arrival))
     return out if sink_logits is None else out * (log_sums - sink_logits[:, None]).sigmoid()[..., None].to(out.dtype)
 
 
@@ -96,13 +106,13 @@ class _ExpiringAttention(torch.autograd.Function):
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, d_out: Tensor, d_log_sums: Tensor) -> tuple[Tensor | None, ...]:
-        q, k, v, keys, values, expiry, out, log_sums = ctx.saved_tensors
+        q, k, v, keys, values, arrival, expiry, out, log_sums = ctx.saved_tensors
         k, v, cached = torch.cat([keys, k], dim=2), torch.cat([values, v], dim=2), keys.shape[2]
         frozen = 0 if any(ctx.needs_input_grad[3:]) else cached
         with torch.autocast(q.device.type, enabled=False):
             offsets = torch.linalg.vecdot(d_out.to(log_sums.dtype), out.to(log_sums.dtype)) - d_log_sums
-            d_q, d_k, d_v = _backend(q).backward(q, k, v, expiry, log_sums, d_out, offsets, frozen)
-        return d_q, d_k[:, :, cached:], d_v[:, :, cached:], d_k[:, :, :cached], d_v[:, :, :cached], None
+            d_q, d_k, d_v = _backend(q).backward(q, k, v, arrival, expiry, log_sums, d_out, offsets, frozen)
+        return d_q, d_k[:, :, cached:], d_v[:, :, cached:], d_k[:, :, :cached], d_v[:, :, :cached], None, None
 
 
 def decode_attention(q: Tensor, k: Tensor, v: Tensor, counts: Tensor, sink_logits: Tensor | None = None) -> Tensor:

@@ -13,11 +13,13 @@ from torch import Tensor
 _QUERIES_AT_ONCE = 128
 
 
-def forward(q: Tensor, k: Tensor, v: Tensor, keys: Tensor, values: Tensor, expiry: Tensor) -> tuple[Tensor, Tensor]:
+def forward(
+    q: Tensor, k: Tensor, v: Tensor, keys: Tensor, values: Tensor, arrival: Tensor, expiry: Tensor
+) -> tuple[Tensor, Tensor]:
     """The output [B, H, T, d], and the log-sum-exp of each query's scores [B, H, T]."""
     out, q = torch.empty_like(q), _widened(q) * q.shape[3] ** -0.5
     log_sums, (k, v) = q.new_empty(q.shape[:3]), (_widened(torch.cat(both, 2)) for both in ((keys, k), (values, v)))
-    for queries, head, seen, hidden in _blocks(q, expiry):
+    for queries, head, seen, hidden in _blocks(q, arrival, expiry):
         scores = (q[queries] @ k[head][seen].T).masked_fill_(hidden, -torch.inf)
         log_sums[queries] = scores.logsumexp(-1)
         out[queries] = scores.softmax(-1) @ v[head][seen]
@@ -25,7 +27,15 @@ def forward(q: Tensor, k: Tensor, v: Tensor, keys: Tensor, values: Tensor, expir
 
 
 def backward(
-    q: Tensor, k: Tensor, v: Tensor, expiry: Tensor, log_sums: Tensor, d_out: Tensor, offsets: Tensor, frozen: int
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    arrival: Tensor,
+    expiry: Tensor,
+    log_sums: Tensor,
+    d_out: Tensor,
+    offsets: Tensor,
+    frozen: int,
 ) -> tuple[Tensor, Tensor, Tensor]:
     """The gradients of q, and of all S + T keys `k` and values `v` but the first `frozen`.
 
@@ -34,7 +44,7 @@ def backward(
     scale = q.shape[3] ** -0.5
     q, k, v, d_out = _widened(q) * scale, _widened(k), _widened(v), _widened(d_out)
     d_q, d_k, d_v = map(torch.zeros_like, (q, k, v))
-    for queries, head, seen, hidden in _blocks(q, expiry):
+    for queries, head, seen, hidden in _blocks(q, arrival, expiry):
         own_q, own_k, own_d_out = q[queries].flatten(0, 1), k[head][seen], d_out[queries].flatten(0, 1)
         p = torch.addmm(-log_sums[queries].reshape(-1, 1), own_q, own_k.T).exp_()
         p.view(-1, *hidden.shape).masked_fill_(hidden, 0)
@@ -46,15 +56,17 @@ def backward(
     return d_q * scale, d_k, d_v
 
 
-def _blocks(q: Tensor, expiry: Tensor) -> Iterator[tuple[tuple[int, slice, slice], tuple[int, int], Tensor, Tensor]]:
+def _blocks(
+    q: Tensor, arrival: Tensor, expiry: Tensor
+) -> Iterator[tuple[tuple[int, slice, slice], tuple[int, int], Tensor, Tensor]]:
     """For each block of queries, yield its index in q, its KV head's, the keys that it sees, and the hidden pairs."""
-    (batch, groups, total), (_, heads, length, _) = expiry.shape, q.shape
-    steps, cached, shared = torch.arange(length - total, length, device=q.device), total - length, heads // groups
+    (batch, groups, _), (_, heads, length, _) = expiry.shape, q.shape
+    steps, shared = torch.arange(length, device=q.device), heads // groups
     for b, g, start in product(range(batch), range(groups), range(0, length, _QUERIES_AT_ONCE)):
         stop = min(start + _QUERIES_AT_ONCE, length)
-        seen = (expiry[b, g, : cached + stop] > start).nonzero()[:, 0]
-        now = steps[cached + start : cached + stop, None]
-        hidden = (now < steps[seen]) | (now >= expiry[b, g, seen])
+        seen = ((arrival[b, g] < stop) & (expiry[b, g] > start)).nonzero()[:, 0]
+        now = steps[start:stop, None]
+        hidden = (now < arrival[b, g, seen]) | (now >= expiry[b, g, seen])
         yield (b, slice(g * shared, (g + 1) * shared), slice(start, stop)), (b, g), seen, hidden
 
 

@@ -34,20 +34,23 @@ TILE = ROWS * REGISTER_LANES
 BLOCK = 64  # keys at once
 
 
-def forward(q: Tensor, k: Tensor, v: Tensor, keys: Tensor, values: Tensor, expiry: Tensor) -> tuple[Tensor, Tensor]:
+def forward(
+    q: Tensor, k: Tensor, v: Tensor, keys: Tensor, values: Tensor, arrival: Tensor, expiry: Tensor
+) -> tuple[Tensor, Tensor]:
     """As `regraft.kernels.blockwise.forward`."""
     batch, heads, length, size = q.shape
     out = q.new_empty(batch, length, heads, size).transpose(1, 2)
     softmax = empty(2, batch, heads, length)  # each query's top score in bits, and its sum of weights
     q, k, v = (x if x.stride(-1) == 1 else x.contiguous() for x in (q, k, v))
     in_pairs = FAST_PAIRS and q.dtype == torch.bfloat16 and size % (2 * LANES) == 0
-    _forward(batch * k.shape[1] * math.ceil(length / TILE), q, k, v, keys, values, expiry, in_pairs, out, softmax)
+    jobs = batch * k.shape[1] * math.ceil(length / TILE)
+    _forward(jobs, q, k, v, keys, values, arrival, expiry, in_pairs, out, softmax)
     return out, softmax[0] / LOG2_E + softmax[1].log()
 
 
 @Threaded
 def _forward(first: int, last: int, arguments: Any) -> None:
-    q, k, v, old_k, old_v, expiry, in_pairs, out, softmax = arguments[0]
+    q, k, v, old_k, old_v, arrival, expiry, in_pairs, out, softmax = arguments[0]
     (_, groups, length, size), cached = k.shape, old_k.shape[2]
     heads, tiles, width = q.shape[1] // groups, round_up(length, TILE) // TILE, round_up(size, LANES)
     queries, mixed, scales = scratch(heads * width, TILE), scratch(heads * width, TILE), scratch(2 * heads + 1, TILE)
@@ -77,11 +80,11 @@ def _forward(first: int, last: int, arguments: Any) -> None:
         count = 0
         for s in range(-cached, stop):  # the cached slots count up to -1
             slot = cached + s
-            if expiry[b, g, slot] > start:
+            if expiry[b, g, slot] > start and arrival[b, g, slot] < stop:
                 for j in range(0, size, LANES):
                     store(keys, (count, j), read(old_k, (b, g, slot, j)) if s < 0 else read(k, (b, g, s, j)))
                     store(values, (count, j), read(old_v, (b, g, slot, j)) if s < 0 else read(v, (b, g, s, j)))
-                oldest, newest = s - start, min(expiry[b, g, slot] - 1 - start, TILE)
+                oldest, newest = arrival[b, g, slot] - start, min(expiry[b, g, slot] - 1 - start, TILE)
                 store(penalties, (count, 0), NOTHING * larger(larger(oldest - lanes, lanes - newest), zeros))
                 count += 1
             if count == BLOCK or s == stop - 1:

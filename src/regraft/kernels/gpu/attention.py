@@ -1,6 +1,6 @@
 """FlashAttention for keys that expire, in Triton. It has the contracts of `regraft.kernels.blockwise`.
 
-A key is seen from its own step until its expiry. Sorted by the power of two of that lifetime and then by step, the keys
+A key is seen from its arrival until its expiry. Sorted by the power of two of that lifetime and then by step, the keys
 of a tile live at about the same time, even where kept tokens are scattered through the text. So a block of queries
 meets few tiles, and no mask is built but one entry for each pair of tiles. Nothing here waits for the host.
 """
@@ -38,8 +38,10 @@ class _Tiles(NamedTuple):
         return x.new_empty(self.order.shape).scatter_(2, self.order, x)
 
 
-def forward(q: Tensor, k: Tensor, v: Tensor, keys: Tensor, values: Tensor, expiry: Tensor) -> tuple[Tensor, Tensor]:
-    q, tiles = q.contiguous(), _tiles(q, expiry)
+def forward(
+    q: Tensor, k: Tensor, v: Tensor, keys: Tensor, values: Tensor, arrival: Tensor, expiry: Tensor
+) -> tuple[Tensor, Tensor]:
+    q, tiles = q.contiguous(), _tiles(q, arrival, expiry)
     k, v = (tiles.sort(torch.cat(both, dim=2).to(q.dtype)) for both in ((keys, k), (values, v)))
     out, log_sums = torch.empty_like(q), q.new_empty(q.shape[:3], dtype=torch.float32)
     _launch(_forward, tiles.met.shape[1], q, q, k, v, *tiles[1:], out, log_sums)
@@ -47,9 +49,17 @@ def forward(q: Tensor, k: Tensor, v: Tensor, keys: Tensor, values: Tensor, expir
 
 
 def backward(
-    q: Tensor, k: Tensor, v: Tensor, expiry: Tensor, log_sums: Tensor, d_out: Tensor, offsets: Tensor, frozen: int
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    arrival: Tensor,
+    expiry: Tensor,
+    log_sums: Tensor,
+    d_out: Tensor,
+    offsets: Tensor,
+    frozen: int,
 ) -> tuple[Tensor, Tensor, Tensor]:
-    q, tiles = q.contiguous(), _tiles(q, expiry)
+    q, tiles = q.contiguous(), _tiles(q, arrival, expiry)
     k, v = (tiles.sort(x.to(q.dtype)) for x in (k, v))
     d_q, d_k, d_v = map(torch.empty_like, (q, k, v))
     rows = log_sums.contiguous(), d_out.to(q.dtype).contiguous(), offsets.contiguous()
@@ -63,10 +73,9 @@ def _tile(q: Tensor) -> int:
     return max(16, min(64, 16384 // (triton.next_power_of_2(q.shape[3]) * q.element_size())))
 
 
-def _tiles(q: Tensor, expiry: Tensor) -> _Tiles:
+def _tiles(q: Tensor, arrival: Tensor, expiry: Tensor) -> _Tiles:
     (_, _, length, size), total, tile = q.shape, expiry.shape[2], _tile(q)
-    first = torch.arange(length - total, length, device=q.device).clamp(min=0).expand_as(expiry)
-    expiry = expiry.clamp(max=length)
+    first, expiry = arrival.clamp(min=0), expiry.clamp(max=length)
     alive = expiry > first
     order = torch.where(alive, (expiry - first).float().log2().ceil(), _NEVER).argsort(dim=2, stable=True)
     first, expiry = (

@@ -1,0 +1,64 @@
+"""The one operation on a written-once cache, which checks its inputs and picks the code that runs it."""
+
+import torch
+from torch import Tensor
+
+from regraft.kernels.streams import prefill
+from regraft.kernels.streams.pages import StreamCache
+from regraft.kernels.streams.quantiser import Transforms
+from regraft.plan.cache_layout import CacheLayout
+
+
+def attend(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    scores: Tensor,
+    layout: CacheLayout,
+    transforms: Transforms,
+    cache: StreamCache | None = None,
+    *,
+    past: Tensor | None = None,
+    longest_past: int = 0,
+    lengths: Tensor | None = None,
+    starts: Tensor | None = None,
+    sink_logits: Tensor | None = None,
+) -> Tensor:
+    """Attend by the rule of `regraft.kernels.streams.reference`, and add the tokens to `cache`. Gives [B, H, T, d].
+
+    `q` [B, H, T, d] and `k` [B, G, T, d] are rotated, and their products are divided by √d. `scores` are [B, G, T].
+    `past` [B] counts the tokens that each row has in the cache, and `longest_past` is at least its maximum.
+    `lengths` [B] count each row's real tokens. Pads follow them, are not stored, and give finite outputs of no meaning.
+    `starts` [B, T] marks where packed documents begin, and needs `cache` to be None.
+    Gradients pass straight through the rounding to `k` and `v`. None reach `scores` or `transforms`.
+    """
+    if cache is None and past is not None:
+        raise ValueError("Rows with a past need a cache.")
+    if cache is not None and starts is not None:
+        raise ValueError("Packed documents cannot be cached.")
+    past, lengths = _counts(k, past, lengths)
+    with torch.autocast(q.device.type, enabled=False):
+        return prefill.attend(
+            q, k, v, scores, layout, transforms, cache, past, lengths, longest_past, starts, sink_logits
+        )
+
+
+def update(
+    k: Tensor,
+    v: Tensor,
+    scores: Tensor,
+    layout: CacheLayout,
+    transforms: Transforms,
+    cache: StreamCache,
+    *,
+    past: Tensor | None = None,
+    lengths: Tensor | None = None,
+) -> None:
+    """Add tokens to `cache` as `attend` does, without reading its pages or attending."""
+    with torch.autocast(k.device.type, enabled=False):
+        prefill.update(k, v, scores, layout, transforms, cache, *_counts(k, past, lengths))
+
+
+def _counts(k: Tensor, past: Tensor | None, lengths: Tensor | None) -> tuple[Tensor, Tensor]:
+    zeros = k.new_zeros(len(k), dtype=torch.int64)
+    return zeros if past is None else past.long(), zeros + k.shape[2] if lengths is None else lengths.long()

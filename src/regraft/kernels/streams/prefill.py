@@ -1,0 +1,276 @@
+"""The operation for any number of tokens, in torch, for all heads and rows at once and with no wait for the host.
+
+Steps count the tokens of this pass from 0, so earlier tokens have negative ones. A token takes part twice: its exact
+key expires `block` steps after it, and its quantised key arrives at that step and expires with its stream.
+`attention_until` then serves both with one softmax.
+"""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from regraft.kernels.attention import attention_until, window_expiry
+from regraft.kernels.cpu.tensors import needs_gradient
+from regraft.kernels.documents import document_bounds
+from regraft.kernels.streams.pages import (
+    Entries,
+    StreamCache,
+    encode,
+    exact_slot,
+    from_pages,
+    head_tables,
+    restore,
+    to_pages,
+)
+from regraft.kernels.streams.quantiser import Transforms
+from regraft.plan.cache_layout import DEAD_OFFSET, STREAMS, CacheLayout
+
+_FOR_EVER = 2**30
+
+
+class _Keys(NamedTuple):
+    """Keys and values [B, G, S, d], with the first step [B, G, S] that sees each, and the first that no longer does."""
+
+    keys: Tensor
+    values: Tensor
+    arrival: Tensor
+    expiry: Tensor
+
+
+class _Blocks(NamedTuple):
+    """The blocks that a pass completes. Every row has room for N, the most that there can be."""
+
+    complete: Tensor
+    """[B, N]: whether the block exists."""
+    first_steps: Tensor
+    numbers: Tensor
+    entries: Entries
+
+
+def attend(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    scores: Tensor,
+    layout: CacheLayout,
+    transforms: Transforms,
+    cache: StreamCache | None,
+    past: Tensor,
+    lengths: Tensor,
+    longest_past: int,
+    starts: Tensor | None,
+    sink_logits: Tensor | None,
+) -> Tensor:
+    length, dtype, transforms = q.shape[2], _attention_dtype(q, k, v), _widened(transforms, k)
+    steps = torch.arange(length, device=q.device)
+    if starts is None:
+        indices, ends = past[:, None] + steps, torch.full_like(steps, length).expand(len(q), -1)
+    else:
+        first, ends = document_bounds(starts)
+        indices = steps - first
+
+    earlier = []
+    if cache is not None and longest_past:
+        earlier += [
+            _exact_keys(cache, layout, past, length),
+            *_stored_keys(cache, layout, transforms, past, longest_past),
+        ]
+    blocks = _completed_blocks(k, v, scores, layout, transforms, cache, indices, lengths)
+    if blocks is not None:
+        earlier.append(_new_keys(blocks, k, v, layout, transforms, ends))
+
+    own_expiry = window_expiry(indices, layout.block, layout.sinks, indices - steps, length).minimum(ends)
+    expiry = torch.cat([*(each.expiry for each in earlier), own_expiry[:, None].expand(scores.shape)], dim=2)
+    arrival = torch.cat([expiry[..., :0], *(each.arrival for each in earlier)], dim=2)
+    keys = torch.cat([k[:, :, :0].to(dtype), *(each.keys.to(dtype) for each in earlier)], dim=2)
+    values = torch.cat([v[:, :, :0].to(dtype), *(each.values.to(dtype) for each in earlier)], dim=2)
+    out = attention_until(q.to(dtype), k.to(dtype), v.to(dtype), keys, values, expiry, sink_logits, arrival)
+    if cache is not None:
+        _write(cache, blocks, k, v, scores, layout, past, lengths)
+    return out.to(q.dtype)
+
+
+def update(
+    k: Tensor,
+    v: Tensor,
+    scores: Tensor,
+    layout: CacheLayout,
+    transforms: Transforms,
+    cache: StreamCache,
+    past: Tensor,
+    lengths: Tensor,
+) -> None:
+    indices = past[:, None] + torch.arange(k.shape[2], device=k.device)
+    blocks = _completed_blocks(k, v, scores, layout, _widened(transforms, k), cache, indices, lengths)
+    _write(cache, blocks, k, v, scores, layout, past, lengths)
+
+
+def _attention_dtype(q: Tensor, k: Tensor, v: Tensor) -> torch.dtype:
+    """Rounding a restored key to bfloat16 would cost more than its codes do, where keys have large biases.
+
+    A GPU's matrix units take float16, which has three more bits. Gradients would underflow in it.
+    """
+    if q.is_cpu:
+        return torch.promote_types(q.dtype, torch.float32)
+    return torch.float16 if q.dtype == torch.bfloat16 and not needs_gradient(q, k, v) else q.dtype
+
+
+def _widened(transforms: Transforms, k: Tensor) -> Transforms:
+    return Transforms(*(x.detach().to(torch.promote_types(k.dtype, torch.float32)) for x in transforms))
+
+
+def _own_rows(cache: StreamCache, x: Tensor) -> Tensor:
+    return x if cache.rows is None else x[cache.rows]
+
+
+def _held_indices(layout: CacheLayout, totals: Tensor) -> Tensor:
+    """[B, sinks + block]: which token each exact slot holds in rows of these lengths, or −1."""
+    slots, totals = torch.arange(layout.exact_slots, device=totals.device), totals[:, None]
+    latest = slots + (totals - 1 - slots) // layout.block * layout.block
+    return torch.where(slots < layout.sinks, slots, latest).masked_fill(slots >= totals, -1)
+
+
+def _exact_keys(cache: StreamCache, layout: CacheLayout, past: Tensor, length: int) -> _Keys:
+    keys, values = _own_rows(cache, cache.keys), _own_rows(cache, cache.values)
+    expiry = window_expiry(_held_indices(layout, past), layout.block, layout.sinks, past[:, None], length)
+    expiry = expiry[:, None].expand(keys.shape[:3])
+    return _Keys(keys, values, torch.zeros_like(expiry), expiry)
+
+
+def _stored_keys(
+    cache: StreamCache, layout: CacheLayout, transforms: Transforms, past: Tensor, longest_past: int
+) -> Iterator[_Keys]:
+    """Unpack each stream's live pages. The longest-lived come first, since they hold the means of the others."""
+    mean_streams, means = head_tables(layout, past.device).mean_streams, None
+    for stream in reversed(range(STREAMS)):
+        count, table = layout.pages(stream, longest_past), cache.tables[stream]
+        if not count or not layout.page_bytes(stream):
+            continue
+        numbers = past[:, None] // layout.block + torch.arange(-count, 0, device=past.device)
+        pages = cache.pools[stream][table.gather(1, numbers % table.shape[1])]
+        # A shorter row has no such block. Whatever bytes stand in for it must not become NaN.
+        entries = from_pages(pages.mul_((numbers >= 0)[..., None]), layout, stream)
+        means = (
+            entries.means if means is None else torch.where(mean_streams == stream, entries.means, means[:, -count:])
+        )
+        first_steps = (numbers * layout.block - past[:, None])[..., None, None]
+        expiry = first_steps + layout.block + (layout.lifetimes[stream] or _FOR_EVER)
+        expiry = expiry.masked_fill(numbers[..., None, None] < 0, 0)
+        yield _quantised_keys(entries._replace(means=means), layout, transforms, first_steps, expiry)
+
+
+def _new_keys(
+    blocks: _Blocks, k: Tensor, v: Tensor, layout: CacheLayout, transforms: Transforms, ends: Tensor
+) -> _Keys:
+    """The entries of the blocks that this pass completes. They expire by rank, or at their document's end."""
+    ranks = torch.arange(blocks.entries.offsets.shape[3], device=k.device)
+    lifetimes = ranks.new_zeros(())
+    for kept, lifetime in zip(head_tables(layout, k.device).kept, layout.lifetimes, strict=True):
+        lifetimes = torch.where(ranks < kept, lifetime or _FOR_EVER, lifetimes)
+    first_steps = blocks.first_steps[..., None, None]
+    last = (ends.gather(1, blocks.first_steps.clamp(min=0)) * blocks.complete)[..., None, None]
+    expiry = (first_steps + layout.block + lifetimes).minimum(last)
+    new = _quantised_keys(blocks.entries, layout, transforms, first_steps, expiry)
+    if not needs_gradient(k, v):
+        return new
+    # The gradient of a restored key or value goes straight to the token that it came from.
+    steps = (new.arrival - layout.block)[..., None]
+    sources = steps.clamp(0, k.shape[2] - 1).expand_as(new.keys)
+    key_paths, value_paths = ((x - x.detach()).gather(2, sources) * (steps >= 0) for x in (k, v))
+    return new._replace(keys=new.keys + key_paths, values=new.values + value_paths)
+
+
+def _quantised_keys(
+    entries: Entries, layout: CacheLayout, transforms: Transforms, first_steps: Tensor, expiry: Tensor
+) -> _Keys:
+    arrival = first_steps + entries.offsets + layout.block
+    expiry = torch.where(entries.offsets == DEAD_OFFSET, 0, expiry)
+    return _Keys(*(x.transpose(1, 2).flatten(2, 3) for x in (*restore(entries, layout, transforms), arrival, expiry)))
+
+
+def _completed_blocks(
+    k: Tensor,
+    v: Tensor,
+    scores: Tensor,
+    layout: CacheLayout,
+    transforms: Transforms,
+    cache: StreamCache | None,
+    indices: Tensor,
+    lengths: Tensor,
+) -> _Blocks | None:
+    """Encode every block whose last token is among those at `indices` [B, T]. It may have begun in the cache."""
+    (batch, groups, length, _), block = k.shape, layout.block
+    most = length // block if cache is None else (length + block - 1) // block
+    if not most or not any(head.kept[0] for head in layout.heads):
+        return None
+    arange = torch.arange(max(batch, groups, length, block), device=k.device)
+    completed = (((indices + 1) % block == 0) & (arange[:length] < lengths[:, None])).cumsum(1)
+    last_steps = torch.searchsorted(completed, arange[:most].repeat(batch, 1), right=True)
+    complete, last_steps = last_steps < length, last_steps.clamp(max=length - 1)
+    first_steps, numbers = last_steps + 1 - block, indices.gather(1, last_steps) // block
+    steps = (first_steps[..., None] + arange[:block])[:, :, None]
+    block_indices = (numbers[..., None] * block + arange[:block])[:, :, None]
+
+    rows, heads = arange[:batch, None, None, None], arange[:groups, None]
+    k, v, scores = (x.detach()[rows, heads, steps.clamp(min=0)] for x in (k, v, scores.float()))
+    if cache is not None:
+        # Only a row's first block can have begun before this pass.
+        rows = rows if cache.rows is None else cache.rows[rows]
+        earlier, slots = steps[:, :1] < 0, exact_slot(block_indices[:, :1], layout)
+        scores[:, :1] = torch.where(earlier, _own_rows(cache, cache.scores)[:, None], scores[:, :1])
+        k, v = k.to(cache.keys.dtype), v.to(cache.values.dtype)
+        for new, held in (k, cache.keys), (v, cache.values):
+            new[:, :1] = torch.where(earlier[..., None], held[rows, heads, slots], new[:, :1])
+    k, v = k.to(transforms.key_encoder.dtype), v.to(transforms.key_encoder.dtype)
+    return _Blocks(
+        complete, first_steps, numbers, encode(k, v, scores, block_indices < layout.sinks, layout, transforms)
+    )
+
+
+def _write(
+    cache: StreamCache,
+    blocks: _Blocks | None,
+    k: Tensor,
+    v: Tensor,
+    scores: Tensor,
+    layout: CacheLayout,
+    past: Tensor,
+    lengths: Tensor,
+) -> None:
+    totals = past + lengths
+    for stream in range(STREAMS):
+        if blocks is not None and layout.page_bytes(stream):
+            table, lifetime = cache.tables[stream], layout.lifetimes[stream] or _FOR_EVER
+            live = blocks.complete & (blocks.numbers >= (totals[:, None] - lifetime) // layout.block)
+            numbers = table.gather(1, blocks.numbers % table.shape[1])
+            _write_pages(cache.pools[stream], numbers, to_pages(blocks.entries, layout, stream), live)
+
+    steps = _held_indices(layout, totals) - past[:, None]
+    _write_slots(cache, cache.keys, k, steps)
+    _write_slots(cache, cache.values, v, steps)
+    last, offsets = totals[:, None] - 1, torch.arange(layout.block, device=k.device)
+    steps = last - (last - offsets) % layout.block - past[:, None]
+    _write_slots(cache, cache.scores[..., None], scores[..., None], steps)
+
+
+def _write_pages(pool: Tensor, numbers: Tensor, pages: Tensor, wanted: Tensor) -> None:
+    """pool[numbers[wanted]] = pages[wanted], without the wait for the host that a mask costs.
+
+    Each unwanted write repeats a wanted one. If none is wanted, they all put back what one page already holds.
+    """
+    numbers, pages, wanted = numbers.flatten(), pages.flatten(0, 1), wanted.flatten()
+    chosen = torch.where(wanted, torch.arange(len(wanted), device=pool.device), wanted.byte().argmax())
+    numbers = numbers[chosen]
+    pool[numbers] = torch.where(wanted.any(), pages[chosen], pool[numbers[:1]])
+
+
+def _write_slots(cache: StreamCache, held: Tensor, new: Tensor, steps: Tensor) -> None:
+    """Fill each slot of `held` [rows, G, slots, d] from its step [B, slots] of `new`, unless that is negative."""
+    old, steps = _own_rows(cache, held), steps[:, None, :, None]
+    updated = torch.where(steps >= 0, new.detach().gather(2, steps.clamp(min=0).expand_as(old)).to(old.dtype), old)
+    if cache.rows is None:
+        held.copy_(updated)
+    else:
+        held[cache.rows] = updated
