@@ -32,3 +32,12 @@ def test_packed_documents_and_their_gradients_follow_the_reference(name):
     torch.testing.assert_close(out, expected)
     direction = torch.randn_like(out)
     torch.testing.assert_close(*(torch.autograd.grad(each, leaves, direction) for each in (out, expected)))
+
+
+@each_layout
+def test_decode_steps_agree_with_prefill_and_write_the_same_pages(name):
+    case = Case.random(*LAYOUTS[name], LENGTHS, torch.float32, sink_logits=name == "mixed heads")
+    whole, stepped = case.empty_cache(), case.empty_cache()
+    assert_rows_close(case.run(stepped, *SPLITS[2]), case.run(whole, 61), 2e-4)
+    torch.testing.assert_close(stepped[:3], whole[:3], rtol=0, atol=0)
+    assert torch.equal(stepped.pools[2], whole.pools[2]) or case.layout.lifetimes[2]

@@ -28,6 +28,7 @@ _ELEMENTS = {
     torch.float32: types.float32,
     torch.bfloat16: simd.BFLOAT16,
     torch.int64: types.int64,
+    torch.uint8: types.uint8,
     torch.bool: types.boolean,
 }
 _SCALARS = {int: types.int64, bool: types.int64, float: types.float64}

@@ -58,7 +58,7 @@ class Program:
 
 def _plain(tensor: Tensor) -> Tensor:
     ordinary = type(tensor) in (Tensor, nn.Parameter) and tensor.is_cpu and tensor.layout == torch.strided
-    if not (ordinary and tensor.dtype in (torch.float32, torch.bfloat16, torch.int64)):
+    if not (ordinary and tensor.dtype in (torch.float32, torch.bfloat16, torch.int64, torch.uint8)):
         raise Unfusable
     if tensor.stride(-1) != 1 and tensor.shape[-1] > 1:
         raise Unfusable

@@ -1,5 +1,6 @@
 """Attention over a KV cache that is ranked block by block, quantised, and written once to paged streams."""
 
+from regraft.kernels.streams.cpu_decode import record
 from regraft.kernels.streams.operation import attend, update
 from regraft.kernels.streams.pages import StreamCache, empty_cache
 from regraft.kernels.streams.quantiser import Transforms

@@ -3,10 +3,14 @@
 import torch
 from torch import Tensor
 
-from regraft.kernels.streams import prefill
+from regraft.kernels.cpu.tensors import needs_gradient
+from regraft.kernels.streams import cpu_decode, prefill
 from regraft.kernels.streams.pages import StreamCache
 from regraft.kernels.streams.quantiser import Transforms
 from regraft.plan.cache_layout import CacheLayout
+
+# On a CPU, up to so many tokens take less time as decode steps than unpacking the pages in torch does.
+_FEW_TOKENS = 64
 
 
 def attend(
@@ -37,6 +41,8 @@ def attend(
     if cache is not None and starts is not None:
         raise ValueError("Packed documents cannot be cached.")
     past, lengths = _counts(k, past, lengths)
+    if cache is not None and longest_past and _suits_cpu_steps(cache, q, k, v, sink_logits):
+        return cpu_decode.attend(q, k, v, scores, layout, transforms, cache, past, lengths, longest_past, sink_logits)
     with torch.autocast(q.device.type, enabled=False):
         return prefill.attend(
             q, k, v, scores, layout, transforms, cache, past, lengths, longest_past, starts, sink_logits
@@ -57,6 +63,12 @@ def update(
     """Add tokens to `cache` as `attend` does, without reading its pages or attending."""
     with torch.autocast(k.device.type, enabled=False):
         prefill.update(k, v, scores, layout, transforms, cache, *_counts(k, past, lengths))
+
+
+def _suits_cpu_steps(cache: StreamCache, q: Tensor, *others: Tensor | None) -> bool:
+    inputs = [x for x in (q, *others, cache.keys) if x is not None]
+    plain = all(x.is_cpu and x.dtype in (torch.float32, torch.bfloat16) for x in inputs)
+    return plain and q.shape[2] <= _FEW_TOKENS and not needs_gradient(*inputs)
 
 
 def _counts(k: Tensor, past: Tensor | None, lengths: Tensor | None) -> tuple[Tensor, Tensor]:
