@@ -22,11 +22,24 @@ _QUOTE_CUE, _QUOTE_ANSWER = 12, 10  # tokens
 _SYLLABLES = [first + second for first in "bdfgklmnprstvz" for second in ("a", "e", "i", "o", "u", "ar", "el", "on")]
 
 
+class QuestionTurn(NamedTuple):
+    """To ask this question alone, follow a text's `tokens[:questions_start]` with `tokens[start : reply.start]`."""
+
+    start: int
+    reply: range
+    """Where the reply's tokens stand, with the one that ends its turn."""
+    expected: tuple[str, ...]
+    """What a right reply contains: the answer, or the name and the arguments of a call."""
+
+
 class CalibrationText(NamedTuple):
     tokens: list[int]
     questions_start: int
     answers: list[int]
     """The columns that predict a token of an answer."""
+    kind: str = "needles"
+    turns: tuple[QuestionTurn, ...] = ()
+    """Only the texts of `task_texts` list their turns."""
 
 
 def calibration_texts(
@@ -53,7 +66,7 @@ def _with_questions(
 ) -> CalibrationText:
     """Plant as many facts as fit in half of `text`, which keeps its length."""
     most = min(len(text) // _TOKENS_A_QUESTION + 1, _MOST_QUESTIONS)
-    facts = list(islice(_facts(tokenizer, text[len(opening_tokens(tokenizer)) :], generator), most))
+    facts = list(islice(varied_facts(tokenizer, text[len(opening_tokens(tokenizer)) :], generator), most))
     place = partial(anywhere, generator=generator)
     # In a short text, the questions or the template's own tokens may leave too little room.
     for chat, number in product([ChatFormat(tokenizer), None] if as_chat else [None], range(most, 0, -1)):
@@ -63,14 +76,14 @@ def _with_questions(
     return CalibrationText(text, len(text), [])
 
 
-def _facts(tokenizer: PreTrainedTokenizerBase, body: list[int], generator: random.Random) -> Iterator[Fact]:
+def varied_facts(tokenizer: PreTrainedTokenizerBase, body: list[int], generator: random.Random) -> Iterator[Fact]:
     """The kinds of fact take turns, so that even a few are varied. A quotation of `body` needs nothing planted."""
     kinds = [generator.sample(lines, len(lines)) for lines in sections("facts").values()]
     templates = (lines[lap % len(lines)] for lap in count() for lines in kinds)
     for number in count(1):
         if number % _QUOTES_EVERY:
             # A line is "sentence || sentence | question | the reply, with its <answer> marked".
-            *sentences, asked, reply = re.split(r" \|+ ", fill(next(templates), generator, _arbitrary(generator)))
+            *sentences, asked, reply = re.split(r" \|+ ", fill(next(templates), generator, arbitrary_words(generator)))
             opening, answer, closing = re.split("[<>]", reply)
             yield Fact(sentences, [Question("facts", asked, (answer,), opening, closing)])
         else:
@@ -81,7 +94,7 @@ def _facts(tokenizer: PreTrainedTokenizerBase, body: list[int], generator: rando
                 yield Fact([], [Question("quotation", "Quote a line of the text.", (rest,), f"It says: {cue}", " ...")])
 
 
-def _arbitrary(generator: random.Random) -> dict[str, str]:
+def arbitrary_words(generator: random.Random) -> dict[str, str]:
     """Answers that cannot be guessed."""
     return {
         "digits": str(generator.randrange(10**3, 10 ** generator.randint(4, 7))),

@@ -89,3 +89,25 @@ task: [
   flattens a nested list, lists the primes below a limit, merges two sorted arrays, multiplies two matrices,
   parses a date, removes duplicates from a list, reverses a string, shuffles a deck of cards,
   sorts records by a field, validates an email address]
+people: [
+  charcoal burners, deserters, fishermen, glassblowers, innkeepers, miners, monks, nomads, pilgrims, potters,
+  shepherds, smugglers, tenant farmers, weavers, whalers]
+goods: [
+  amber, barley, coal, copper, cotton, dyes, furs, honey, leather, olive oil, paper, pepper, rope, salt, silk, tea,
+  timber, tobacco, wine, wool]
+material: [
+  aluminium, bamboo, brick, bronze, cast iron, concrete, granite, limestone, marble, oak, sandstone, slate, steel]
+disaster: [
+  an avalanche, a civil war, a drought, an earthquake, an epidemic, an explosion, a flood, a great fire, a hurricane,
+  a landslide, a volcanic eruption]
+hazard: [
+  dense fog, dust storms, floods, forest fires, hail, heavy snow, high winds, ice, rockfalls, thunderstorms]
+building: [
+  an almshouse, a bathhouse, a brewery, a chapel, a customs house, a granary, a hunting lodge, a monastery, a prison,
+  a sawmill, a theatre, a watchtower, a windmill]
+collection: [
+  antique maps, beetles, coins, dolls, fossils, hand tools, masks, minerals, postcards, seashells, stamps, tapestries]
+offence: [
+  bribery, espionage, false accounting, forgery, fraud, libel, negligence, perjury, smuggling, tax evasion, theft]
+colour: [
+  black, blue, brown, crimson, golden, green, grey, orange, purple, silver, white, yellow]
