@@ -34,7 +34,13 @@ def running(architecture: Architecture, kind: type[Spec]) -> dict[int, Spec]:
 
 
 def vllm(architecture: Architecture) -> Iterator[str]:
-    carried = extended(_SERVED, AttentionSpec="kept_tokens half_life", PerHeadSpec="kv_heads")
+    carried = extended(
+        _SERVED,
+        AttentionSpec="cache kept_tokens half_life",
+        CacheSpec="block sinks lifetimes heads",
+        CacheHead="kept key_bits value_bits",
+        PerHeadSpec="kv_heads",
+    )
     yield from _unknown(architecture.placed(architecture.main_placement), carried, "the plugin")
     yield from _llama_skeleton(architecture)
     yield from _foreign([mixer.main.members for mixer in architecture.mixers], "the plugin")

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from regraft.errors import UserError
+from regraft.kernels.documents import document_bounds
 
 Value = TypeVar("Value")
 
@@ -53,6 +54,11 @@ class Span:
         """[B, T] real tokens before each one in its row, the cached ones included."""
         steps = torch.arange(self.positions.shape[1], device=self.positions.device).expand_as(self.positions)
         return steps if self.past is None else steps + self.past[:, None]
+
+    @cached_property
+    def document_indices(self) -> Tensor:
+        """[B, T] real tokens before each one in its document."""
+        return self.indices if self.starts is None else self.indices - document_bounds(self.starts)[0]
 
     @cached_property
     def totals(self) -> Tensor:

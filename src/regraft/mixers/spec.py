@@ -128,7 +128,8 @@ class MixerSpec(Strict):
 
     @property
     def reach(self) -> float:
-        """How many tokens it attends to individually, besides sinks. It is 0 for a recurrent mixer."""
+        """How many tokens, besides sinks, it can attend to exactly. It is infinite for full attention alone, and 0 for
+        a recurrent mixer."""
         return 0 if self.bounded else math.inf
 
     @abstractmethod

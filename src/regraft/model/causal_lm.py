@@ -13,6 +13,7 @@ from transformers.utils import can_return_tuple
 
 from regraft.checkpoint.side_files import write_shim
 from regraft.errors import UserError
+from regraft.mixers.attention.cache_spec import CACHE_TENSORS
 from regraft.mixers.span import Padding
 from regraft.mixers.stochastic.layer import Stochastic
 from regraft.model.adapters import TeacherAdapters
@@ -22,8 +23,9 @@ from regraft.model.cache import HybridCache
 from regraft.model.config import RegraftConfig
 from regraft.model.stepping import decode
 
-# Decays compound over thousands of tokens, and bf16 keeps under three digits of them.
-FP32_PARAMETERS = ("A_log", "dt_bias")
+# Decays compound over thousands of tokens, and bf16 keeps under three digits of them. A compressed cache's decoders
+# must undo its encoders.
+FP32_PARAMETERS = ("A_log", "dt_bias", *CACHE_TENSORS)
 
 
 class RegraftForCausalLM(TeacherAdapters, PreTrainedModel, GenerationMixin):

@@ -43,6 +43,20 @@ class Drawn(Weight):
 
 
 @dataclass(frozen=True)
+class CosineRotation(Weight):
+    """[n, d, d]: copies of the orthonormal DCT-IV, which spreads each channel over all, and is its own inverse."""
+
+    def raw_rows(self, start: int, stop: int) -> np.ndarray:
+        size = self.shape[-1]
+        middles = np.arange(size) + 0.5
+        matrix = math.sqrt(2 / size) * np.cos(np.pi / size * np.outer(middles, middles))
+        return np.tile(encode(matrix, self.dtype), (stop - start, 1, 1))
+
+    def __str__(self) -> str:
+        return f"DCT({'×'.join(map(str, self.shape))})"
+
+
+@dataclass(frozen=True)
 class Initialiser:
     """Makes the tensors of one module, whose names start with `prefix`. Draws depend on the seed and name alone."""
 

@@ -8,7 +8,6 @@ from itertools import product
 from typing import Any
 
 from regraft.errors import UserError
-from regraft.mixers.attention.donor import narrowed
 from regraft.mixers.attention.spec import AttentionSpec
 from regraft.mixers.spec import MixerSpec
 from regraft.plan.ranges import format_ranges, parse_ranges
@@ -178,7 +177,7 @@ class Menu:
 
 
 def _one_unit(spec: MixerSpec, count: int) -> MixerSpec:
-    return narrowed(spec, 1) if isinstance(spec, AttentionSpec) and count > 1 else spec
+    return spec.of_heads([0]) if isinstance(spec, AttentionSpec) and count > 1 else spec
 
 
 def _by_head(mixers: Mapping[int, MixerSurgery], kv_heads: int) -> MixerSurgery:

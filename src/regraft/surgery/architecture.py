@@ -18,7 +18,7 @@ from regraft.surgery.placement import layer_map
 from regraft.surgery.vision import VisionEncoder
 
 MODEL_TYPE = "regraft"
-FORMAT_VERSIONS = (1, 2)
+FORMAT_VERSIONS = (1, 2, 3)
 
 EMBEDDING = "model.embed_tokens.weight"
 HEAD = "lm_head.weight"
@@ -91,6 +91,8 @@ class Architecture(Strict):
     @property
     def format_version(self) -> int:
         """The oldest version that can describe this model, so that older releases read every model they can run."""
+        if any(spec.cache for spec in self.attentions):
+            return 3
         return 2 if any(unknown_settings(self, VERSION_1)) else 1
 
     @property

@@ -172,7 +172,7 @@ class BlockSequence(Strict):
         for layer in layers:
             name = next((name for name, block in blocks.items() if block == layer), None)
             if name is None:
-                is_window = isinstance(layer.mixer, AttentionSpec) and layer.mixer.bounded
+                is_window = isinstance(layer.mixer, AttentionSpec) and layer.mixer.window_size
                 stem = "window" if is_window else layer.mixer.type
                 name = stem if stem not in blocks else f"{stem}_{len(pattern)}"
                 blocks[name] = layer

@@ -257,7 +257,7 @@ def _change_plain(
         except Invalid as fault:
             spelled = [(old,) for old, new in cls.spellings.items() if old in given and new == fault.path]
             raise Invalid(fault.problem, *(spelled[0] if spelled else fault.path)) from None
-        if kind == "sliding_window" and not spec.bounded:
+        if kind == "sliding_window" and not getattr(spec, "window_size", None):
             raise Invalid("this key is required for a sliding window.", "window_size")
         return Change(spec, init, path)
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Collection, Iterator, Mapping
 
-from regraft.mixers.attention.donor import Donor, narrowed
+from regraft.mixers.attention.donor import Donor
 from regraft.mixers.attention.spec import AttentionSpec
 from regraft.mixers.per_head.spec import HeadGroup, PerHeadSpec
 from regraft.mixers.spec import MixerSpec
@@ -82,4 +82,4 @@ def _cut(group: HeadGroup, kv_heads: tuple[int, ...]) -> MixerSpec:
         )
     if whole.norms_across_heads:
         raise Invalid("this attention's q/k norms span all its heads, as OLMo 2's do, so they cannot be separated.")
-    return narrowed(whole, len(kv_heads))
+    return whole.of_heads([group.kv_heads.index(head) for head in kv_heads])

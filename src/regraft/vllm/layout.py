@@ -10,7 +10,6 @@ from collections import Counter
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from regraft.mixers.attention.donor import narrowed
 from regraft.mixers.attention.spec import AttentionSpec
 from regraft.mixers.per_head.spec import PerHeadSpec
 from regraft.surgery.architecture import Architecture
@@ -84,7 +83,7 @@ def _deal(members: list[tuple[int, int, AttentionSpec]], ranks: int, longest: in
         used, size = (slots, int(min(spec.slots, longest))) if spec.bounded else (full, 1)
         for index in range(spec.head_groups):
             *_, rank = min((dealt[layer, rank], used[rank], rank) for rank in range(ranks))
-            by_rank[rank].append(Head(layer, number, index, narrowed(spec, 1), used[rank]))
+            by_rank[rank].append(Head(layer, number, index, spec.of_heads([index]), used[rank]))
             used[rank] += size
             dealt[layer, rank] += 1
     return HeadAllocation(by_rank, max(full), max(slots))

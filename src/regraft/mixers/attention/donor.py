@@ -10,11 +10,6 @@ from regraft.plan.weight import Affine, Weight, take
 from regraft.schema import Invalid
 
 
-def narrowed(spec: AttentionSpec, kv_heads: int) -> AttentionSpec:
-    """Return the spec with only this many KV heads, and their query heads."""
-    return spec.model_copy(update={"heads": spec.heads // spec.head_groups * kv_heads, "head_groups": kv_heads})
-
-
 @dataclass(frozen=True)
 class Donor:
     """Attention's weights, by channel. A channel is a row of Q, with its group's rows of K and V and a column of O."""

@@ -1,4 +1,4 @@
-"""Grouped-query attention with rotary positions, over the whole past or over a bounded part of it."""
+"""Grouped-query attention with rotary positions, over the whole past or over a part of it."""
 
 import functools
 from typing import cast
@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from regraft.kernels import step as fused
 from regraft.mixers.attention.attend import attend, empty_cache
+from regraft.mixers.attention.compressed import CompressedCache, CompressedState
 from regraft.mixers.attention.kept import KeptKeyValues, TokenScorer, expiries
 from regraft.mixers.attention.rotary import LongRotary, Rotary
 from regraft.mixers.attention.spec import NO_SINK, SINK_LOGITS, AttentionSpec
@@ -39,6 +40,8 @@ class Attention(Mixer):
             else nn.Identity()
             for width in (queries, keys)
         )
+        layout = spec.cache_layout
+        self.cache = None if layout is None else CompressedCache(layout, hidden_size)
         self.scorer = TokenScorer(spec) if spec.kept_tokens else None
         self.sink_logits = nn.Parameter(torch.full((spec.heads,), NO_SINK)) if spec.sink_logit else None
 
@@ -46,27 +49,32 @@ class Attention(Mixer):
     def output(self) -> nn.Linear:
         return self.o_proj
 
-    def new_state(self) -> KeyValues:
-        return empty_cache(self.spec)
+    def new_state(self) -> MixerState:
+        return empty_cache(self.spec) if self.cache is None else CompressedState()
 
     def features(self, hidden: Tensor, span: Span, state: MixerState | None = None) -> Tensor:
         heads = self.project(hidden)
-        scores, cache = None if self.scorer is None else self._scores(heads, span), cast(KeyValues | None, state)
-        mixed = attend(self.spec, *self.position(*heads, span), span, cache, scores, self.sink_logits)
+        q, k, v = self.position(*heads, span)
+        if self.cache is not None:
+            mixed = self.cache.attend(hidden, q, k, v, span, cast(CompressedState | None, state))
+        else:
+            scores = None if self.scorer is None else self._scores(heads, span)
+            mixed = attend(self.spec, q, k, v, span, cast(KeyValues | None, state), scores, self.sink_logits)
         return mixed.transpose(1, 2).flatten(2)
 
     def replay(self, hidden: Tensor, span: Span, state: MixerState) -> None:
-        assert isinstance(state, KeyValues)
         if state.append_only and span.past is not None:
             return  # the copy shares the slots in which these tokens already are
         heads = self.project(hidden)
         _, k, v = self.position(*heads, span)
-        if isinstance(state, KeptKeyValues):
+        if self.cache is not None:
+            self.cache.update(hidden, k, v, span, cast(CompressedState, state))
+        elif isinstance(state, KeptKeyValues):
             scores = self._scores(heads, span)
             _, owners = expiries(self.spec, scores, span, state.held_scores(span.longest_past))
             state.rearrange(k, v, scores, owners, span)
         else:
-            state.write(k, v, span)
+            cast(KeyValues, state).write(k, v, span)
 
     def project(self, hidden: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """Return the queries, keys and values [B, T, heads, d], before rotation."""
@@ -89,8 +97,7 @@ class Attention(Mixer):
             q = q * self._query_scales(span)[..., None, None].to(q.dtype)
         return q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2)
 
-    def record(self, step: DecodeStep, hidden: Tensor, state: KeyValues) -> Tensor:
-        assert state.keys is not None and state.values is not None
+    def record(self, step: DecodeStep, hidden: Tensor, state: MixerState) -> Tensor:
         size, rotated = self.spec.head_size, self.spec.rotated
         q, k, v = (step.fuse(layer, hidden) for layer in (self.q_proj, self.k_proj, self.v_proj))
         q, k = step.fuse(self.q_norm, q), step.fuse(self.k_norm, k)
@@ -109,6 +116,9 @@ class Attention(Mixer):
         if self.spec.query_scaling:
             scales = step.shared((self.spec.query_scaling, q.shape), self._query_scales, *q.shape)
             q = fused.combine(step, fused.Formula.PRODUCT, q, scales)
+        if self.cache is not None:
+            return step.fuse(self.o_proj, step.fuse(self.cache, hidden, q, k, v, state))
+        assert isinstance(state, KeyValues) and state.keys is not None and state.values is not None
         mixed = fused.attend(step, q, k, v, state.keys, state.values, step.past, state.ring_start, self.sink_logits)
         return step.fuse(self.o_proj, mixed)
 

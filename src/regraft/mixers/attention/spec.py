@@ -1,14 +1,24 @@
-"""Softmax attention with grouped heads, over everything, or over a window, its sinks and its kept tokens."""
+"""Softmax attention with grouped heads, over everything, over a compressed cache, or over a window."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar, Literal, Self
 
-from pydantic import field_validator, model_validator
+from pydantic import ValidationInfo, field_validator, model_validator
 
 from regraft.errors import UserError
+from regraft.mixers.attention.cache_spec import (
+    CACHE_SCORER,
+    CACHE_TENSORS,
+    KEY_DECODER,
+    VALUE_DECODER,
+    VALUE_MEAN,
+    CacheSpec,
+    unfitted_weights,
+)
 from regraft.mixers.attention.rotary import LongRotary, PlainRotary, Rotary
 from regraft.mixers.spec import STATE_ITEMSIZE, MixerSpec, Projection, Split, has_bias, linear_shapes, require_divisor
+from regraft.plan.cache_layout import CacheLayout
 from regraft.plan.initialiser import Initialiser, filled
 from regraft.plan.weight import Shape, Weight
 from regraft.schema import Count, Invalid, Positive, Size, Strict
@@ -38,6 +48,8 @@ class AttentionSpec(MixerSpec):
     heads: Size
     head_groups: Size
     head_size: Size
+    cache: CacheSpec | None = None
+    """A KV cache that keeps the best of the older tokens, in a few bits. Without it, every token is kept exactly."""
     window_size: Size | None = None
     sink_tokens: Count = 0
     sink_logit: bool | None = None
@@ -62,7 +74,7 @@ class AttentionSpec(MixerSpec):
     dense_layer: Projection | None = None
 
     layer = "regraft.mixers.attention.layer:Attention"
-    optional_weights: ClassVar = (SCORER, SINK_LOGITS)
+    optional_weights: ClassVar = (SCORER, SINK_LOGITS, *CACHE_TENSORS)
     spellings: ClassVar = {"sliding_window": ("window_size",)}
     examples: ClassVar = {
         "attention": {"type": "attention"},
@@ -71,6 +83,18 @@ class AttentionSpec(MixerSpec):
         "window_with_kept_tokens": {"type": "attention", "window_size": 3, "sink_tokens": 1, "kept_tokens": 3},
         "window_with_sink_logits": {"type": "attention", "window_size": 4, "sink_logit": True},
         "attention_with_norms": {"type": "attention", "qk_norm": {}, "add_linear_biases": True},
+        "compressed": {
+            "type": "attention",
+            "cache": {
+                "block": 4,
+                "sinks": 1,
+                "lifetimes": [4, 12, None],
+                "heads": [
+                    {"kept": [4, 2, 1], "key_bits": 6, "value_bits": 3},
+                    {"kept": [3, 1, 0], "key_bits": 4, "value_bits": 8},
+                ],
+            },
+        },
     }
 
     @model_validator(mode="before")
@@ -85,6 +109,32 @@ class AttentionSpec(MixerSpec):
     def _leave_out_zero(cls, value: int | None) -> int | None:
         """Store zero as None, so that a config which does not use these keeps format version 1."""
         return value or None
+
+    @field_validator("cache")
+    @classmethod
+    def _describe_every_head(cls, cache: CacheSpec | None, others: ValidationInfo) -> CacheSpec | None:
+        groups = others.data.get("head_groups")
+        if cache is None or groups is None or len(cache.heads) == groups:
+            return cache
+        if len(cache.heads) > 1:
+            raise Invalid(
+                f"has {len(cache.heads)} items for {groups} KV heads. Give one each, or one for all.", "heads"
+            )
+        return cache.of_heads([0] * groups)
+
+    @model_validator(mode="after")
+    def _check_cache_stands_alone(self) -> Self:
+        if self.cache is None:
+            return self
+        if not self.causal:
+            raise Invalid("needs causal attention.", "cache")
+        for key in ("window_size", "sink_tokens", "sink_logit", "kept_tokens"):
+            if getattr(self, key):
+                raise Invalid(
+                    f"cannot be combined with {key}, since it has its own sinks and lifetimes. Set one to null.",
+                    "cache",
+                )
+        return self
 
     @model_validator(mode="after")
     def _check_sizes(self) -> Self:
@@ -107,6 +157,8 @@ class AttentionSpec(MixerSpec):
 
     @property
     def label(self) -> str:
+        if self.cache:
+            return self.cache.label
         if self.window_size is None:
             return "attention"
         if self.sink_logit:
@@ -120,8 +172,14 @@ class AttentionSpec(MixerSpec):
 
     @property
     def slots(self) -> float:
-        """The most tokens that its cache holds."""
+        """The most tokens that its cache holds exactly. Up to this length it is full attention."""
+        if self.cache:
+            return self.cache.sinks + self.cache.block
         return (self.window_size or math.inf) + self.sink_tokens + (self.kept_tokens or 0)
+
+    @property
+    def cache_layout(self) -> CacheLayout | None:
+        return self.cache.layout(self.head_size) if self.cache else None
 
     @property
     def scorer_features(self) -> int:
@@ -167,34 +225,55 @@ class AttentionSpec(MixerSpec):
             **{name: (width if self.norms_across_heads else self.head_size,) for name, width in norms.items()},
             **({SCORER: (self.head_groups, self.scorer_features)} if self.kept_tokens else {}),
             **({SINK_LOGITS: (self.heads,)} if self.sink_logit else {}),
+            **(self.cache.shapes(hidden, self.head_size) if self.cache else {}),
         }
 
     def random_weights(self, new: Initialiser) -> dict[str, Weight]:
         unfitted = {SCORER: 0, SINK_LOGITS: NO_SINK}
-        return new.defaults() | {
-            name: filled(new.shapes[name], new.dtype, unfitted[name]) for name in unfitted.keys() & new.shapes.keys()
+        constants = {
+            name: filled(new.shapes[name], new.dtype, unfitted[name]) for name in unfitted if name in new.shapes
         }
+        return new.defaults() | constants | unfitted_weights(new.shapes)
 
     @property
     def bounded(self) -> bool:
-        return self.window_size is not None
+        return self.cache.bounded if self.cache else self.window_size is not None
 
     @property
     def reach(self) -> float:
-        return self.slots - self.sink_tokens
+        return self.cache.block if self.cache else self.slots - self.sink_tokens
 
     def cache_bytes(self, context: int, itemsize: int) -> int:
+        if layout := self.cache_layout:
+            return layout.row_bytes(context, itemsize)
         slot = 2 * self.head_size * itemsize + (STATE_ITEMSIZE if self.kept_tokens else 0)
         return int(min(context, self.slots)) * self.head_groups * slot
 
+    def decode_bytes(self, hidden: int, context: int, batch: int, itemsize: int) -> int:
+        """A compressed cache's tensors are float32. Its encoders are read once a block, which is left out."""
+        sizes = {name: math.prod(shape) for name, shape in self.shapes(hidden).items()}
+        weights = sum(size for name, size in sizes.items() if name not in CACHE_TENSORS)
+        fitted = sum(sizes.get(name, 0) for name in (CACHE_SCORER, KEY_DECODER, VALUE_DECODER, VALUE_MEAN))
+        return weights * itemsize + fitted * STATE_ITEMSIZE + batch * self.cache_bytes(context, itemsize)
+
+    def of_heads(self, kv_heads: Sequence[int]) -> Self:
+        """Return the spec of only these KV heads, with their query heads."""
+        heads = self.heads // self.head_groups * len(kv_heads)
+        cache = self.cache and self.cache.of_heads(kv_heads)
+        return self.model_copy(update={"heads": heads, "head_groups": len(kv_heads), "cache": cache})
+
     def split(self, ranks: int) -> Self:
+        """One spec serves every rank, so a layer stays whole if its compressed cache would differ among them."""
         if ranks > 1 and self.norms_across_heads:
             raise UserError("attention whose q/k norms span all heads, as OLMo 2's do, cannot be split among ranks.")
-        return self.divided(ranks, "heads", "head_groups")
+        if self.cache is None:
+            return self.divided(ranks, "heads", "head_groups")
+        share = self.head_groups // ranks
+        return self.of_heads(range(share)) if self.cache.heads[:share] * ranks == self.cache.heads else self
 
     def partition(self, hidden: int) -> dict[str, Split]:
         shapes = self.shapes(hidden)
-        by_head = ("q_proj", "k_proj", "v_proj", SCORER, SINK_LOGITS)
+        by_head = ("q_proj", "k_proj", "v_proj", SCORER, SINK_LOGITS, *CACHE_TENSORS)
         inputs = {name: Split(0, shapes[name][:1]) for name in shapes if name.startswith(by_head)}
         return inputs | {"o_proj.weight": Split(1, (self.heads * self.head_size,))}
 

@@ -1,0 +1,166 @@
+"""Attention's compressed KV cache: its fitted tensors, and the state that holds each row's exact tokens and pages."""
+
+import sys
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any, Self
+
+import torch
+from torch import Tensor, nn
+
+from regraft.kernels import step as fused
+from regraft.kernels import streams
+from regraft.kernels.reference import SMALLEST_NORM
+from regraft.kernels.streams import StreamCache
+from regraft.mixers.attention.cache_spec import TIE_BREAK
+from regraft.mixers.span import Span
+from regraft.mixers.state import MixerState
+from regraft.mixers.step import DecodeStep
+from regraft.plan.cache_layout import STREAMS, CacheLayout
+
+
+@dataclass
+class StreamPages(MixerState):
+    """One stream's pages. A row's block b is in its page b % width, so a stream of finite lifetime becomes a ring."""
+
+    block: int
+    most_pages: int | None
+    """The width at which it stops growing, if it does."""
+    pages: Tensor | None = None
+    """[B, width, page bytes], uint8."""
+
+    @property
+    def append_only(self) -> bool:
+        return self.most_pages is None
+
+    @property
+    def width(self) -> int:
+        assert self.pages is not None
+        return self.pages.shape[1]
+
+    @property
+    def room(self) -> int:
+        # The tokens of an incomplete block need no page yet.
+        return sys.maxsize if self.width == self.most_pages else (self.width + 1) * self.block - 1
+
+    def reserve(self, tokens: int) -> None:
+        """When it runs out token by token, room grows by an eighth, so that copying costs O(1) a token."""
+        if self.pages is not None and self.room < tokens:
+            width = tokens // self.block if tokens > self.room + 1 else self.width + max(self.width // 8, 1)
+            added = min(width, self.most_pages or width) - self.width
+            self.pages = nn.functional.pad(self.pages, (0, 0, 0, added))
+
+
+@dataclass
+class CompressedState(MixerState):
+    """What `regraft.kernels.streams.StreamCache` describes, with the batch first in every tensor."""
+
+    keys: Tensor | None = None
+    values: Tensor | None = None
+    scores: Tensor | None = None
+    streams: list[StreamPages] = field(default_factory=list)
+
+    def allocate(self, layout: CacheLayout, k: Tensor) -> None:
+        """Make room for one page of each stream, for rows with keys like `k` [B, G, T, d]."""
+        self.keys, self.values, self.scores, pools, *_ = streams.empty_cache(layout, len(k), 0, k.dtype, k.device)
+        for stream, lifetime in zip(range(STREAMS), layout.lifetimes, strict=True):
+            most_pages = None if lifetime is None else lifetime // layout.block
+            if not layout.page_bytes(stream):
+                most_pages = 1
+            self.streams.append(StreamPages(layout.block, most_pages, pools[stream][:, None]))
+
+    def as_stream_cache(self, span: Span | None = None) -> StreamCache:
+        """Return views of the tensors. The page tables follow from the shapes, so the layers of a `span` share them."""
+        assert self.keys is not None and self.values is not None and self.scores is not None
+        batch, device, widths = len(self.keys), self.keys.device, [stream.width for stream in self.streams]
+
+        def tables() -> tuple[Tensor, ...]:
+            return tuple(torch.arange(batch * width, device=device).view(batch, width) for width in widths)
+
+        pools = tuple(stream.pages.flatten(0, 1) for stream in self.streams if stream.pages is not None)
+        shared = tables() if span is None else span.shared(("page tables", device, *widths), tables)
+        return StreamCache(self.keys, self.values, self.scores, pools, shared)
+
+
+class CompressedCache(nn.Module):
+    """The scorer and the quantiser's transforms of each KV head. They are fitted, and take no gradient."""
+
+    def __init__(self, layout: CacheLayout, hidden_size: int) -> None:
+        super().__init__()
+        self.layout = layout
+        groups, size = len(layout.heads), layout.head_size
+        self.scorer = _fitted(torch.zeros(groups, hidden_size + 2))
+        self.key_encoder, self.key_decoder, self.value_encoder, self.value_decoder = (
+            _fitted(torch.eye(size).repeat(groups, 1, 1)) for _ in range(4)
+        )
+        self.value_mean = _fitted(torch.zeros(groups, size))
+
+    @property
+    def transforms(self) -> streams.Transforms:
+        return streams.Transforms(*(getattr(self, name).detach() for name in streams.Transforms._fields))
+
+    @staticmethod
+    def features(hidden: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        """Return what the scorer reads, [B, G, T, D + 2] in float32: the mixer's input, log |k| and log |v|.
+
+        `hidden` is [B, T, D], and `k` and `v` are [B, G, T, d], with `k` rotated.
+        """
+        inputs = hidden.detach().float()[:, None].expand(-1, k.shape[1], -1, -1)
+        return torch.cat([inputs, _log_norms(k, v)], dim=-1)
+
+    def scores(self, hidden: Tensor, k: Tensor, v: Tensor, indices: Tensor) -> Tensor:
+        """Return the scores [B, G, T] of the tokens at `indices` [B, T], without a copy of `hidden` for each head."""
+        weight = self.scorer.detach().float()
+        with torch.autocast(hidden.device.type, enabled=False):
+            of_inputs = (hidden.detach().float() @ weight[:, :-2].T).mT
+        of_norms = (_log_norms(k, v) * weight[:, None, -2:]).sum(-1)
+        return of_inputs + of_norms + TIE_BREAK * (indices % self.layout.block)[:, None]
+
+    def attend(
+        self, hidden: Tensor, q: Tensor, k: Tensor, v: Tensor, span: Span, state: CompressedState | None
+    ) -> Tensor:
+        """Return the heads' outputs [B, H, T, d]. A `state` is read, and then brought up to date."""
+        return streams.attend(
+            *(q, k, v, self.scores(hidden, k, v, span.document_indices), self.layout, self.transforms),
+            None if state is None else self._with_room(state, k, span),
+            past=None if state is None else span.past,
+            longest_past=span.longest_past,
+            lengths=span.lengths,
+            starts=span.starts,
+        )
+
+    def update(self, hidden: Tensor, k: Tensor, v: Tensor, span: Span, state: CompressedState) -> None:
+        """Bring `state` up to date, without attending."""
+        scores, cache = self.scores(hidden, k, v, span.document_indices), self._with_room(state, k, span)
+        streams.update(k, v, scores, self.layout, self.transforms, cache, past=span.past, lengths=span.lengths)
+
+    def record(
+        self, step: DecodeStep, hidden: Tensor, q: Tensor, k: Tensor, v: Tensor, state: CompressedState
+    ) -> Tensor:
+        scores = fused.token_scores(step, hidden, k, v, self.scorer, step.past, self.layout.block, TIE_BREAK)
+        cache = state.as_stream_cache()
+        return streams.record(step, q, k, v, scores, self.layout, self.transforms, cache, step.past, state.room)
+
+    def _with_room(self, state: CompressedState, k: Tensor, span: Span) -> StreamCache:
+        if state.keys is None:
+            state.allocate(self.layout, k)
+        state.reserve(span.longest_past + k.shape[2])
+        return state.as_stream_cache(span)
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        """Stay in float32 through `model.half()` and the like. Once rounded, a decoder would not undo its encoder."""
+
+        def keeping_precision(tensor: Tensor) -> Any:
+            moved = fn(tensor)
+            return moved if moved.itemsize >= 4 else tensor.to(moved.device, torch.float32)
+
+        return super()._apply(keeping_precision, recurse)
+
+
+def _fitted(values: Tensor) -> nn.Parameter:
+    return nn.Parameter(values.float(), requires_grad=False)
+
+
+def _log_norms(k: Tensor, v: Tensor) -> Tensor:
+    norms = [x.detach().float().norm(dim=-1) for x in (k, v)]
+    return torch.stack(norms, dim=-1).clamp(min=SMALLEST_NORM).log()
