@@ -1,10 +1,14 @@
-"""Instructions that unpack codes to 16-bit integers and multiply them, at twice the rate of float32.
+"""Instructions that multiply packed codes by 16-bit integers, at twice the rate of float32 and with no copy in memory.
 
-Their core is x86's multiplication of pairs, which LLVM fuses with the addition on CPUs that have VNNI. Elsewhere it is
-spelt out in portable vectors. Memory is named by its address, and nothing needs to be aligned.
+A code c of `bits` bits stands for the odd level 2c − (2^bits − 1). The core is x86's product of pairs of int16, which
+LLVM fuses with the addition on CPUs that have VNNI. Elsewhere it is spelt out in portable vectors.
+
+Four query heads go together. A vector of floats is *by head* if its lanes are [entry, head], for four entries.
+Packed memory is named by its address. It need not be aligned, and up to 32 bytes after it must be readable.
 """
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -15,22 +19,22 @@ from numba.core import cgutils
 from regraft.kernels.cpu.simd import LANES, Array, VectorType, call_llvm, inlined, instruction, repeat
 from regraft.kernels.cpu.tiles import FEATURES, pick
 
-_BYTE, _SHORT, _INT, _FLOAT = ir.IntType(8), ir.IntType(16), ir.IntType(32), ir.FloatType()
+_BYTE, _SHORT, _INT, _LONG, _FLOAT = *map(ir.IntType, (8, 16, 32, 64)), ir.FloatType()
 
-# The instruction that multiplies pairs, and its 32-bit lanes.
-if "+avx512bw" in FEATURES:
-    _PAIR_PRODUCTS, _REGISTER = "x86.avx512.pmaddw.d.512", 16
+# A register's 32-bit lanes, and its instructions that shuffle bytes and that multiply pairs.
+if "+avx512vbmi" in FEATURES.split(","):
+    _REGISTER, _SHUFFLE, _PAIR_PRODUCTS = 16, "x86.avx512.permvar.qi.512", "x86.avx512.pmaddw.d.512"
 elif "+avx2" in FEATURES:
-    _PAIR_PRODUCTS, _REGISTER = "x86.avx2.pmadd.wd", 8
+    _REGISTER, _SHUFFLE, _PAIR_PRODUCTS = 8, "x86.avx2.pshuf.b", "x86.avx2.pmadd.wd"
 else:
-    _PAIR_PRODUCTS, _REGISTER = "x86.sse2.pmadd.wd" if "+sse2" in FEATURES else "", 4
+    _REGISTER, _SHUFFLE, _PAIR_PRODUCTS = 4, "", ""
 
 # Both products keep eight registers of sums, which hides the instruction's latency.
 HEADS_AT_ONCE = 4
-KEYS_AT_ONCE = max(_REGISTER // 2, 4)
+KEYS_AT_ONCE = _REGISTER // 2
 CHANNELS_AT_ONCE = 2 * _REGISTER
-CODES_AT_ONCE = 32
 LARGEST_SHORT = 2**15 - 1
+LINE = 64  # bytes in a line of the CPU's cache
 
 
 @inlined
@@ -39,12 +43,14 @@ def address_of(array: Array) -> int:
 
 
 @instruction
-def prefetch_line(typing: Any, address: Any) -> Any:
-    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
-        pointer = builder.inttoptr(arguments[0], cgutils.voidptr_t)
-        call_llvm(builder, "prefetch.p0", ir.VoidType(), pointer, _INT(0), _INT(2), _INT(1))
+def keep_rolled(typing: Any) -> Any:
+    """Stop LLVM from unrolling the loop that holds it, which makes a short loop slower to run and to compile."""
+    return types.void(), lambda context, builder, *_: _keep_rolled(builder)
 
-    return types.void(types.int64), emit
+
+@instruction
+def prefetch_line(typing: Any, address: Any) -> Any:
+    return types.void(types.int64), lambda context, builder, signature, arguments: _prefetch(builder, *arguments)
 
 
 @instruction
@@ -56,19 +62,24 @@ def byte_at(typing: Any, address: Any) -> Any:
 
 
 @instruction
-def load_halves(typing: Any, address: Any) -> Any:
-    """`LANES` finite float16. Not every CPU converts them, and the result is finite whatever the bytes are."""
+def read_halves(typing: Any, address: Any, count: Any) -> Any:
+    """Up to `LANES` of `count` finite float16. Lanes past them are zero."""
 
     def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
         ints, floats = ir.VectorType(_INT, LANES), ir.VectorType(_FLOAT, LANES)
-        halves = builder.sext(_load(builder, arguments[0], _SHORT, LANES), ints)
-        magnitude = builder.and_(halves, ints(0x7FFF))
-        normal = builder.add(builder.shl(magnitude, ints(13)), ints((127 - 15) << 23))
-        subnormal = builder.bitcast(builder.fmul(builder.sitofp(magnitude, floats), floats(2.0**-24)), ints)
-        bits = builder.select(builder.icmp_signed("<", magnitude, ints(1 << 10)), subnormal, normal)
-        return builder.bitcast(builder.or_(bits, builder.and_(halves, ints(-1 << 31))), floats)
+        halves = _load(builder, arguments[0], _SHORT, LANES)
+        if "+f16c" in FEATURES:
+            numbers = builder.fpext(builder.bitcast(halves, ir.VectorType(ir.HalfType(), LANES)), floats)
+        else:
+            magnitude = builder.and_(builder.zext(halves, ints), ints(0x7FFF))
+            normal = builder.bitcast(builder.add(builder.shl(magnitude, ints(13)), ints((127 - 15) << 23)), floats)
+            subnormal = builder.fmul(builder.sitofp(magnitude, floats), floats(2.0**-24))
+            numbers = builder.select(builder.icmp_signed("<", magnitude, ints(1 << 10)), subnormal, normal)
+            numbers = builder.select(builder.icmp_signed("<", halves, halves.type(0)), builder.fneg(numbers), numbers)
+        counts = repeat(builder, builder.trunc(arguments[1], _INT), LANES)
+        return builder.select(builder.icmp_signed("<", ints(list(range(LANES))), counts), numbers, floats(None))
 
-    return VectorType(LANES)(types.int64), emit
+    return VectorType(LANES)(types.int64, types.int64), emit
 
 
 @inlined
@@ -81,106 +92,118 @@ def write_half(page: Array, at: int, number: float) -> None:
 
 
 @instruction
-def store_shorts(typing: Any, address: Any, vector: Any) -> Any:
+def store_addresses(typing: Any, target: Any, first: Any, stride: Any) -> Any:
+    """Eight int64 that rise from `first`."""
+
+    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
+        first, stride = (repeat(builder, each, 8) for each in arguments[1:])
+        _store(builder, arguments[0], builder.add(first, builder.mul(stride, stride.type(list(range(8))))))
+
+    return types.void(*[types.int64] * 3), emit
+
+
+@instruction
+def store_shorts(typing: Any, target: Any, vector: Any) -> Any:
     """Round to the nearest int16."""
 
     def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
         # The sum has no bits for a fraction, so its lowest hold the integer.
-        shifted = builder.fadd(arguments[1], arguments[1].type(1.5 * 2**23), flags=["contract"])
+        shifted = builder.fadd(arguments[1], arguments[1].type(1.5 * 2**23))
         bits = builder.bitcast(shifted, ir.VectorType(_INT, vector.lanes))
         _store(builder, arguments[0], builder.trunc(bits, ir.VectorType(_SHORT, vector.lanes)))
 
     return types.void(types.int64, vector), emit
 
 
-@instruction
-def unpack_levels(typing: Any, source: Any, count: Any, bits: Any, target: Any) -> Any:
-    """Turn `count` packed codes c into the odd int16 2c − (2^bits − 1). It goes on to a multiple of `CODES_AT_ONCE`.
+def _shuffle(order: Sequence[int]) -> Any:
+    """An instruction that takes these lanes of a vector."""
 
-    Each bit width has its own loop of a few instructions, since only constant shuffles are portable.
-    """
+    def define(typing: Any, vector: Any) -> Any:
+        return VectorType(len(order))(vector), lambda context, builder, _, values: pick(builder, *values * 2, order)
 
-    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
-        source, count, bits, target = arguments
-        shorts, done = ir.VectorType(_SHORT, CODES_AT_ONCE), builder.append_basic_block("unpacked")
-        turns = builder.udiv(builder.add(count, count.type(CODES_AT_ONCE - 1)), count.type(CODES_AT_ONCE))
-        switch = builder.switch(bits, done)
-        for width in range(2, 9):
-            case = builder.append_basic_block(f"bits{width}")
-            switch.add_case(bits.type(width), case)
-            builder.position_at_end(case)
-            # A lane takes two bytes, from the one with the bit below its code, so that a right shift leaves 2c.
-            below = [j * width - 1 for j in range(CODES_AT_ONCE)]
-            order = [max(bit // 8 + second, 0) for bit in below for second in (0, 1)]
-            with cgutils.for_range(builder, turns) as loop:
-                packed = _load(builder, _at(builder, source, loop.index, CODES_AT_ONCE * width // 8), _BYTE, 32)
-                lanes = builder.bitcast(pick(builder, packed, packed, order), shorts)
-                doubled = builder.and_(
-                    builder.lshr(lanes, shorts([bit % 8 for bit in below])), shorts((2 << width) - 2)
-                )
-                levels = builder.sub(doubled, shorts((1 << width) - 1))
-                _store(builder, _at(builder, target, loop.index, 2 * CODES_AT_ONCE), levels)
-            builder.branch(done)
-        builder.position_at_end(done)
+    return instruction(define)
 
-    return types.void(*[types.int64] * 4), emit
+
+# From one number for each of four entries, or for each of four heads, to a vector by head.
+for_each_head = _shuffle([lane // 4 for lane in range(LANES)])
+for_each_entry = _shuffle([lane % 4 for lane in range(LANES)])
+# Of a vector by head: its first entry, its entries rotated, and its lanes as [pair of entries, head, entry].
+first_entry = _shuffle(range(4))
+rotated_by_one = _shuffle([(lane + 4) % LANES for lane in range(LANES)])
+rotated_by_two = _shuffle([(lane + 8) % LANES for lane in range(LANES)])
+in_pairs = _shuffle([lane // 8 * 8 + lane % 2 * 4 + lane % 8 // 2 for lane in range(LANES)])
 
 
 @instruction
-def dot_keys(typing: Any, keys: Any, width: Any, queries: Any) -> Any:
-    """For each of `HEADS_AT_ONCE` queries, its products with `KEYS_AT_ONCE` rows of int16 `keys` [:, width].
+def fold_by_head(typing: Any, a: Any, b: Any, c: Any, d: Any) -> Any:
+    """Add up each four lanes of four heads' vectors, which gives one vector by head."""
+    return a(a, b, c, d), lambda context, builder, signature, sums: _fold(builder, sums, builder.fadd)
 
-    `queries` are int16 [width / 8, HEADS_AT_ONCE, 8], so eight channels of a key meet all the heads in one product.
+
+@instruction
+def dot_keys(typing: Any, keys: Any, bits: Any, size: Any, queries: Any, later: Any) -> Any:
+    """By head, the products of four int16 queries with `KEYS_AT_ONCE` packed keys, whose addresses are at `keys`.
+
+    `queries` are [size / 8, head, 8], padded with zeros to a multiple of 16 channels.
+    Each 128 bits of a register hold eight channels of another key, so few additions across lanes are left to do.
+    It also prefetches as many keys from the list at `later`.
     """
-    result = types.UniTuple(VectorType(KEYS_AT_ONCE), HEADS_AT_ONCE)
 
     def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        keys, width, queries = arguments
-        rows = [_at(builder, keys, width, 2 * key) for key in range(KEYS_AT_ONCE)]
-        slots = [[_zeros(builder) for _ in rows] for _ in range(0, 4 * HEADS_AT_ONCE, _REGISTER)]
-        with cgutils.for_range(builder, builder.udiv(width, width.type(8))) as loop:
-            eights = [_load(builder, _at(builder, row, loop.index, 16), _SHORT, 8) for row in rows]
-            repeated = [pick(builder, eight, eight, [*range(8)] * (_REGISTER // 4)) for eight in eights]
-            start = _at(builder, queries, loop.index, 16 * HEADS_AT_ONCE)
-            for part, own_slots in enumerate(slots):
-                query = _load(builder, builder.add(start, start.type(4 * _REGISTER * part)), _SHORT, 2 * _REGISTER)
-                for slot, key in zip(own_slots, repeated, strict=True):
-                    _add_pair_products(builder, slot, key, query)
-        heads = []
-        for own_slots in slots:
-            # A head has four lanes in each sum. Two folds leave it the totals of four keys there.
-            sums = [builder.load(slot) for slot in own_slots]
-            for run in 1, 2:
-                pairs = zip(sums[::2], sums[1::2], strict=True)
-                sums = [builder.add(*_interleaved(builder, *pair, run, 4)) for pair in pairs]
-            floats = [builder.sitofp(each, ir.VectorType(_FLOAT, _REGISTER)) for each in sums]
-            for first in range(0, _REGISTER, 4):
-                lanes = [key // 4 * _REGISTER + first + key % 4 for key in range(KEYS_AT_ONCE)]
-                heads.append(pick(builder, floats[0], floats[-1], lanes))
-        return context.make_tuple(builder, result, heads)
+        keys, bits, size, queries, later = arguments
+        with cgutils.for_range_slice(builder, _LONG(0), builder.mul(size, bits), _LONG(8 * LINE)) as (bit, _):
+            _keep_rolled(builder)
+            for address in _addresses(builder, later, KEYS_AT_ONCE):
+                _prefetch(builder, builder.add(address, builder.udiv(bit, _LONG(8))))
+        together, addresses = _REGISTER // 4, _addresses(builder, keys, KEYS_AT_ONCE)
+        halves = [_Levels(builder, bits, [*range(first, first + 8)] * together, 16) for first in (0, 8)]
+        slots = [[_zeros(builder) for _ in range(HEADS_AT_ONCE)] for _ in range(2)]
+        with cgutils.for_range(builder, builder.udiv(builder.add(size, _LONG(15)), _LONG(16))) as loop:
+            _keep_rolled(builder)
+            column, start = builder.mul(loop.index, bits), _at(builder, queries, loop.index, 32 * HEADS_AT_ONCE)
+            sixteens = [_load(builder, _at(builder, address, column, 2), _BYTE, 16) for address in addresses]
+            packed = _joined(builder, sixteens[:together]), _joined(builder, sixteens[together:])
+            for half, unpack in enumerate(halves):
+                levels = [unpack(each) for each in packed]
+                for head in range(HEADS_AT_ONCE):
+                    eight = _load(builder, builder.add(start, _LONG(16 * (HEADS_AT_ONCE * half + head))), _SHORT, 8)
+                    query = pick(builder, eight, eight, [*range(8)] * together)
+                    for own_slots, own_levels in zip(slots, levels, strict=True):
+                        _add_pair_products(builder, own_slots[head], own_levels, query)
+        sums = _joined(builder, [_fold(builder, list(map(builder.load, each)), builder.add) for each in slots])
+        return builder.sitofp(sums, ir.VectorType(_FLOAT, sums.type.count))
 
-    return result(*[types.int64] * 3), emit
+    return VectorType(HEADS_AT_ONCE * KEYS_AT_ONCE)(*[types.int64] * 5), emit
 
 
 @instruction
-def weigh_values(typing: Any, values: Any, width: Any, count: Any, weights: Any, stride: Any) -> Any:
-    """For each of `HEADS_AT_ONCE` rows of int16 `weights` [:, stride], its product with int16 `values` [count, width].
+def weigh_values(typing: Any, values: Any, count: Any, bits: Any, channel: Any, weights: Any, later: Any) -> Any:
+    """For each of four heads, `CHANNELS_AT_ONCE` from `channel` of its weighted sum of `count` packed values.
 
-    It covers the first `CHANNELS_AT_ONCE` columns. An odd `count` is rounded up, so the next weight must be 0.
+    Their addresses are at `values`. `count` is even, and the int16 `weights` are in the order of `in_pairs`.
+    It also prefetches as many values from the list at `later`.
     """
     result = types.UniTuple(VectorType(CHANNELS_AT_ONCE), HEADS_AT_ONCE)
 
     def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        values, width, count, weights, stride = arguments
-        rows = [_at(builder, weights, stride, 2 * head) for head in range(HEADS_AT_ONCE)]
-        slots = [(_zeros(builder), _zeros(builder)) for _ in rows]
-        with cgutils.for_range(builder, builder.udiv(builder.add(count, count.type(1)), count.type(2))) as loop:
-            first = _at(builder, values, builder.mul(loop.index, width), 4)
-            both = (_load(builder, row, _SHORT, CHANNELS_AT_ONCE) for row in (first, _at(builder, first, width, 2)))
-            halves = _interleaved(builder, next(both), next(both), 1, 8)
-            for row, own_slots in zip(rows, slots, strict=True):
-                pair = builder.load(builder.inttoptr(_at(builder, row, loop.index, 4), _INT.as_pointer()), align=2)
-                pairs = builder.bitcast(repeat(builder, pair, _REGISTER), halves[0].type)
+        values, count, bits, channel, weights, later = arguments
+        column, unpack = (
+            builder.udiv(builder.mul(channel, bits), _LONG(8)),
+            _Levels(builder, bits, range(CHANNELS_AT_ONCE), 0),
+        )
+        slots, loaded = [(_zeros(builder), _zeros(builder)) for _ in range(HEADS_AT_ONCE)], max(CHANNELS_AT_ONCE, 16)
+        with cgutils.for_range(builder, builder.udiv(count, _LONG(2))) as loop:
+            _keep_rolled(builder)
+            for address in _addresses(builder, _at(builder, later, loop.index, 16), 2):
+                _prefetch(builder, builder.add(address, column))
+            levels = []
+            for address in _addresses(builder, _at(builder, values, loop.index, 16), 2):
+                packed = _load(builder, builder.add(address, column), _BYTE, loaded)
+                levels.append(unpack(_joined(builder, [packed] * (4 * _REGISTER // loaded))))
+            halves = _interleaved(builder, *levels, run=1)
+            for head, own_slots in enumerate(slots):
+                pair = _load(builder, _at(builder, builder.add(weights, _LONG(4 * head)), loop.index, 16), _INT, 1)
+                pairs = builder.bitcast(pick(builder, pair, pair, [0] * _REGISTER), halves[0].type)
                 for slot, half in zip(own_slots, halves, strict=True):
                     _add_pair_products(builder, slot, half, pairs)
         # Of every eight channels, the first sum has four and the second has the others.
@@ -189,7 +212,46 @@ def weigh_values(typing: Any, values: Any, width: Any, count: Any, weights: Any,
         floats = ir.VectorType(_FLOAT, CHANNELS_AT_ONCE)
         return context.make_tuple(builder, result, [builder.sitofp(each, floats) for each in sums])
 
-    return result(*[types.int64] * 5), emit
+    return result(*[types.int64] * 6), emit
+
+
+class _Levels:
+    """Emits the unpacking of a register of bytes to one of int16 levels. The bit width is a run-time value.
+
+    Lane i takes code `codes[i]`. Each further 128 bits of lanes count their codes from `apart` bytes further on.
+    """
+
+    def __init__(self, builder: Any, bits: Any, codes: Sequence[int], apart: int) -> None:
+        self._builder, shorts = builder, ir.VectorType(_SHORT, len(codes))
+        bits = repeat(builder, builder.trunc(bits, _SHORT), len(codes))
+        # A lane takes the two bytes that begin with the bit below its code, so that a shift and a mask leave 2c.
+        below = builder.sub(builder.mul(bits, shorts(list(codes))), shorts(1))
+        first = builder.add(builder.ashr(below, shorts(3)), shorts([i // 8 * apart for i in range(len(codes))]))
+        both = builder.or_(builder.and_(first, shorts(63)), builder.shl(builder.add(first, shorts(1)), shorts(8)))
+        self._order = builder.bitcast(both, ir.VectorType(_BYTE, 2 * len(codes)))
+        self._shifts = builder.and_(below, shorts(7))
+        self._middle = builder.sub(builder.shl(shorts(1), bits), shorts(1))
+
+    def __call__(self, packed: Any) -> Any:
+        builder, shorts = self._builder, self._middle.type
+        lanes = builder.bitcast(self._shuffled(packed), shorts)
+        if _REGISTER == 16:
+            lanes = builder.lshr(lanes, self._shifts)
+        else:
+            # Only AVX-512 shifts each 16-bit lane by its own count.
+            lanes = builder.mul(lanes, builder.lshr(shorts(1 << 7), self._shifts))
+            lanes = builder.lshr(lanes, shorts(7))
+        return builder.sub(builder.and_(lanes, builder.add(self._middle, self._middle)), self._middle)
+
+    def _shuffled(self, packed: Any) -> Any:
+        builder, result = self._builder, packed
+        if _SHUFFLE:
+            return call_llvm(builder, _SHUFFLE, packed.type, packed, self._order)
+        order = builder.and_(self._order, packed.type(15))
+        for lane in map(_INT, range(16)):
+            byte = builder.extract_element(packed, builder.extract_element(order, lane))
+            result = builder.insert_element(result, byte, lane)
+        return result
 
 
 def _add_pair_products(builder: Any, slot: Any, left: Any, right: Any) -> None:
@@ -203,12 +265,15 @@ def _add_pair_products(builder: Any, slot: Any, left: Any, right: Any) -> None:
     builder.store(builder.add(sums, products), slot)
 
 
-def _interleaved(builder: Any, left: Any, right: Any, run: int, span: int) -> list[Any]:
-    """Runs of lanes from each vector in turn: first from the low half of every `span` lanes, then from the high half.
+def _fold(builder: Any, sums: Sequence[Any], add: Any) -> Any:
+    for run in 1, 2:
+        sums = [add(*_interleaved(builder, *pair, run=run)) for pair in zip(sums[::2], sums[1::2], strict=True)]
+    return sums[0]
 
-    A span is 128 bits, within which x86 shuffles in one instruction.
-    """
-    lanes, halves = left.type.count, []
+
+def _interleaved(builder: Any, left: Any, right: Any, run: int) -> list[Any]:
+    """Runs of lanes from each vector in turn: from the low half of every 128 bits, and then from the high half."""
+    lanes, span, halves = left.type.count, 8 if left.type.element == _SHORT else 4, []
     for half in 0, span // 2:
         starts = [start + half + i for start in range(0, lanes, span) for i in range(0, span // 2, run)]
         order = [side + start + i for start in starts for side in (0, lanes) for i in range(run)]
@@ -216,12 +281,36 @@ def _interleaved(builder: Any, left: Any, right: Any, run: int, span: int) -> li
     return halves
 
 
+def _joined(builder: Any, vectors: Sequence[Any]) -> Any:
+    while len(vectors) > 1:
+        pairs = zip(vectors[::2], vectors[1::2], strict=True)
+        vectors = [pick(builder, left, right, range(2 * left.type.count)) for left, right in pairs]
+    return vectors[0]
+
+
+def _keep_rolled(builder: Any) -> None:
+    """LLVM does not unroll a loop with a call in it, even to assembly that does nothing."""
+    nothing = ir.InlineAsm(ir.FunctionType(ir.VoidType(), []), "", "", side_effect=True)
+    builder.call(nothing, [], attrs=("readnone", "nounwind"))
+
+
+def _prefetch(builder: Any, address: Any) -> None:
+    to_read_into_the_second_level = map(_INT, (0, 2, 1))
+    pointer = builder.inttoptr(address, cgutils.voidptr_t)
+    call_llvm(builder, "prefetch.p0", ir.VoidType(), pointer, *to_read_into_the_second_level)
+
+
 def _zeros(builder: Any) -> Any:
     return cgutils.alloca_once_value(builder, ir.VectorType(_INT, _REGISTER)(None))
 
 
+def _addresses(builder: Any, start: Any, count: int) -> list[Any]:
+    pointer = builder.inttoptr(start, _LONG.as_pointer())
+    return [builder.load(builder.gep(pointer, [_INT(i)])) for i in range(count)]
+
+
 def _at(builder: Any, address: Any, index: Any, stride: int) -> Any:
-    return builder.add(address, builder.mul(index, index.type(stride)))
+    return builder.add(address, builder.mul(index, _LONG(stride)))
 
 
 def _load(builder: Any, address: Any, element: Any, lanes: int) -> Any:

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from regraft.kernels.cpu.eviction import slot_of
-from regraft.kernels.cpu.integers import HEADS_AT_ONCE, LARGEST_SHORT, address_of, store_shorts
-from regraft.kernels.cpu.simd import LANES, LOG2_E, exp2, load, read, round_up, scratch, splat, store, total, write
+from regraft.kernels.cpu.integers import HEADS_AT_ONCE, LARGEST_SHORT, address_of, keep_rolled, store_shorts
+from regraft.kernels.cpu.simd import LANES, LOG2_E, exp2, load, read, scratch, splat, store, total, write
 from regraft.kernels.cpu.softmax import exponentiate, sink_table, weigh
 from regraft.kernels.cpu.tensors import dense, empty
 from regraft.kernels.cpu.threads import Threaded
@@ -19,7 +19,7 @@ from regraft.kernels.streams.cpu_scan import scan_pages
 from regraft.kernels.streams.cpu_sections import KEY_BITS, STEPS, section_table
 from regraft.kernels.streams.pages import StreamCache
 from regraft.kernels.streams.quantiser import Transforms
-from regraft.plan.cache_layout import CacheLayout, padded_size
+from regraft.plan.cache_layout import CacheLayout
 
 _PART = 2048  # about so many of a head's entries make a job, so that threads can share a few long rows
 
@@ -49,19 +49,15 @@ def record(
     exact, paged = (cache.keys, cache.values, cache.scores, rows, past), (*cache.pools, *cache.tables)
 
     # Jobs go by part, then by row and head. So equal runs of them take equal times, however much the heads differ.
-    jobs, heads = batch * groups, q.shape[2]
-    parts = 2 * max(math.ceil(layout.entries(longest) / (2 * _PART * groups)), 1)
-    scaled, units = program.buffer(*q.shape), program.buffer(*q.shape[:3])
-    shorts = program.buffer(batch, groups, math.ceil(heads / HEADS_AT_ONCE), HEADS_AT_ONCE * padded_size(size) // 2)
-    sums = program.buffer(batch, groups, parts, heads, math.ceil(size / (2 * LANES)) * 2 * LANES)
-    softmax = program.buffer(batch, groups, parts + 1, heads, 2)  # the last part is that of the exact tokens
-    mixed, sinks = out.view(q.shape), sink_table(sink_logits, q)
+    jobs, parts = batch * groups, 2 * max(math.ceil(layout.entries(longest) / (2 * _PART * groups)), 1)
+    heads, width = math.ceil(q.shape[2] / HEADS_AT_ONCE) * HEADS_AT_ONCE, math.ceil(size / (2 * LANES)) * 2 * LANES
+    queries = [program.buffer(batch, groups, heads, *last) for last in ([width], [width // 2], [])]
+    sums = program.buffer(batch, groups, parts, heads, width)
+    softmax = program.buffer(batch, groups, parts + 1, 2, heads)  # the last part is that of the exact tokens
+    mixed, sinks, sizes = out.view(q.shape), sink_table(sink_logits, q), (size, layout.block, layout.sinks)
 
-    queries = scaled, shorts, units
     program.launch(_begin, jobs, q, k, v, scores, *exact, transforms.key_decoder, sections, *queries, mixed, softmax)
-    program.launch(
-        scan_pages, jobs * parts, *queries, past, layout.block, layout.sinks, sections, sums, softmax, *paged
-    )
+    program.launch(scan_pages, jobs * parts, *queries, past, *sizes, sections, sums, softmax, *paged)
     program.launch(_merge, jobs, sums, softmax, sinks, transforms.value_decoder, transforms.value_mean, past, mixed)
     # This comes last, because a new page may take the place of one that this step still reads.
     encoders = transforms.key_encoder, transforms.value_encoder, transforms.value_mean
@@ -115,7 +111,7 @@ def _begin(first: int, last: int, arguments: Any) -> None:
         arguments[0]
     )
     (_, groups, heads, size), slots, block = q.shape, keys.shape[2], scores.shape[2]
-    weights, moved = scratch(heads, slots + LANES), scratch(heads, round_up(size, LANES))
+    weights, moved = scratch(heads, slots + LANES), scratch(scaled.shape[2], scaled.shape[3])
     for job in range(first, last):
         b, g = job // groups, job % groups
         if past[b] < 0:
@@ -125,24 +121,27 @@ def _begin(first: int, last: int, arguments: Any) -> None:
         for j in range(0, size, LANES):
             write(keys, (row, g, slot, j), read(k, (b, g, j)))
             write(values, (row, g, slot, j), read(v, (b, g, j)))
-            for h in range(heads):
-                write(scaled, (b, g, h, j), read(q, (b, g, h, j)) * (LOG2_E / math.sqrt(size)))
-        multiply(scaled[b, g], keys[row, g, :count], 0, count, weights)
+            for h in range(len(moved)):
+                keep_rolled()
+                store(scaled, (b, g, h, j), read(q, (b, g, min(h, heads - 1), j)) * (LOG2_E / math.sqrt(size)))
+        multiply(scaled[b, g, :heads, :size], keys[row, g, :count], 0, count, weights)
         for h in range(heads):
-            softmax[b, g, -1, h, 0], softmax[b, g, -1, h, 1] = exponentiate(weights, h, count, 1.0)
+            softmax[b, g, -1, 0, h], softmax[b, g, -1, 1, h] = exponentiate(weights, h, count, 1.0)
         weigh(weights, values[row, g, :count], out[b, g])
 
-        multiply(scaled[b, g], decoder[g], 0, size, moved[:, :size])
+        multiply(scaled[b, g, :, :size], decoder[g], 0, size, moved[:, :size])
         bits = sections[g, 0, KEY_BITS]
         most = min(LARGEST_SHORT, 2**31 // (size << bits))  # a product with a key must fit in 32 bits
-        for h in range(heads):
+        for h in range(len(moved)):
             tops = splat(1e-30, LANES)
             for j in range(0, size, LANES):
+                keep_rolled()
                 tops = larger(tops, larger(load(moved, (h, j), LANES), 0.0 - load(moved, (h, j), LANES)))
             unit = largest(tops) / most
             units[b, g, h] = unit * STEPS[bits] / 2
-            target = address_of(shorts[b, g, h // HEADS_AT_ONCE]) + 16 * (h % HEADS_AT_ONCE)
-            for j in range(0, size, 8):
+            target = address_of(shorts[b, g, h - h % HEADS_AT_ONCE]) + 16 * (h % HEADS_AT_ONCE)
+            for j in range(0, moved.shape[1], 8):
+                keep_rolled()
                 store_shorts(target + 2 * HEADS_AT_ONCE * j, load(moved, (h, j), 8) * (1 / unit))
 
 
@@ -162,13 +161,13 @@ def _merge(first: int, last: int, arguments: Any) -> None:
         for h in range(heads):
             top = sink = total(read(sink_logits, (g, h, 0))) * LOG2_E
             for part in range(parts + 1):
-                top = max(top, softmax[b, g, part, h, 0])
+                top = max(top, softmax[b, g, part, 0, h])
             quantised = 0.0
             for part in range(parts + 1):
-                shares[part] = total(exp2(splat(softmax[b, g, part, h, 0] - top, 1)))
+                shares[part] = total(exp2(splat(softmax[b, g, part, 0, h] - top, 1)))
             for part in range(parts):
-                quantised += shares[part] * softmax[b, g, part, h, 1]
-            norm = quantised + shares[parts] * softmax[b, g, parts, h, 1] + total(exp2(splat(sink - top, 1)))
+                quantised += shares[part] * softmax[b, g, part, 1, h]
+            norm = quantised + shares[parts] * softmax[b, g, parts, 1, h] + total(exp2(splat(sink - top, 1)))
             for j in range(0, size, LANES):
                 mixed = splat(0, LANES)
                 for part in range(parts):

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from regraft.kernels.cpu.eviction import slot_of
-from regraft.kernels.cpu.integers import address_of, load_halves, write_half
+from regraft.kernels.cpu.integers import address_of, keep_rolled, read_halves, write_half
 from regraft.kernels.cpu.simd import LANES, Array, inlined, read, round_up, scratch, splat, store
 from regraft.kernels.cpu.softmax import weigh
 from regraft.kernels.cpu.threads import Threaded
@@ -46,6 +46,7 @@ def encode_blocks(first: int, last: int, arguments: Any) -> None:
         for j in range(0, size, LANES):
             sums = splat(0, LANES)
             for offset in range(dead, block):
+                keep_rolled()
                 sums += read(keys, (row, g, slot_of(start + offset, sinks, slots), j))
             store(centred, (0, j), sums / max(block - dead, 1))
         for j in range(centred.shape[1]):
@@ -55,8 +56,10 @@ def encode_blocks(first: int, last: int, arguments: Any) -> None:
             section, table = sections[g, stream], tables[stream]
             page, count = pools[stream][table[b, start // block % table.shape[1]]], section[COUNT]
             for at in range(section[KEY_CODES], section[END]):
+                keep_rolled()
                 page[at] = 0
             for i in range(2 * size if section[MEAN] >= 0 else 0):
+                keep_rolled()
                 page[section[MEAN] + i] = mean[i]
             for of_values in range(2):
                 held, encoder = (values, value_encoder) if of_values else (keys, key_encoder)
@@ -64,7 +67,7 @@ def encode_blocks(first: int, last: int, arguments: Any) -> None:
                     offset = order[section[FIRST_RANK] + n]
                     page[section[OFFSETS] + n] = DEAD_OFFSET if offset < dead else offset
                     for j in range(0, size, LANES):
-                        centre = read(value_mean, (g, j)) if of_values else load_halves(address_of(mean) + 2 * j)
+                        centre = read(value_mean, (g, j)) if of_values else read_halves(address_of(mean) + 2 * j, LANES)
                         store(centred, (n, j), read(held, (row, g, slot_of(start + offset, sinks, slots), j)) - centre)
                 weigh(centred, encoder[g], z[:count])
                 columns = (VALUE_CODES, VALUE_SCALES, VALUE_BITS) if of_values else (KEY_CODES, KEY_SCALES, KEY_BITS)
@@ -92,6 +95,7 @@ def _quantise(z: Array, bits: int, page: Array, at: int) -> float:
     """Put the codes of `z` in `page`, from byte `at`. Returns their scale."""
     energy = overlap = 0.0
     for j in range(len(z)):
+        keep_rolled()
         z[j] = min(max(z[j], -LARGEST_HALF), LARGEST_HALF)
         energy += z[j] * z[j]
     step, half = STEPS[bits], 1 << (bits - 1)
@@ -99,9 +103,11 @@ def _quantise(z: Array, bits: int, page: Array, at: int) -> float:
     for start in range(0, len(z), 8):
         word = 0
         for j in range(start, min(start + 8, len(z))):
+            keep_rolled()
             cell = min(max(math.floor(z[j] * gain), -half), half - 1)
             overlap += (cell + 0.5) * z[j]
             word |= (cell + half) << (j - start) * bits
         for i in range(bits):
+            keep_rolled()
             page[at + start // 8 * bits + i] = (word >> 8 * i) & 0xFF
     return energy / max(step * overlap, SMALLEST_RMS)

@@ -1,8 +1,8 @@
 """The CPU's kernel that attends to packed pages where they lie, for one query a head.
 
-It takes a few pages at a time, and unpacks them to 16-bit levels that stay in the first-level cache. Queries and
-weights are rounded to 16 bits too, so both products are in integers. Nothing is decoded: the queries were moved into
-the keys' space, and the weighted values are moved out of theirs afterwards. Scores are in bits (powers of two).
+Queries and weights are rounded to 16 bits, so both products are in integers. Nothing is decoded: the queries were
+moved into the keys' space, and the weighted values are moved out of theirs afterwards. Scores are in powers of two.
+A few pages make a chunk, whose entries are listed by address, so the inner loops know nothing of pages or counts.
 """
 
 from typing import Any
@@ -11,22 +11,30 @@ import numpy as np
 
 from regraft.kernels.cpu.integers import (
     CHANNELS_AT_ONCE,
-    CODES_AT_ONCE,
     HEADS_AT_ONCE,
     KEYS_AT_ONCE,
     LARGEST_SHORT,
+    LINE,
     address_of,
     byte_at,
     dot_keys,
-    load_halves,
+    first_entry,
+    fold_by_head,
+    for_each_entry,
+    for_each_head,
+    in_pairs,
+    keep_rolled,
     prefetch_line,
+    read_halves,
+    rotated_by_one,
+    rotated_by_two,
+    store_addresses,
     store_shorts,
-    unpack_levels,
     weigh_values,
 )
-from regraft.kernels.cpu.simd import LANES, Array, exp2, inlined, load, read, round_up, scratch, splat, store, total
+from regraft.kernels.cpu.simd import LANES, Array, Vector, exp2, inlined, load, round_up, scratch, splat, store
 from regraft.kernels.cpu.threads import Threaded
-from regraft.kernels.cpu.tiles import NOTHING, larger, largest
+from regraft.kernels.cpu.tiles import NOTHING, larger
 from regraft.kernels.streams.cpu_sections import (
     COUNT,
     END,
@@ -44,9 +52,9 @@ from regraft.kernels.streams.cpu_sections import (
 )
 from regraft.plan.cache_layout import DEAD_OFFSET, LARGEST_BLOCK, STREAMS
 
-_CHUNK = LARGEST_BLOCK  # the most entries at once
+_CHUNK = 2 * LARGEST_BLOCK  # the most entries at once
 _ROOM = _CHUNK + 2 * LANES  # vectors may run past a chunk's end
-_LINE = 64
+_EIGHT_ENTRIES = 8 * HEADS_AT_ONCE
 
 # A job lists its pages: each one's address and stream, the address of its mean key, and the last offset that is seen.
 _PAGE, _STREAM, _MEAN_KEY, _LAST_SEEN = range(4)
@@ -54,69 +62,55 @@ _PAGE, _STREAM, _MEAN_KEY, _LAST_SEEN = range(4)
 
 @Threaded
 def scan_pages(first: int, last: int, arguments: Any) -> None:
-    """A job is one part of each stream of one row's KV head.
+    """A job is one part of each stream of one row's KV head. Query heads are padded to a multiple of four.
 
-    It leaves each query head's weighted sum of ẑ in `sums`, and its top score and sum of weights in `softmax`.
+    It leaves each one's weighted sum of ẑ in `sums`, and its top score and sum of weights in `softmax`.
     """
-    q, shorts, units, past, block, sinks, sections, sums, softmax = arguments[0][:9]
-    pools, tables = arguments[0][9:12], arguments[0][12:]
-    (batch, groups, heads, size), parts = q.shape, sums.shape[2]
-    width, padded_heads = round_up(size, 8), round_up(heads, HEADS_AT_ONCE)
+    q, shorts, units, past, size, block, sinks, sections, sums, softmax = arguments[0][:10]
+    pools, tables = arguments[0][10:13], arguments[0][13:]
+    batch, groups, parts, heads, _ = sums.shape
     pages = np.empty((tables[0].shape[1] + tables[1].shape[1] + tables[2].shape[1], 4), np.int64)
-    levels = scratch(2, round_up((_CHUNK * width + CODES_AT_ONCE) // 2 + width, LANES))
-    scales, biases, scores = scratch(2, _ROOM), scratch(heads, _ROOM), scratch(padded_heads, _ROOM)
-    weights, factors = scratch(padded_heads, _ROOM // 2), scratch(heads, 2)
-    mean = scratch(1, round_up(size, LANES))
-    key_levels, value_levels = address_of(levels[0]), address_of(levels[1])
+    lists, work = np.empty((2, 2, _ROOM), np.int64), scratch(6, HEADS_AT_ONCE * _ROOM)
+    key_scales, value_scales, biases, scores, weights, factors = work[0], work[1], work[2], work[3], work[4], work[5]
 
     for job in range(first, last):
         part, b, g = job // groups // batch, job // groups % batch, job % groups
-        own, own_q, own_sums, own_softmax = sections[g], q[b, g], sums[b, g, part], softmax[b, g, part]
+        own, own_sums, own_softmax = sections[g], sums[b, g, part], softmax[b, g, part]
         key_bits, value_bits = own[0, KEY_BITS], own[0, VALUE_BITS]
         for h in range(heads):
-            own_softmax[h, 0], own_softmax[h, 1] = NOTHING, 0
+            own_softmax[0, h], own_softmax[1, h] = NOTHING, 0
             for j in range(0, own_sums.shape[1], LANES):
+                keep_rolled()
                 store(own_sums, (h, j), splat(0, LANES))
         listed = _list_pages(pages, own, pools, tables, b, past[b], block, sinks, part, parts)
 
-        start, stop = 0, _chunk_end(pages, own, 0, listed)
+        # Each turn lists one chunk, and prefetches it while it works on the one before.
+        start = stop = count = np.int64(0)
+        codes, later = lists[0], lists[1]
         while start < listed:
-            ahead, count = _chunk_end(pages, own, stop, listed), 0
-            _prefetch_quarter(pages, own, stop, ahead, 0)
-            for p in range(start, stop):
-                page, section = pages[p, _PAGE], own[pages[p, _STREAM]]
-                entries, skip = section[COUNT], 2 * count * width
-                unpack_levels(page + section[KEY_CODES], entries * width, key_bits, key_levels + skip)
-                unpack_levels(page + section[VALUE_CODES], entries * width, value_bits, value_levels + skip)
-                for n in range(0, entries, LANES):
-                    store(scales, (0, count + n), load_halves(page + section[KEY_SCALES] + 2 * n))
-                    store(scales, (1, count + n), load_halves(page + section[VALUE_SCALES] + 2 * n))
-                _fill_biases(biases, count, entries, own_q, pages[p, _MEAN_KEY], mean)
-                if pages[p, _LAST_SEEN] < DEAD_OFFSET:
-                    _hide(biases, count, entries, page + section[OFFSETS], pages[p, _LAST_SEEN])
-                count += entries
-
-            _prefetch_quarter(pages, own, stop, ahead, 1)
-            for h in range(0, heads, HEADS_AT_ONCE):
-                queries = address_of(shorts[b, g, h // HEADS_AT_ONCE])
+            later_stop, later_count = _list_chunk(later, pages, own, stop, listed, size)
+            later_keys, later_values = (
+                address_of(later if later_count else codes),
+                address_of((later if later_count else codes)[1]),
+            )
+            _read_scales(key_scales, value_scales, pages, own, start, stop)
+            for h in range(0, heads if count else 0, HEADS_AT_ONCE):
+                _fill_biases(biases, pages, own, start, stop, q[b, g, h:], size)
+                keys, queries = address_of(codes), address_of(shorts[b, g, h])
+                unit = for_each_entry(load(units, (b, g, h), HEADS_AT_ONCE))
                 for n in range(0, count, KEYS_AT_ONCE):
-                    dots = dot_keys(key_levels + 2 * n * width, width, queries)
-                    for each in range(HEADS_AT_ONCE):
-                        store(scores, (h + each, n), dots[each])
-
-            _prefetch_quarter(pages, own, stop, ahead, 2)
-            _round_weights(scores, units[b, g], scales, biases, count, own_softmax, weights, factors)
-
-            _prefetch_quarter(pages, own, stop, ahead, 3)
-            for h in range(0, heads, HEADS_AT_ONCE):
+                    store(scores, (4 * n,), dot_keys(keys + 8 * n, key_bits, size, queries, later_keys + 8 * n))
+                _round_weights(scores, unit, key_scales, value_scales, biases, count, own_softmax, h, weights, factors)
                 for j in range(0, size, CHANNELS_AT_ONCE):
-                    mixed = weigh_values(value_levels + 2 * j, width, count, address_of(weights[h]), _ROOM)
-                    for each in range(h, min(h + HEADS_AT_ONCE, heads)):
-                        earlier = load(own_sums, (each, j), CHANNELS_AT_ONCE) * factors[each, 0]
+                    mixed = weigh_values(address_of(codes[1]), count, value_bits, j, address_of(weights), later_values)
+                    for each in range(HEADS_AT_ONCE):
+                        earlier = load(own_sums, (h + each, j), CHANNELS_AT_ONCE) * factors[each]
                         store(
-                            own_sums, (each, j), earlier + mixed[each - h] * (factors[each, 1] * STEPS[value_bits] / 2)
+                            own_sums,
+                            (h + each, j),
+                            earlier + mixed[each] * (factors[LANES + each] * STEPS[value_bits] / 2),
                         )
-            start, stop = stop, ahead
+            start, stop, count, codes, later = stop, later_stop, later_count, later, codes
 
 
 @inlined
@@ -139,6 +133,7 @@ def _list_pages(
             continue
         live = min(complete, sections[stream, LIVE_BLOCKS], tables[stream].shape[1])
         for number in range(complete - live + live * part // parts, complete - live + live * (part + 1) // parts):
+            keep_rolled()
             pages[listed, _PAGE], pages[listed, _STREAM] = _page(pools[stream], tables[stream], b, number), stream
             pages[listed, _MEAN_KEY] = _page(pools[home], tables[home], b, number) + sections[home, MEAN]
             # Only the newest block, and those with sinks, have entries to hide.
@@ -150,88 +145,132 @@ def _list_pages(
 
 @inlined
 def _page(pool: Array, table: Array, b: int, number: int) -> int:
-    return address_of(pool) + table[b, number % table.shape[1]] * pool.strides[0]
+    column = number if number < table.shape[1] else number % table.shape[1]  # a division is slow
+    return address_of(pool) + table[b, column] * pool.strides[0]
 
 
 @inlined
-def _chunk_end(pages: Array, sections: Array, start: int, listed: int) -> int:
-    stop, count = start, 0
+def _list_chunk(codes: Array, pages: Array, sections: Array, start: int, listed: int, size: int) -> tuple[int, int]:
+    """Fill `codes` [2, entries] with the addresses of the keys and values of as many pages from `start` as fit.
+
+    Returns where those pages stop, and their entries, padded to a multiple of eight by repeats of the first.
+    """
+    stop, count, words = start, 0, round_up(size, 8) // 8
+    key_bytes, value_bytes = words * sections[0, KEY_BITS], words * sections[0, VALUE_BITS]
+    keys, values = address_of(codes), address_of(codes[1])
     while stop < listed and count + sections[pages[stop, _STREAM], COUNT] <= _CHUNK:
-        count += sections[pages[stop, _STREAM], COUNT]
-        stop += 1
-    return stop
+        page, section = pages[stop, _PAGE], sections[pages[stop, _STREAM]]
+        entries, first_key, first_value = section[COUNT], page + section[KEY_CODES], page + section[VALUE_CODES]
+        for n in range(0, entries, 8):
+            keep_rolled()
+            store_addresses(keys + 8 * (count + n), first_key + n * key_bytes, key_bytes)
+            store_addresses(values + 8 * (count + n), first_value + n * value_bytes, value_bytes)
+        # The products prefetch the codes of every chunk but the first.
+        _prefetch(page + section[OFFSETS] if start else first_key, page + section[END])
+        if section[MEAN] < 0:
+            _prefetch(pages[stop, _MEAN_KEY], pages[stop, _MEAN_KEY] + 2 * size)
+        stop, count = stop + 1, count + entries
+    store_addresses(keys + 8 * count, codes[0, 0], 0)
+    store_addresses(values + 8 * count, codes[1, 0], 0)
+    return stop, round_up(count, 8)
 
 
 @inlined
-def _prefetch_quarter(pages: Array, sections: Array, start: int, stop: int, quarter: int) -> None:
-    """Each stage of a chunk fetches a quarter of the next, so that memory is never idle."""
+def _prefetch(start: int, stop: int) -> None:
+    for line in range(start & -LINE, stop, LINE):
+        keep_rolled()
+        prefetch_line(line)
+
+
+@inlined
+def _read_scales(key_scales: Array, value_scales: Array, pages: Array, sections: Array, start: int, stop: int) -> None:
+    count = 0
     for p in range(start, stop):
-        stream = pages[p, _STREAM]
-        lines = (sections[stream, END] - sections[stream, KEY_CODES]) // (4 * _LINE) + 1
-        address = pages[p, _PAGE] + sections[stream, KEY_CODES] + quarter * lines * _LINE
-        for line in range(lines):
-            prefetch_line(address + line * _LINE)
-        prefetch_line(pages[p, _MEAN_KEY] + quarter * _LINE)
+        page, section = pages[p, _PAGE], sections[pages[p, _STREAM]]
+        entries, of_keys, of_values = section[COUNT], page + section[KEY_SCALES], page + section[VALUE_SCALES]
+        for n in range(0, entries, LANES):
+            keep_rolled()
+            store(key_scales, (count + n,), read_halves(of_keys + 2 * n, entries - n))
+            store(value_scales, (count + n,), read_halves(of_values + 2 * n, entries - n))
+        count += entries
 
 
 @inlined
-def _fill_biases(biases: Array, first: int, entries: int, q: Array, mean_key: int, mean: Array) -> None:
-    """Every entry of a page adds the query's product with the mean key of its block."""
-    heads, size = q.shape
-    for j in range(0, size, LANES):
-        store(mean, (0, j), load_halves(mean_key + 2 * j))
-    for h in range(heads):
-        products = splat(0, LANES)
+def _fill_biases(biases: Array, pages: Array, sections: Array, start: int, stop: int, q: Array, size: int) -> None:
+    """An entry's score adds the query's product with the mean key of its block, or `NOTHING` if it is not seen."""
+    count = 0
+    for p in range(start, stop):
+        section, mean_key = sections[pages[p, _STREAM]], pages[p, _MEAN_KEY]
+        a = b = c = d = splat(0, LANES)
         for j in range(0, size, LANES):
-            products += read(q, (h, j)) * load(mean, (0, j), LANES)
-        bias = splat(total(products), LANES)
-        for n in range(first, first + entries, LANES):
-            store(biases, (h, n), bias)
-
-
-@inlined
-def _hide(biases: Array, first: int, entries: int, offsets: int, last_seen: int) -> None:
-    for n in range(entries):
-        hidden = byte_at(offsets + n) > last_seen
-        for h in range(len(biases)):
-            biases[h, first + n] = NOTHING if hidden else biases[h, first + n]
+            keep_rolled()
+            mean = read_halves(mean_key + 2 * j, size - j)
+            a, b = a + load(q, (0, j), LANES) * mean, b + load(q, (1, j), LANES) * mean
+            c, d = c + load(q, (2, j), LANES) * mean, d + load(q, (3, j), LANES) * mean
+        bias, entries = _total_by_head(fold_by_head(a, b, c, d)), section[COUNT]
+        for n in range(count, count + entries, 4):
+            keep_rolled()
+            store(biases, (4 * n,), bias)
+        if pages[p, _LAST_SEEN] < DEAD_OFFSET:
+            for n in range(entries):
+                keep_rolled()
+                if byte_at(pages[p, _PAGE] + section[OFFSETS] + n) > pages[p, _LAST_SEEN]:
+                    store(biases, (4 * (count + n),), splat(NOTHING, HEADS_AT_ONCE))
+        count += entries
+    store(biases, (4 * count,), splat(NOTHING, _EIGHT_ENTRIES))
 
 
 @inlined
 def _round_weights(
     scores: Array,
-    units: Array,
-    scales: Array,
+    unit: Vector,
+    key_scales: Array,
+    value_scales: Array,
     biases: Array,
     count: int,
     softmax: Array,
+    h: int,
     weights: Array,
     factors: Array,
 ) -> None:
     """Turn a chunk's integer products into int16 `weights`, which take in the values' scales, and update `softmax`.
 
-    A head's `factors` are how much its earlier sums shrink, and the worth of a weight of 1.
+    The `factors` are how much each head's earlier sums shrink, and what its weight of 1 is worth.
     """
-    for h in range(len(biases)):
-        store(biases, (h, count), splat(NOTHING, LANES))
-        tops = splat(softmax[h, 0], LANES)
-        for n in range(0, count, LANES):
-            score = load(scores, (h, n), LANES) * (load(scales, (0, n), LANES) * units[h]) + load(biases, (h, n), LANES)
-            store(scores, (h, n), score)
-            tops = larger(tops, score)
-        top = largest(tops)
-        factors[h, 0], softmax[h, 0] = total(exp2(splat(softmax[h, 0] - top, 1))), top
-    for h in range(len(biases)):
-        top, norms, heaviest = softmax[h, 0], splat(0, LANES), splat(1e-30, LANES)
-        for n in range(0, count, LANES):
-            weight = exp2(load(scores, (h, n), LANES) - top)
-            norms += weight
-            weight *= load(scales, (1, n), LANES)
-            store(scores, (h, n), weight)
-            heaviest = larger(heaviest, weight)
-        softmax[h, 1] = softmax[h, 1] * factors[h, 0] + total(norms)
-        factors[h, 1] = largest(heaviest) * np.float32(1 / LARGEST_SHORT)
-    for h in range(len(biases)):
-        gain, row = np.float32(1) / factors[h, 1], address_of(weights[h])
-        for n in range(0, count, LANES):
-            store_shorts(row + 2 * n, load(scores, (h, n), LANES) * gain)
+    top = old_top = for_each_entry(load(softmax, (0, h), HEADS_AT_ONCE))
+    for n in range(0, count, 4):
+        keep_rolled()
+        scale = for_each_head(load(key_scales, (n,), 4)) * unit
+        score = load(scores, (4 * n,), LANES) * scale + load(biases, (4 * n,), LANES)
+        store(scores, (4 * n,), score)
+        top = larger(top, score)
+    top, norm, heaviest = _largest_by_head(top), splat(0, LANES), splat(1e-30, LANES)
+    for n in range(0, count, 4):
+        keep_rolled()
+        weight = exp2(load(scores, (4 * n,), LANES) - top)
+        norm += weight
+        weight *= for_each_head(load(value_scales, (n,), 4))
+        store(scores, (4 * n,), weight)
+        heaviest = larger(heaviest, weight)
+    gain = LARGEST_SHORT / _largest_by_head(heaviest)
+    for n in range(0, count, 4):
+        keep_rolled()
+        store_shorts(address_of(weights) + 8 * n, in_pairs(load(scores, (4 * n,), LANES) * gain))
+    shrink = exp2(old_top - top)
+    norm = _total_by_head(norm) + shrink * for_each_entry(load(softmax, (1, h), HEADS_AT_ONCE))
+    store(softmax, (0, h), first_entry(top))
+    store(softmax, (1, h), first_entry(norm))
+    store(factors, (0,), shrink)
+    store(factors, (LANES,), 1 / gain)
+
+
+@inlined
+def _total_by_head(x: Vector) -> Vector:
+    x += rotated_by_two(x)
+    return x + rotated_by_one(x)
+
+
+@inlined
+def _largest_by_head(x: Vector) -> Vector:
+    x = larger(x, rotated_by_two(x))
+    return larger(x, rotated_by_one(x))
