@@ -1,7 +1,7 @@
 """Instructions that multiply packed codes by 16-bit integers, at twice the rate of float32 and with no copy in memory.
 
-A code c of `bits` bits stands for the odd level 2c − (2^bits − 1). The core is x86's product of pairs of int16, which
-LLVM fuses with the addition on CPUs that have VNNI. Elsewhere it is spelt out in portable vectors.
+The core is x86's product of pairs of int16, which LLVM fuses with the addition on CPUs that have VNNI. Elsewhere it is
+spelt out in portable vectors. Codes count from 0, so the caller subtracts what their middle contributes.
 
 Four query heads go together. A vector of floats is *by head* if its lanes are [entry, head], for four entries.
 Packed memory is named by its address. It need not be aligned, and up to 32 bytes after it must be readable.
@@ -104,15 +104,17 @@ def store_addresses(typing: Any, target: Any, first: Any, stride: Any) -> Any:
 
 @instruction
 def store_shorts(typing: Any, target: Any, vector: Any) -> Any:
-    """Round to the nearest int16."""
+    """Round to the nearest int16. Returns what it stored, as floats."""
 
-    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
+    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
         # The sum has no bits for a fraction, so its lowest hold the integer.
-        shifted = builder.fadd(arguments[1], arguments[1].type(1.5 * 2**23))
+        shift = arguments[1].type(1.5 * 2**23)
+        shifted = builder.fadd(arguments[1], shift)
         bits = builder.bitcast(shifted, ir.VectorType(_INT, vector.lanes))
         _store(builder, arguments[0], builder.trunc(bits, ir.VectorType(_SHORT, vector.lanes)))
+        return builder.fsub(shifted, shift)
 
-    return types.void(types.int64, vector), emit
+    return vector(types.int64, vector), emit
 
 
 def _shuffle(order: Sequence[int]) -> Any:
@@ -127,11 +129,12 @@ def _shuffle(order: Sequence[int]) -> Any:
 # From one number for each of four entries, or for each of four heads, to a vector by head.
 for_each_head = _shuffle([lane // 4 for lane in range(LANES)])
 for_each_entry = _shuffle([lane % 4 for lane in range(LANES)])
-# Of a vector by head: its first entry, its entries rotated, and its lanes as [pair of entries, head, entry].
+# Of a vector by head: its first entry, its entries rotated, and its lanes as [pair of entries, head, entry] and back.
 first_entry = _shuffle(range(4))
 rotated_by_one = _shuffle([(lane + 4) % LANES for lane in range(LANES)])
 rotated_by_two = _shuffle([(lane + 8) % LANES for lane in range(LANES)])
 in_pairs = _shuffle([lane // 8 * 8 + lane % 2 * 4 + lane % 8 // 2 for lane in range(LANES)])
+from_pairs = _shuffle([lane // 8 * 8 + lane % 4 * 2 + lane % 8 // 4 for lane in range(LANES)])
 
 
 @instruction
@@ -156,7 +159,8 @@ def dot_keys(typing: Any, keys: Any, bits: Any, size: Any, queries: Any, later: 
             for address in _addresses(builder, later, KEYS_AT_ONCE):
                 _prefetch(builder, builder.add(address, builder.udiv(bit, _LONG(8))))
         together, addresses = _REGISTER // 4, _addresses(builder, keys, KEYS_AT_ONCE)
-        halves = [_Levels(builder, bits, [*range(first, first + 8)] * together, 16) for first in (0, 8)]
+        starts = [16 * (lane // 8) for lane in range(2 * _REGISTER)]
+        halves = [_Unpacker(builder, bits, [*range(first, first + 8)] * together, starts) for first in (0, 8)]
         slots = [[_zeros(builder) for _ in range(HEADS_AT_ONCE)] for _ in range(2)]
         with cgutils.for_range(builder, builder.udiv(builder.add(size, _LONG(15)), _LONG(16))) as loop:
             _keep_rolled(builder)
@@ -164,12 +168,12 @@ def dot_keys(typing: Any, keys: Any, bits: Any, size: Any, queries: Any, later: 
             sixteens = [_load(builder, _at(builder, address, column, 2), _BYTE, 16) for address in addresses]
             packed = _joined(builder, sixteens[:together]), _joined(builder, sixteens[together:])
             for half, unpack in enumerate(halves):
-                levels = [unpack(each) for each in packed]
+                codes = [unpack(each) for each in packed]
                 for head in range(HEADS_AT_ONCE):
                     eight = _load(builder, builder.add(start, _LONG(16 * (HEADS_AT_ONCE * half + head))), _SHORT, 8)
                     query = pick(builder, eight, eight, [*range(8)] * together)
-                    for own_slots, own_levels in zip(slots, levels, strict=True):
-                        _add_pair_products(builder, own_slots[head], own_levels, query)
+                    for own_slots, own_codes in zip(slots, codes, strict=True):
+                        _add_pair_products(builder, own_slots[head], own_codes, query)
         sums = _joined(builder, [_fold(builder, list(map(builder.load, each)), builder.add) for each in slots])
         return builder.sitofp(sums, ir.VectorType(_FLOAT, sums.type.count))
 
@@ -187,20 +191,14 @@ def weigh_values(typing: Any, values: Any, count: Any, bits: Any, channel: Any, 
 
     def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
         values, count, bits, channel, weights, later = arguments
-        column, unpack = (
-            builder.udiv(builder.mul(channel, bits), _LONG(8)),
-            _Levels(builder, bits, range(CHANNELS_AT_ONCE), 0),
-        )
-        slots, loaded = [(_zeros(builder), _zeros(builder)) for _ in range(HEADS_AT_ONCE)], max(CHANNELS_AT_ONCE, 16)
+        column = builder.udiv(builder.mul(channel, bits), _LONG(8))
+        slots = [(_zeros(builder), _zeros(builder)) for _ in range(HEADS_AT_ONCE)]
         with cgutils.for_range(builder, builder.udiv(count, _LONG(2))) as loop:
             _keep_rolled(builder)
             for address in _addresses(builder, _at(builder, later, loop.index, 16), 2):
                 _prefetch(builder, builder.add(address, column))
-            levels = []
-            for address in _addresses(builder, _at(builder, values, loop.index, 16), 2):
-                packed = _load(builder, builder.add(address, column), _BYTE, loaded)
-                levels.append(unpack(_joined(builder, [packed] * (4 * _REGISTER // loaded))))
-            halves = _interleaved(builder, *levels, run=1)
+            addresses = _addresses(builder, _at(builder, values, loop.index, 16), 2)
+            halves = _side_by_side(builder, bits, [builder.add(address, column) for address in addresses])
             for head, own_slots in enumerate(slots):
                 pair = _load(builder, _at(builder, builder.add(weights, _LONG(4 * head)), loop.index, 16), _INT, 1)
                 pairs = builder.bitcast(pick(builder, pair, pair, [0] * _REGISTER), halves[0].type)
@@ -215,33 +213,44 @@ def weigh_values(typing: Any, values: Any, count: Any, bits: Any, channel: Any, 
     return result(*[types.int64] * 6), emit
 
 
-class _Levels:
-    """Emits the unpacking of a register of bytes to one of int16 levels. The bit width is a run-time value.
+def _side_by_side(builder: Any, bits: Any, addresses: Sequence[Any]) -> list[Any]:
+    """The codes of two entries, channel by channel, in the two registers that `_interleaved` would make of them."""
+    if _REGISTER == 16:
+        # Here a shuffle reaches across the register, so it can take from both entries at once.
+        both = _joined(builder, [_load(builder, address, _BYTE, 32) for address in addresses])
+        channels = [[lane // 8 * 8 + first + lane % 8 // 2 for lane in range(32)] for first in (0, 4)]
+        return [_Unpacker(builder, bits, each, [0, 32] * 16)(both) for each in channels]
+    unpack = _Unpacker(builder, bits, range(CHANNELS_AT_ONCE), [0] * CHANNELS_AT_ONCE)
+    packed = [_joined(builder, [_load(builder, address, _BYTE, 16)] * (_REGISTER // 4)) for address in addresses]
+    return _interleaved(builder, unpack(packed[0]), unpack(packed[1]), run=1)
 
-    Lane i takes code `codes[i]`. Each further 128 bits of lanes count their codes from `apart` bytes further on.
+
+class _Unpacker:
+    """Emits the unpacking of a register of bytes to one of int16. The bit width is a run-time value.
+
+    Lane i takes code `codes[i]` of the entry that begins at byte `starts[i]`.
     """
 
-    def __init__(self, builder: Any, bits: Any, codes: Sequence[int], apart: int) -> None:
+    def __init__(self, builder: Any, bits: Any, codes: Sequence[int], starts: list[int]) -> None:
         self._builder, shorts = builder, ir.VectorType(_SHORT, len(codes))
         bits = repeat(builder, builder.trunc(bits, _SHORT), len(codes))
-        # A lane takes the two bytes that begin with the bit below its code, so that a shift and a mask leave 2c.
-        below = builder.sub(builder.mul(bits, shorts(list(codes))), shorts(1))
-        first = builder.add(builder.ashr(below, shorts(3)), shorts([i // 8 * apart for i in range(len(codes))]))
-        both = builder.or_(builder.and_(first, shorts(63)), builder.shl(builder.add(first, shorts(1)), shorts(8)))
-        self._order = builder.bitcast(both, ir.VectorType(_BYTE, 2 * len(codes)))
-        self._shifts = builder.and_(below, shorts(7))
-        self._middle = builder.sub(builder.shl(shorts(1), bits), shorts(1))
+        # A lane takes the byte in which its code begins, and the next.
+        lowest_bits = builder.mul(bits, shorts(list(codes)))
+        first_bytes = builder.add(builder.lshr(lowest_bits, shorts(3)), shorts(starts))
+        both_bytes = builder.add(builder.mul(first_bytes, shorts(0x101)), shorts(0x100))
+        self._order = builder.bitcast(both_bytes, ir.VectorType(_BYTE, 2 * len(codes)))
+        self._shifts = builder.and_(lowest_bits, shorts(7))
+        self._mask = builder.sub(builder.shl(shorts(1), bits), shorts(1))
 
     def __call__(self, packed: Any) -> Any:
-        builder, shorts = self._builder, self._middle.type
+        builder, shorts = self._builder, self._mask.type
         lanes = builder.bitcast(self._shuffled(packed), shorts)
         if _REGISTER == 16:
             lanes = builder.lshr(lanes, self._shifts)
         else:
             # Only AVX-512 shifts each 16-bit lane by its own count.
-            lanes = builder.mul(lanes, builder.lshr(shorts(1 << 7), self._shifts))
-            lanes = builder.lshr(lanes, shorts(7))
-        return builder.sub(builder.and_(lanes, builder.add(self._middle, self._middle)), self._middle)
+            lanes = builder.lshr(builder.mul(lanes, builder.lshr(shorts(1 << 7), self._shifts)), shorts(7))
+        return builder.and_(lanes, self._mask)
 
     def _shuffled(self, packed: Any) -> Any:
         builder, result = self._builder, packed
@@ -295,7 +304,7 @@ def _keep_rolled(builder: Any) -> None:
 
 
 def _prefetch(builder: Any, address: Any) -> None:
-    to_read_into_the_second_level = map(_INT, (0, 2, 1))
+    to_read_into_the_second_level = map(_INT, (0, 3, 1))
     pointer = builder.inttoptr(address, cgutils.voidptr_t)
     call_llvm(builder, "prefetch.p0", ir.VoidType(), pointer, *to_read_into_the_second_level)
 

@@ -51,7 +51,7 @@ def record(
     # Jobs go by part, then by row and head. So equal runs of them take equal times, however much the heads differ.
     jobs, parts = batch * groups, 2 * max(math.ceil(layout.entries(longest) / (2 * _PART * groups)), 1)
     heads, width = math.ceil(q.shape[2] / HEADS_AT_ONCE) * HEADS_AT_ONCE, math.ceil(size / (2 * LANES)) * 2 * LANES
-    queries = [program.buffer(batch, groups, heads, *last) for last in ([width], [width // 2], [])]
+    queries = [program.buffer(batch, groups, *last) for last in ((heads, width), (heads, width // 2), (2, heads))]
     sums = program.buffer(batch, groups, parts, heads, width)
     softmax = program.buffer(batch, groups, parts + 1, 2, heads)  # the last part is that of the exact tokens
     mixed, sinks, sizes = out.view(q.shape), sink_table(sink_logits, q), (size, layout.block, layout.sinks)
@@ -105,7 +105,8 @@ def attend(
 def _begin(first: int, last: int, arguments: Any) -> None:
     """Store the token, attend to the exact ones, and make the queries that `scan_pages` takes.
 
-    `scaled` gives scores in bits. `shorts` are those queries in the keys' space, in int16 that are worth `units`.
+    `scaled` gives scores in bits. `shorts` are those queries in the keys' space, in int16.
+    A head's `units` are the score for a product of 1 with a key's codes, and its product with the grid's middle.
     """
     q, k, v, score, keys, values, scores, rows, past, decoder, sections, scaled, shorts, units, out, softmax = (
         arguments[0]
@@ -138,11 +139,12 @@ def _begin(first: int, last: int, arguments: Any) -> None:
                 keep_rolled()
                 tops = larger(tops, larger(load(moved, (h, j), LANES), 0.0 - load(moved, (h, j), LANES)))
             unit = largest(tops) / most
-            units[b, g, h] = unit * STEPS[bits] / 2
             target = address_of(shorts[b, g, h - h % HEADS_AT_ONCE]) + 16 * (h % HEADS_AT_ONCE)
+            rounded = splat(0, 8)
             for j in range(0, moved.shape[1], 8):
                 keep_rolled()
-                store_shorts(target + 2 * HEADS_AT_ONCE * j, load(moved, (h, j), 8) * (1 / unit))
+                rounded += store_shorts(target + 2 * HEADS_AT_ONCE * j, load(moved, (h, j), 8) * (1 / unit))
+            units[b, g, 0, h], units[b, g, 1, h] = unit * STEPS[bits], total(rounded) * ((1 << bits) - 1) / 2
 
 
 @Threaded

@@ -22,6 +22,7 @@ from regraft.kernels.cpu.integers import (
     fold_by_head,
     for_each_entry,
     for_each_head,
+    from_pairs,
     in_pairs,
     keep_rolled,
     prefetch_line,
@@ -52,7 +53,7 @@ from regraft.kernels.streams.cpu_sections import (
 )
 from regraft.plan.cache_layout import DEAD_OFFSET, LARGEST_BLOCK, STREAMS
 
-_CHUNK = 2 * LARGEST_BLOCK  # the most entries at once
+_CHUNK = LARGEST_BLOCK  # the most entries at once; their weighted 8-bit codes fit in 32 bits
 _ROOM = _CHUNK + 2 * LANES  # vectors may run past a chunk's end
 _EIGHT_ENTRIES = 8 * HEADS_AT_ONCE
 
@@ -77,6 +78,7 @@ def scan_pages(first: int, last: int, arguments: Any) -> None:
         part, b, g = job // groups // batch, job // groups % batch, job % groups
         own, own_sums, own_softmax = sections[g], sums[b, g, part], softmax[b, g, part]
         key_bits, value_bits = own[0, KEY_BITS], own[0, VALUE_BITS]
+        step, middle = np.float32(STEPS[value_bits]), np.float32(((1 << value_bits) - 1) / 2)
         for h in range(heads):
             own_softmax[0, h], own_softmax[1, h] = NOTHING, 0
             for j in range(0, own_sums.shape[1], LANES):
@@ -89,27 +91,21 @@ def scan_pages(first: int, last: int, arguments: Any) -> None:
         codes, later = lists[0], lists[1]
         while start < listed:
             later_stop, later_count = _list_chunk(later, pages, own, stop, listed, size)
-            later_keys, later_values = (
-                address_of(later if later_count else codes),
-                address_of((later if later_count else codes)[1]),
-            )
+            ahead = address_of(later if later_count else codes)
             _read_scales(key_scales, value_scales, pages, own, start, stop)
             for h in range(0, heads if count else 0, HEADS_AT_ONCE):
                 _fill_biases(biases, pages, own, start, stop, q[b, g, h:], size)
                 keys, queries = address_of(codes), address_of(shorts[b, g, h])
-                unit = for_each_entry(load(units, (b, g, h), HEADS_AT_ONCE))
                 for n in range(0, count, KEYS_AT_ONCE):
-                    store(scores, (4 * n,), dot_keys(keys + 8 * n, key_bits, size, queries, later_keys + 8 * n))
-                _round_weights(scores, unit, key_scales, value_scales, biases, count, own_softmax, h, weights, factors)
+                    store(scores, (4 * n,), dot_keys(keys + 8 * n, key_bits, size, queries, ahead + 8 * n))
+                _round_weights(work, count, units[b, g], own_softmax, h)
+                values, later_values = keys + codes.strides[0], ahead + codes.strides[0]
                 for j in range(0, size, CHANNELS_AT_ONCE):
-                    mixed = weigh_values(address_of(codes[1]), count, value_bits, j, address_of(weights), later_values)
+                    mixed = weigh_values(values, count, value_bits, j, address_of(weights), later_values)
                     for each in range(HEADS_AT_ONCE):
-                        earlier = load(own_sums, (h + each, j), CHANNELS_AT_ONCE) * factors[each]
-                        store(
-                            own_sums,
-                            (h + each, j),
-                            earlier + mixed[each] * (factors[LANES + each] * STEPS[value_bits] / 2),
-                        )
+                        shrink, unit, weight = factors[each], factors[LANES + each], factors[2 * LANES + each]
+                        added = (mixed[each] - weight * middle) * (unit * step)
+                        store(own_sums, (h + each, j), load(own_sums, (h + each, j), CHANNELS_AT_ONCE) * shrink + added)
             start, stop, count, codes, later = stop, later_stop, later_count, later, codes
 
 
@@ -221,27 +217,18 @@ def _fill_biases(biases: Array, pages: Array, sections: Array, start: int, stop:
 
 
 @inlined
-def _round_weights(
-    scores: Array,
-    unit: Vector,
-    key_scales: Array,
-    value_scales: Array,
-    biases: Array,
-    count: int,
-    softmax: Array,
-    h: int,
-    weights: Array,
-    factors: Array,
-) -> None:
-    """Turn a chunk's integer products into int16 `weights`, which take in the values' scales, and update `softmax`.
+def _round_weights(work: Array, count: int, units: Array, softmax: Array, h: int) -> None:
+    """Turn a chunk's integer products into int16 weights, which take in the values' scales, and update `softmax`.
 
-    The `factors` are how much each head's earlier sums shrink, and what its weight of 1 is worth.
+    The factors are how much each head's earlier sums shrink, what its weight of 1 is worth, and its weights' total.
     """
+    key_scales, value_scales, biases, scores, weights, factors = work[0], work[1], work[2], work[3], work[4], work[5]
+    unit, middle = for_each_entry(load(units, (0, h), 4)), for_each_entry(load(units, (1, h), 4))
     top = old_top = for_each_entry(load(softmax, (0, h), HEADS_AT_ONCE))
     for n in range(0, count, 4):
         keep_rolled()
         scale = for_each_head(load(key_scales, (n,), 4)) * unit
-        score = load(scores, (4 * n,), LANES) * scale + load(biases, (4 * n,), LANES)
+        score = (load(scores, (4 * n,), LANES) - middle) * scale + load(biases, (4 * n,), LANES)
         store(scores, (4 * n,), score)
         top = larger(top, score)
     top, norm, heaviest = _largest_by_head(top), splat(0, LANES), splat(1e-30, LANES)
@@ -252,16 +239,17 @@ def _round_weights(
         weight *= for_each_head(load(value_scales, (n,), 4))
         store(scores, (4 * n,), weight)
         heaviest = larger(heaviest, weight)
-    gain = LARGEST_SHORT / _largest_by_head(heaviest)
+    gain, rounded = LARGEST_SHORT / _largest_by_head(heaviest), splat(0, LANES)
     for n in range(0, count, 4):
         keep_rolled()
-        store_shorts(address_of(weights) + 8 * n, in_pairs(load(scores, (4 * n,), LANES) * gain))
+        rounded += store_shorts(address_of(weights) + 8 * n, in_pairs(load(scores, (4 * n,), LANES) * gain))
     shrink = exp2(old_top - top)
     norm = _total_by_head(norm) + shrink * for_each_entry(load(softmax, (1, h), HEADS_AT_ONCE))
     store(softmax, (0, h), first_entry(top))
     store(softmax, (1, h), first_entry(norm))
     store(factors, (0,), shrink)
     store(factors, (LANES,), 1 / gain)
+    store(factors, (2 * LANES,), _total_by_head(from_pairs(rounded)))
 
 
 @inlined
