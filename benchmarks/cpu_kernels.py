@@ -2,10 +2,12 @@
 
     python benchmarks/cpu_kernels.py [--json]
 
-The two take turns on the same inputs, and must agree. The exit status is 1 if a target is missed.
+The two take turns on the same inputs, and must agree. Then one decode step's attention on a written-once cache is
+timed against that on a full KV cache, at the shape of granite-4.0-350m. The exit status is 1 if a target is missed.
 """
 
 import argparse
+import copy
 import json
 import sys
 from collections.abc import Callable, Iterator
@@ -24,13 +26,20 @@ from transformers.models.qwen3_5.modeling_qwen3_5 import (
 )
 
 from regraft import kernels
+from regraft.kernels import step, streams
 from regraft.perf.timing import race, summary
+from regraft.plan.cache_layout import CacheLayout, HeadLayout
 
 BATCH, TOKENS, HEADS, SIZE = 2, 1024, 9, 64
 WIDTH = HEADS * SIZE
 # The backward pass of transformers' scan is quadratic in the tokens, and too slow to repeat at full length.
 # A shorter length favours it.
 SCAN_BACKWARD_TOKENS = 128
+
+DECODE_BATCH, DECODE_TOKENS, DECODE_HEADS, DECODE_LAYERS = 8, 8000, 16, 28
+DECODE_LAYOUT = CacheLayout(SIZE, (HeadLayout((96, 48, 28), key_bits=6, value_bits=3),) * 4)
+# The full cache of all layers would take 3.7 GB. That of a few is already far more than a CPU's own cache holds.
+FULL_CACHES = 4
 
 
 @dataclass
@@ -118,6 +127,40 @@ def measure(contest: Contest, backward: bool) -> dict:
     return {"tokens": inputs[0].shape[1], "seconds": seconds, "speedup": speedup}
 
 
+def decode_steps() -> dict[str, Callable[[], None]]:
+    """All layers' attention for one token a row, on pages and on a full cache."""
+    layout, groups = DECODE_LAYOUT, len(DECODE_LAYOUT.heads)
+    transforms = streams.Transforms(*[torch.eye(SIZE).repeat(groups, 1, 1)] * 4, torch.zeros(groups, SIZE))
+    keys, values = torch.randn(2, DECODE_BATCH, groups, DECODE_TOKENS, SIZE)
+    cache = streams.empty_cache(layout, DECODE_BATCH, DECODE_TOKENS, torch.float32)
+    streams.update(keys, values, torch.randn(keys.shape[:3]), layout, transforms, cache)
+    full_caches = [(keys.clone(), values.clone()) for _ in range(FULL_CACHES)]
+
+    widths = DECODE_HEADS * SIZE, groups * SIZE, groups * SIZE, groups
+    q, k, v, scores = (torch.randn(DECODE_BATCH, width) for width in widths)
+    past, paged, full = torch.full((DECODE_BATCH,), DECODE_TOKENS - 1), step.Program(), step.Program()
+    for layer in range(DECODE_LAYERS):
+        paged.recycle()
+        full.recycle()
+        streams.record(paged, q, k, v, scores, layout, transforms, copy.deepcopy(cache), past, DECODE_TOKENS)
+        step.attend(full, q, k, v, *full_caches[layer % FULL_CACHES], past, sinks=0)
+    return {"pages": paged.run, "full": full.run}
+
+
+def measure_decoding() -> dict:
+    seconds = {name: summary(times) for name, times in race(decode_steps(), rounds=5, seconds=2).items()}
+    entries = DECODE_LAYERS * DECODE_BATCH * DECODE_LAYOUT.entries(DECODE_TOKENS)
+    return {"entries": entries, "seconds": seconds, "speedup": seconds["full"]["median"] / seconds["pages"]["median"]}
+
+
+def describe_decoding(result: dict) -> str:
+    pages, full = (1e3 * result["seconds"][name]["median"] for name in ("pages", "full"))
+    return (
+        f"Attention of one decode step, for {DECODE_BATCH} rows of {DECODE_TOKENS:,} tokens: {pages:.1f} ms on pages of "
+        f"{result['entries']:,} entries, and {full:.1f} ms on a full cache ({result['speedup']:.1f}×)."
+    )
+
+
 def describe(row: dict) -> str:
     times = (f"{1e3 * t['median']:.1f} ({1e3 * t['min']:.1f}–{1e3 * t['max']:.1f})" for t in row["seconds"].values())
     target = "" if row["target"] is None else f"≥ {row['target']}×{'' if row['met'] else ', missed'}"
@@ -134,12 +177,14 @@ def main() -> None:
     for name, backward, target, contest in contests():
         row = {"kernel": name, "backward": backward, "target": target} | measure(contest, backward)
         rows.append(row | {"met": target is None or row["speedup"] >= target})
+    decoding = measure_decoding()
     if as_json:
-        print(json.dumps({"threads": torch.get_num_threads(), "rows": rows}, indent=2))
+        print(json.dumps({"threads": torch.get_num_threads(), "rows": rows, "decoding": decoding}, indent=2))
     else:
         print(f"Median (least–most) milliseconds on {torch.get_num_threads()} threads\n")
         print("| Kernel | Pass | Tokens | regraft | transformers | Speed-up | Target |", "|---" * 7 + "|", sep="\n")
         print(*map(describe, rows), sep="\n")
+        print(f"\n{describe_decoding(decoding)}")
     sys.exit(not all(row["met"] for row in rows))
 
 

@@ -52,9 +52,9 @@ class Case:
         logits = torch.randn(groups * shared).to(device) if sink_logits else None
         return cls(layout, random_transforms(layout, device), rows, logits)
 
-    def expected(self):
+    def expected(self, dtype=torch.float64):
         return [
-            reference.attend(*(x.double() for x in row), self.layout, self.transforms, self.sink_logits)
+            reference.attend(*(x.to(dtype) for x in row), self.layout, self.transforms, self.sink_logits)
             for row in self.rows
         ]
 

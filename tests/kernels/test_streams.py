@@ -1,27 +1,32 @@
-"""The operation on a written-once cache, against its reference."""
+"""The operation on a written-once cache, against its reference. float64 takes the prefill path in every call."""
+
+import math
 
 import pytest
 import torch
 
 from regraft.kernels import streams
-from tests.kernels.stream_cases import LAYOUTS, Case, assert_rows_close
+from regraft.kernels.step import Program
+from regraft.plan.cache_layout import GRID_STEPS
+from tests.kernels.stream_cases import LAYOUTS, Case, assert_rows_close, layout_of
 
 each_layout = pytest.mark.parametrize("name", LAYOUTS)
-LENGTHS = 61, 40, 5
-SPLITS = [61], [1] * 61, [(19, 3, 0), (1, 22, 2), 8, (7, 0, 1), 2, 61]
+LENGTHS = 45, 28, 5
+UNEVEN_CALLS = (19, 3, 0), (1, 13, 2), 8, (7, 0, 1), 1, 1, 45
+STEP_TOLERANCE = 2e-4  # decode steps round queries and weights to 16 bits
 
 
 @each_layout
 def test_any_splitting_into_calls_follows_the_reference(name):
     case = Case.random(*LAYOUTS[name], LENGTHS, sink_logits=name == "mixed heads")
     expected = case.expected()
-    for sizes in SPLITS:
+    for sizes in [45], [*[1] * 18, 45], UNEVEN_CALLS:
         assert_rows_close(case.run(case.empty_cache(), *sizes), expected, 1e-7)
 
 
 @each_layout
 def test_packed_documents_and_their_gradients_follow_the_reference(name):
-    case = Case.random(*LAYOUTS[name], (27, 1, 8, 35))
+    case = Case.random(*LAYOUTS[name], (19, 1, 8, 27))
     leaves = [x.requires_grad_() for row in case.rows for x in row[:3]]
     orders = [0, 1, 2, 3], [3, 2, 0, 1]
     inputs = [torch.stack([torch.cat([case.rows[i][n] for i in order], 1) for order in orders]) for n in range(4)]
@@ -35,9 +40,110 @@ def test_packed_documents_and_their_gradients_follow_the_reference(name):
 
 
 @each_layout
-def test_decode_steps_agree_with_prefill_and_write_the_same_pages(name):
+def test_decode_steps_follow_the_reference(name):
     case = Case.random(*LAYOUTS[name], LENGTHS, torch.float32, sink_logits=name == "mixed heads")
-    whole, stepped = case.empty_cache(), case.empty_cache()
-    assert_rows_close(case.run(stepped, *SPLITS[2]), case.run(whole, 61), 2e-4)
-    torch.testing.assert_close(stepped[:3], whole[:3], rtol=0, atol=0)
-    assert torch.equal(stepped.pools[2], whole.pools[2]) or case.layout.lifetimes[2]
+    assert_rows_close(case.run(case.empty_cache(), *UNEVEN_CALLS), case.expected(torch.float32), STEP_TOLERANCE)
+
+
+@each_layout
+def test_steps_and_updates_leave_the_cache_that_one_pass_does(name):
+    case = Case.random(*LAYOUTS[name], LENGTHS, torch.float32)
+    whole, stepped, updated = (case.empty_cache() for _ in range(3))
+    case.run(whole, 45)
+    case.run(stepped, *UNEVEN_CALLS)
+    for inputs, options in case.calls(*UNEVEN_CALLS):
+        streams.update(*inputs[1:], case.layout, case.transforms, updated, **options)
+    torch.testing.assert_close([stepped[:4], updated[:4]], [whole[:4]] * 2, rtol=0, atol=0)
+
+
+def test_every_bit_width_on_whole_blocks_of_many_pages():
+    heads = [((128, 77, 5 * bits), bits, 10 - bits) for bits in GRID_STEPS]
+    layout = layout_of(40, *heads, block=128, sinks=4, lifetimes=(256, 512, None))
+    case = Case.random(layout, 2, (905, 770), torch.float32)
+    stepped = case.run(case.empty_cache(), (890, 755), 15)
+    assert_rows_close(stepped, case.run(case.empty_cache(), 905), STEP_TOLERANCE)
+
+
+def test_a_program_decodes_rows_that_complete_their_blocks_at_different_steps():
+    case = Case.random(*LAYOUTS["mixed heads"], (45, 42), torch.float32)
+    cache, prompts = case.empty_cache(), (5, 2)
+    case.run(cache, prompts)
+    program, past = Program(), torch.tensor(prompts)
+    token = [torch.empty(2, x[:, 0].numel()) for x in case.rows[0]]
+    out = streams.record(program, *token, case.layout, case.transforms, cache, past, longest=100_000)
+    outputs = []
+    for inputs, _ in list(case.calls(prompts, *[1] * 40))[1:]:
+        for buffer, x in zip(token, inputs, strict=True):
+            buffer.copy_(x.flatten(1))
+        program.run()
+        outputs.append(out.unflatten(1, (-1, 16)).clone())
+        past += 1
+    expected = [row[:, -40:] for row in case.expected(torch.float32)]
+    assert_rows_close(torch.stack(outputs, dim=2), expected, STEP_TOLERANCE)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+def test_a_servers_rows_and_pages_may_lie_anywhere(dtype):
+    case = Case.random(*LAYOUTS["mixed heads"], LENGTHS, dtype)
+    plain = case.empty_cache()
+    exact = [x.new_zeros(5, *x.shape[1:]) for x in plain[:3]]
+    spaced = [pool.new_full((len(pool), pool.shape[1] + 6), 255) for pool in plain.pools]
+    tables = tuple(table.int() for table in plain.tables)
+    served = streams.StreamCache(*exact, tuple(pool[:, :-6] for pool in spaced), tables, torch.tensor([4, 0, 2]))
+    assert_rows_close(case.run(served, *UNEVEN_CALLS), case.run(plain, *UNEVEN_CALLS), 0)
+    assert not any(x[[1, 3]].any() for x in exact)
+    assert all(pool[:, -6:].eq(255).all() for pool in spaced)
+
+
+@pytest.mark.parametrize("sizes", [[60], [20, 40]], ids=["prefill", "steps"])
+def test_bfloat16_keys_with_large_biases_lose_only_the_outputs_rounding(sizes):
+    case = Case.random(layout_of(16, ((8, 6, 4), 8, 8)), 2, [60], torch.bfloat16)
+    case.rows[0][1][..., :4] += 300
+    (out,), (expected,) = case.run(case.empty_cache(), *sizes), case.expected(torch.float32)
+    torch.testing.assert_close(out.float(), expected, rtol=2**-8, atol=2e-3)
+
+
+@pytest.mark.parametrize("start", [0, 1_000_000])
+def test_a_bias_that_rotates_costs_nothing_at_any_position(start):
+    def error(bias):
+        case = Case.random(layout_of(16, ((8, 8, 8), 5, 8)), 2, [80])
+        q, k, v, _ = case.rows[0]
+        angles = 1e-5 * (start + torch.arange(80))
+        k[..., :2] += bias * torch.stack([angles.cos(), angles.sin()], dim=1)
+        exact = torch.nn.functional.scaled_dot_product_attention(q, k, v, is_causal=True, enable_gqa=True)
+        return (case.run(case.empty_cache(), 50, 30)[0] - exact).square().mean().sqrt()
+
+    assert error(bias=200) < 1.2 * error(bias=0) < 0.02
+
+
+@pytest.mark.parametrize("scale", [0, 1e-6, 1e6])
+def test_steps_are_safe_on_zero_tiny_and_huge_vectors(scale):
+    case = Case.random(*LAYOUTS["mixed heads"], [30], torch.float32)
+    q, k, v, scores = case.rows[0]
+    case.rows[0] = [q / max(scale, 1), k * scale, v * scale, scores.fill_(-math.inf)]
+    case.transforms.value_mean.zero_()
+    assert_rows_close(case.run(case.empty_cache(), 1, 29), case.expected(torch.float32), 1e-3 * scale)
+
+
+def test_prefill_uses_no_operator_that_would_wait_for_a_gpu():
+    case = Case.random(*LAYOUTS["mixed heads"], (90, 30), torch.float32)
+    cache, (_, (inputs, options)) = case.empty_cache(), case.calls(20, 70)
+    case.run(cache, 20)
+    with torch.profiler.profile() as profile:
+        streams.attend(*inputs, case.layout, case.transforms, cache, longest_past=20, **options)
+    operators = {event.name for event in profile.events()}
+    assert "aten::gather" in operators and not operators & {"aten::nonzero", "aten::item"}
+
+
+def test_tensors_that_do_not_suit_the_layout_are_refused():
+    case = Case.random(*LAYOUTS["mixed heads"], [9], torch.float32)
+    q, k, v, scores = (x[None] for x in case.rows[0])
+    cache, settings = case.empty_cache(), (case.layout, case.transforms)
+    with pytest.raises(ValueError, match="pool 0 should have the shape"):
+        streams.attend(q, k, v, scores, *settings, cache._replace(pools=cache.pools[::-1]))
+    with pytest.raises(ValueError, match="k and v should have the shape"):
+        streams.update(k[:, :2], v, scores, *settings, cache)
+    with pytest.raises(ValueError, match="cannot be cached"):
+        streams.attend(q, k, v, scores, *settings, cache, starts=scores[:, 0] > 0)
+    with pytest.raises(ValueError, match="need a cache"):
+        streams.attend(q, k, v, scores, *settings, past=torch.tensor([3]))

@@ -304,9 +304,9 @@ def _keep_rolled(builder: Any) -> None:
 
 
 def _prefetch(builder: Any, address: Any) -> None:
-    to_read_into_the_second_level = map(_INT, (0, 3, 1))
+    to_read_into_the_first_level = map(_INT, (0, 3, 1))
     pointer = builder.inttoptr(address, cgutils.voidptr_t)
-    call_llvm(builder, "prefetch.p0", ir.VoidType(), pointer, *to_read_into_the_second_level)
+    call_llvm(builder, "prefetch.p0", ir.VoidType(), pointer, *to_read_into_the_first_level)
 
 
 def _zeros(builder: Any) -> Any:

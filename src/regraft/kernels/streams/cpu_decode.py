@@ -17,7 +17,7 @@ from regraft.kernels.step.program import Program
 from regraft.kernels.streams.cpu_encode import encode_blocks
 from regraft.kernels.streams.cpu_scan import scan_pages
 from regraft.kernels.streams.cpu_sections import KEY_BITS, STEPS, section_table
-from regraft.kernels.streams.pages import StreamCache
+from regraft.kernels.streams.pages import StreamCache, check_shapes
 from regraft.kernels.streams.quantiser import Transforms
 from regraft.plan.cache_layout import CacheLayout
 
@@ -43,6 +43,7 @@ def record(
     have, and only decides how the work is split.
     """
     batch, groups, size = len(q), len(layout.heads), layout.head_size
+    check_shapes(layout, transforms, cache, batch)
     out, sections = program.buffer(*q.shape), section_table(layout)
     q, k, v = q.unflatten(1, (groups, -1, size)), k.unflatten(1, (groups, size)), v.unflatten(1, (groups, size))
     rows = torch.arange(batch, device="cpu") if cache.rows is None else cache.rows

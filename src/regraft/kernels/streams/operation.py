@@ -2,10 +2,11 @@
 
 import torch
 from torch import Tensor
+from torch.nn import Parameter
 
 from regraft.kernels.cpu.tensors import needs_gradient
 from regraft.kernels.streams import cpu_decode, prefill
-from regraft.kernels.streams.pages import StreamCache
+from regraft.kernels.streams.pages import StreamCache, check_shapes
 from regraft.kernels.streams.quantiser import Transforms
 from regraft.plan.cache_layout import CacheLayout
 
@@ -40,6 +41,7 @@ def attend(
         raise ValueError("Rows with a past need a cache.")
     if cache is not None and starts is not None:
         raise ValueError("Packed documents cannot be cached.")
+    _check(k, v, scores, layout, transforms, cache)
     past, lengths = _counts(k, past, lengths)
     if cache is not None and longest_past and _suits_cpu_steps(cache, q, k, v, sink_logits):
         return cpu_decode.attend(q, k, v, scores, layout, transforms, cache, past, lengths, longest_past, sink_logits)
@@ -61,14 +63,27 @@ def update(
     lengths: Tensor | None = None,
 ) -> None:
     """Add tokens to `cache` as `attend` does, without reading its pages or attending."""
+    _check(k, v, scores, layout, transforms, cache)
     with torch.autocast(k.device.type, enabled=False):
         prefill.update(k, v, scores, layout, transforms, cache, *_counts(k, past, lengths))
 
 
+def _check(
+    k: Tensor, v: Tensor, scores: Tensor, layout: CacheLayout, transforms: Transforms, cache: StreamCache | None
+) -> None:
+    shape = len(k), len(layout.heads), k.shape[2], layout.head_size
+    if k.shape != shape or v.shape != shape or scores.shape != shape[:3]:
+        found = ", ".join(str(list(x.shape)) for x in (k, v, scores))
+        raise ValueError(f"k and v should have the shape {list(shape)}, and scores {list(shape[:3])}, not {found}.")
+    check_shapes(layout, transforms, cache, len(k))
+
+
 def _suits_cpu_steps(cache: StreamCache, q: Tensor, *others: Tensor | None) -> bool:
     inputs = [x for x in (q, *others, cache.keys) if x is not None]
-    plain = all(x.is_cpu and x.dtype in (torch.float32, torch.bfloat16) for x in inputs)
-    return plain and q.shape[2] <= _FEW_TOKENS and not needs_gradient(*inputs)
+    plain = all(
+        type(x) in (Tensor, Parameter) and x.is_cpu and x.dtype in (torch.float32, torch.bfloat16) for x in inputs
+    )
+    return plain and q.shape[2] <= _FEW_TOKENS and not needs_gradient(*inputs) and not torch.compiler.is_compiling()
 
 
 def _counts(k: Tensor, past: Tensor | None, lengths: Tensor | None) -> tuple[Tensor, Tensor]:

@@ -38,6 +38,26 @@ def empty_cache(
     return StreamCache(keys, torch.zeros_like(keys), scores, tuple(pools), tuple(tables))
 
 
+def check_shapes(layout: CacheLayout, transforms: Transforms, cache: StreamCache | None, batch: int) -> None:
+    """The compiled kernels check no index, so a tensor that does not suit the layout must not reach them."""
+    groups, size = len(layout.heads), layout.head_size
+    wanted = [
+        (name, x.shape, (groups, size, size)) for name, x in zip(Transforms._fields, transforms[:-1], strict=False)
+    ]
+    wanted.append(("value_mean", transforms.value_mean.shape, (groups, size)))
+    if cache is not None:
+        rows = batch if cache.rows is None else len(cache.keys)
+        wanted.append(("keys", cache.keys.shape, (rows, groups, layout.exact_slots, size)))
+        wanted.append(("values", cache.values.shape, (rows, groups, layout.exact_slots, size)))
+        wanted.append(("scores", cache.scores.shape, (rows, groups, layout.block)))
+        for stream, pool, table in zip(range(STREAMS), cache.pools, cache.tables, strict=True):
+            wanted.append((f"pool {stream}", pool.shape, (len(pool), layout.page_bytes(stream))))
+            wanted.append((f"table {stream}", table.shape, (batch, max(table.shape[1], 1))))
+    for name, found, shape in wanted:
+        if found != shape:
+            raise ValueError(f"The cache's {name} should have the shape {list(shape)}, not {list(found)}.")
+
+
 def exact_slot(indices: Tensor, layout: CacheLayout) -> Tensor:
     """The sinks come first and a ring follows, so the slots in use are always the first ones."""
     return torch.where(indices < layout.sinks, indices, layout.sinks + (indices - layout.sinks) % layout.block)
