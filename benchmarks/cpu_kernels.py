@@ -156,8 +156,8 @@ def measure_decoding() -> dict:
 def describe_decoding(result: dict) -> str:
     pages, full = (1e3 * result["seconds"][name]["median"] for name in ("pages", "full"))
     return (
-        f"Attention of one decode step, for {DECODE_BATCH} rows of {DECODE_TOKENS:,} tokens: {pages:.1f} ms on pages of "
-        f"{result['entries']:,} entries, and {full:.1f} ms on a full cache ({result['speedup']:.1f}×)."
+        f"Attention of one decode step, for {DECODE_BATCH} rows of {DECODE_TOKENS:,} tokens: {pages:.1f} ms on pages "
+        f"of {result['entries']:,} entries, and {full:.1f} ms on a full cache ({result['speedup']:.1f}×)."
     )
 
 

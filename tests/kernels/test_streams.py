@@ -126,8 +126,8 @@ def test_steps_are_safe_on_zero_tiny_and_huge_vectors(scale):
 
 
 def test_prefill_uses_no_operator_that_would_wait_for_a_gpu():
-    case = Case.random(*LAYOUTS["mixed heads"], (90, 30), torch.float32)
-    cache, (_, (inputs, options)) = case.empty_cache(), case.calls(20, 70)
+    case = Case.random(*LAYOUTS["mixed heads"], (160, 30), torch.float32)
+    cache, (_, (inputs, options)) = case.empty_cache(), case.calls(20, 140)
     case.run(cache, 20)
     with torch.profiler.profile() as profile:
         streams.attend(*inputs, case.layout, case.transforms, cache, longest_past=20, **options)

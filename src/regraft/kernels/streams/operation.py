@@ -11,7 +11,7 @@ from regraft.kernels.streams.quantiser import Transforms
 from regraft.plan.cache_layout import CacheLayout
 
 # On a CPU, up to so many tokens take less time as decode steps than unpacking the pages in torch does.
-_FEW_TOKENS = 64
+_FEW_TOKENS = 128
 
 
 def attend(
