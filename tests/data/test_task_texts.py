@@ -13,7 +13,7 @@ from regraft.data.task_entries import Entry
 from regraft.data.task_texts import TaskWriter, task_texts
 from tests.data.samples import write_jsonl
 from tests.data.test_chats import with_template
-from tests.data.test_templates import REAL
+from tests.data.test_templates import CALL, REAL, TOOLS
 
 KINDS = ["passages", "tools", "examples", "documents"]
 
@@ -92,7 +92,7 @@ def test_calls_fit_their_schemas_and_messages_to_label_are_new(tokenizer):
         assert all(str(value) in prompt for value in call["arguments"].values())
     context, turns = parts(tokenizer, examples)
     for prompt, _, (label,) in turns:
-        message = re.sub(r'(?s).*user\n(\w+: |[^:?]*(: "|one[?] ))|("|\n\w+:)?<[|]end.*', "", prompt)
+        message = re.sub(r'(?s).*user\n(\w+: |[^:?]*(: "|one[?] ))|("|\n.*)?<[|]end.*', "", prompt)
         assert label in context and message not in context and len(message) > 15
 
 
@@ -125,6 +125,16 @@ def test_the_users_chats_and_documents_come_first_with_their_own_replies(tokeniz
         assert any("walked" in prompt for prompt, *_ in parts(tokenizer, texts[1])[1])
         met.append(set(re.findall(r"okapi \d+", context)))
     assert not met[0] & met[1]
+
+
+def test_the_users_own_calls_are_written_in_the_templates_form(shared, tmp_path):
+    tokenizer = with_template((shared / "templates" / "llama3_1.jinja").read_text())
+    reply = {"role": "assistant", "content": None, "tool_calls": [CALL]}
+    rows = [{"tools": TOOLS, "messages": [{"role": "user", "content": f"Time {n}?"}, reply]} for n in range(50)]
+    (text,) = first(tokenizer, 3000, 1, data=[write_jsonl(tmp_path / "calls.jsonl", rows)])
+    context, turns = parts(tokenizer, text)
+    assert "Tells the time" in context
+    assert {reply for _, reply, _ in turns} == {'{"name": "clock", "parameters": {"zone": "UTC"}}<|eot_id|>'}
 
 
 def test_the_table_is_dense_and_only_its_rows_are_asked_for(tokenizer):

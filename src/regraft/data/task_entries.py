@@ -169,7 +169,7 @@ def _invented_passage(generator: random.Random) -> tuple[str, list[Entry]]:
 
 
 def _about_a_span(sentence: str, generator: random.Random) -> list[Question]:
-    """Ask for a number, a name or a noun phrase by the words around it, of which one is left out."""
+    """Ask for a number, a name or a noun phrase by the words around it, of which a short one is left out."""
     sentence = " ".join(sentence.split())
     spans = [(kind, match) for kind, pattern in _SPANS.items() for match in pattern.finditer(sentence)]
     if not spans:
@@ -180,7 +180,7 @@ def _about_a_span(sentence: str, generator: random.Random) -> list[Question]:
     answer = match[match.lastindex or 0]
     if len(before) < 3 or len(before + after) < _CUE_WORDS or answer in " ".join(before + after):
         return []
-    del before[generator.randrange(len(before) - 2)]
+    before.remove(min(before[:-2], key=len))
     form = generator.choice(sections("questions")[kind])
     asked = form.format(before=" ".join(before), after=" ".join(after)).replace(" ?", "?")
     return [Question("sentence", _briefly(asked, generator), (answer,))]
