@@ -41,7 +41,7 @@ def empty_cache(
 def check_shapes(layout: CacheLayout, transforms: Transforms, cache: StreamCache | None, batch: int) -> None:
     """The compiled kernels check no index, so a tensor that does not suit the layout must not reach them."""
     groups, size = len(layout.heads), layout.head_size
-    wanted = [
+    wanted: list[tuple[str, torch.Size, tuple[int, ...]]] = [
         (name, x.shape, (groups, size, size)) for name, x in zip(Transforms._fields, transforms[:-1], strict=False)
     ]
     wanted.append(("value_mean", transforms.value_mean.shape, (groups, size)))

@@ -89,11 +89,10 @@ def _low_runs(run: int, bits: Tensor | int) -> Tensor | int:
     return ((1 << bits * run) - 1) * sum(1 << start for start in range(0, 64, 16 * run))
 
 
-def _grid(bits: Tensor | int, like: Tensor) -> tuple[Tensor | float, Tensor | float]:
+def _grid(bits: Tensor | int, like: Tensor) -> tuple[Tensor, Tensor]:
     """The step, and half the number of levels."""
-    if isinstance(bits, int):
-        return GRID_STEPS[bits], 2.0 ** (bits - 1)
-    return _steps(like.dtype, like.device)[bits], (1 << (bits - 1)).to(like.dtype)
+    step = _steps(like.dtype, like.device)[bits]
+    return step, torch.ones_like(step) * 2 ** (bits - 1)
 
 
 @functools.cache
