@@ -24,6 +24,12 @@ LAYOUTS = {
 }
 
 
+def real_layout(heads, size=128):
+    """The default blocks and lifetimes, with counts and bits that differ in every head."""
+    each = (HeadLayout((128 - 9 * g, 50 - 5 * g, 20 - g), 8 - g % 7, 2 + g % 5) for g in range(heads))
+    return CacheLayout(size, tuple(each))
+
+
 def random_transforms(layout, device="cpu"):
     """Rotations with unequal gains, so that an encoder mistaken for a decoder or for its transpose shows."""
     shape = 2, len(layout.heads), layout.head_size

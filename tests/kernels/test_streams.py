@@ -95,6 +95,18 @@ def test_a_servers_rows_and_pages_may_lie_anywhere(dtype):
     assert all(pool[:, -6:].eq(255).all() for pool in spaced)
 
 
+def test_a_pass_writes_expired_blocks_for_which_the_table_has_room():
+    """A server may later give them to another request, whose prompt parts from this one early."""
+    case = Case.random(*LAYOUTS["mixed heads"], [45])
+    early, late = case.empty_cache(), case.empty_cache()
+    late = late._replace(
+        pools=(late.pools[0].repeat(5, 1), *late.pools[1:]), tables=(torch.arange(5)[None], *late.tables[1:])
+    )
+    case.run(early, 8)
+    case.run(late, 45)
+    assert torch.equal(late.pools[0][0], early.pools[0][0])
+
+
 @pytest.mark.parametrize("sizes", [[60], [20, 40]], ids=["prefill", "steps"])
 def test_bfloat16_keys_with_large_biases_lose_only_the_outputs_rounding(sizes):
     case = Case.random(layout_of(16, ((8, 6, 4), 8, 8)), 2, [60], torch.bfloat16)

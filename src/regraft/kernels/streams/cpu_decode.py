@@ -16,9 +16,9 @@ from regraft.kernels.cpu.tiles import larger, largest, multiply
 from regraft.kernels.step.program import Program
 from regraft.kernels.streams.cpu_encode import encode_blocks
 from regraft.kernels.streams.cpu_scan import scan_pages
-from regraft.kernels.streams.cpu_sections import KEY_BITS, STEPS, section_table
 from regraft.kernels.streams.pages import StreamCache, check_shapes
 from regraft.kernels.streams.quantiser import Transforms
+from regraft.kernels.streams.sections import KEY_BITS, STEPS, section_table
 from regraft.plan.cache_layout import CacheLayout
 
 _PART = 2048  # about so many of a head's entries make a job, so that threads can share a few long rows

@@ -10,7 +10,8 @@ from regraft.kernels.cpu.integers import address_of, keep_rolled, read_halves, w
 from regraft.kernels.cpu.simd import LANES, Array, inlined, read, round_up, scratch, splat, store
 from regraft.kernels.cpu.softmax import weigh
 from regraft.kernels.cpu.threads import Threaded
-from regraft.kernels.streams.cpu_sections import (
+from regraft.kernels.streams.quantiser import LARGEST_HALF, SMALLEST_RMS
+from regraft.kernels.streams.sections import (
     COUNT,
     END,
     FIRST_RANK,
@@ -24,7 +25,6 @@ from regraft.kernels.streams.cpu_sections import (
     VALUE_CODES,
     VALUE_SCALES,
 )
-from regraft.kernels.streams.quantiser import LARGEST_HALF, SMALLEST_RMS
 from regraft.plan.cache_layout import DEAD_OFFSET, STREAMS
 
 

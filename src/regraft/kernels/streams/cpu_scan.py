@@ -36,7 +36,7 @@ from regraft.kernels.cpu.integers import (
 from regraft.kernels.cpu.simd import LANES, Array, Vector, exp2, inlined, load, round_up, scratch, splat, store
 from regraft.kernels.cpu.threads import Threaded
 from regraft.kernels.cpu.tiles import NOTHING, larger
-from regraft.kernels.streams.cpu_sections import (
+from regraft.kernels.streams.sections import (
     COUNT,
     END,
     KEY_BITS,

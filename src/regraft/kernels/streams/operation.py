@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 from torch.nn import Parameter
 
+from regraft.kernels import gpu
 from regraft.kernels.cpu.tensors import needs_gradient
 from regraft.kernels.streams import cpu_decode, prefill
 from regraft.kernels.streams.pages import StreamCache, check_shapes
@@ -43,6 +44,10 @@ def attend(
         raise ValueError("Packed documents cannot be cached.")
     _check(k, v, scores, layout, transforms, cache)
     past, lengths = _counts(k, past, lengths)
+    if cache is not None and q.shape[2] == 1 and gpu.suits(q) and not needs_gradient(q, k, v):
+        from regraft.kernels.streams import gpu_decode
+
+        return gpu_decode.attend(q, k, v, scores, layout, transforms, cache, past, lengths, sink_logits)
     if cache is not None and longest_past and _suits_cpu_steps(cache, q, k, v, sink_logits):
         return cpu_decode.attend(q, k, v, scores, layout, transforms, cache, past, lengths, longest_past, sink_logits)
     with torch.autocast(q.device.type, enabled=False):
@@ -87,5 +92,8 @@ def _suits_cpu_steps(cache: StreamCache, q: Tensor, *others: Tensor | None) -> b
 
 
 def _counts(k: Tensor, past: Tensor | None, lengths: Tensor | None) -> tuple[Tensor, Tensor]:
-    zeros = k.new_zeros(len(k), dtype=torch.int64)
-    return zeros if past is None else past.long(), zeros + k.shape[2] if lengths is None else lengths.long()
+    if past is None:
+        past = k.new_zeros(len(k), dtype=torch.int64)
+    if lengths is None:
+        lengths = k.new_full((len(k),), k.shape[2], dtype=torch.int64)
+    return past.long(), lengths.long()

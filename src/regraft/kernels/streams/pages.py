@@ -14,14 +14,14 @@ class StreamCache(NamedTuple):
     """One layer's cache. Its owner allocates it, and the operation writes to it in place."""
 
     keys: Tensor
-    """[rows, G, sinks + block, d]: the exact keys, each in its `exact_slot`. Unused slots must be finite."""
+    """[rows, G, sinks + block, d]: the exact keys, each in its `exact_slot`. Unused slots may hold anything."""
     values: Tensor
     scores: Tensor
     """[rows, G, block] float32: those of the latest tokens, each at its index % block."""
     pools: tuple[Tensor, ...]
     """For each stream, uint8 [pages, page_bytes]. Pages may lie any even number of bytes apart."""
     tables: tuple[Tensor, ...]
-    """For each stream, [B, width]: a row's block b is in page table[row, b % width]. Unused cells name any page."""
+    """For each stream, [B, width]: a row's block b is in page table[row, b % width]. Later cells name any page."""
     rows: Tensor | None = None
     """[B]: which row of `keys`, `values` and `scores` belongs to each row of the batch, if not the same one."""
 

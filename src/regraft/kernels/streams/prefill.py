@@ -133,8 +133,10 @@ def _held_indices(layout: CacheLayout, totals: Tensor) -> Tensor:
 
 
 def _exact_keys(cache: StreamCache, layout: CacheLayout, past: Tensor, length: int) -> _Keys:
-    keys, values = _own_rows(cache, cache.keys), _own_rows(cache, cache.values)
-    expiry = window_expiry(_held_indices(layout, past), layout.block, layout.sinks, past[:, None], length)
+    indices = _held_indices(layout, past)
+    unused = (indices < 0)[:, None, :, None]  # in a server, these slots hold whatever their last owner left
+    keys, values = (_own_rows(cache, x).masked_fill(unused, 0) for x in (cache.keys, cache.values))
+    expiry = window_expiry(indices, layout.block, layout.sinks, past[:, None], length)
     expiry = expiry[:, None].expand(keys.shape[:3])
     return _Keys(keys, values, torch.zeros_like(expiry), expiry)
 
@@ -242,10 +244,11 @@ def _write(
     totals = past + lengths
     for stream in range(STREAMS):
         if blocks is not None and layout.page_bytes(stream):
-            table, lifetime = cache.tables[stream], layout.lifetimes[stream] or _FOR_EVER
-            live = blocks.complete & (blocks.numbers >= (totals[:, None] - lifetime) // layout.block)
+            # A block that has already expired is written too if the table has room, since a server may share it later.
+            table = cache.tables[stream]
+            wanted = blocks.complete & (blocks.numbers >= totals[:, None] // layout.block - table.shape[1])
             numbers = table.gather(1, blocks.numbers % table.shape[1])
-            _write_pages(cache.pools[stream], numbers, to_pages(blocks.entries, layout, stream), live)
+            _write_pages(cache.pools[stream], numbers, to_pages(blocks.entries, layout, stream), wanted)
 
     steps = _held_indices(layout, totals) - past[:, None]
     _write_slots(cache, cache.keys, k, steps)

@@ -1,4 +1,4 @@
-"""A layout as the table that the CPU's kernels read, with a row for each KV head and stream."""
+"""A layout as the table that the compiled kernels read, with a row for each KV head and stream."""
 
 import functools
 
@@ -10,6 +10,7 @@ from regraft.plan.cache_layout import GRID_STEPS, STREAMS, CacheLayout
 # The columns: those of a `Section`, the byte at which it ends, and then what holds for its stream and for its head.
 COUNT, KEY_CODES, VALUE_CODES, OFFSETS, KEY_SCALES, VALUE_SCALES, MEAN, END = range(8)
 FIRST_RANK, LIVE_BLOCKS, KEY_BITS, VALUE_BITS, MEAN_STREAM = range(8, 13)
+COLUMNS = MEAN_STREAM + 1
 
 STEPS = tuple(GRID_STEPS.get(bits, 0.0) for bits in range(max(GRID_STEPS) + 1))
 
