@@ -6,7 +6,7 @@ from triton.compiler import ASTSource
 
 from regraft.kernels.gpu import attention, decoding, scan
 
-INTEGERS = "length total page_stride score_stride row_stride head_stride page_size"
+INTEGERS = "length total page_stride row_stride head_stride page_size"
 
 
 def build(kernel, constants, warps=4, **names_by_type):
@@ -29,4 +29,4 @@ for dtype, size, tile in ("bf16", 128, 64), ("fp32", 24, 16):
         build(kernel, sizes | {"SHARED": 4, "TILE": tile}, to_i32="first expiry met counts", **heads)
     pages = {"to_i64": "table firsts counts heads totals", **heads}
     build(decoding._attend_to_part, sizes | {"SHARED": 4, "ROWS": 16, "TILE": tile}, **pages)
-    build(decoding._append, sizes | {"RUN": 1024}, **pages)
+    build(decoding._append, sizes, **pages)

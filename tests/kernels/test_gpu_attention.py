@@ -97,10 +97,9 @@ def test_each_row_decodes_over_its_own_length(use_triton):
 def test_decoding_on_pages(monkeypatch):
     from regraft.kernels.gpu import decoding
 
-    def decode(q, k, v, scores, cache, totals, logits):
-        return decoding.decode(q, k, v, scores, *cache, totals, logits)
+    def decode(q, k, v, cache, totals, logits):
+        return decoding.decode(q, k, v, *cache, totals, logits)
 
     adjust_interpreter()
-    monkeypatch.setattr(decoding, "_SCORES_AT_ONCE", 4)
     monkeypatch.setattr(decoding, "_MOST_SPLITS", 2)
     assert_decodes_on_pages(decode, DEVICE, tolerance=1e-4)

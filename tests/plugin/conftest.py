@@ -51,8 +51,19 @@ def one_rank_config():
     )
 
 
+class CacheLayer:
+    def bind_kv_cache(self, kv_cache):
+        self.kv_cache = kv_cache
+
+
 WORKING = {
     "get_current_vllm_config": one_rank_config,
+    "get_tp_group": lambda: SimpleNamespace(world_size=1, rank_in_group=0),
+    "set_weight_attrs": lambda *_: None,
+    "MambaBase": CacheLayer,
+    "AttentionLayerBase": CacheLayer,
+    "FullAttentionSpec": SimpleNamespace,
+    "SlidingWindowSpec": SimpleNamespace,
     "direct_register_custom_op": lambda *_, **__: None,
     "ReplicatedLinear": lambda inputs, outputs, bias, return_bias: nn.Linear(inputs, outputs, bias),
 }

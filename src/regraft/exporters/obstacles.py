@@ -42,6 +42,16 @@ def vllm(architecture: Architecture) -> Iterator[str]:
         PerHeadSpec="kv_heads",
     )
     yield from _unknown(architecture.placed(architecture.main_placement), carried, "the plugin")
+    members = [
+        (index, spec)
+        for index, mixer in enumerate(architecture.mixers)
+        for spec in mixer.main.members
+        if isinstance(spec, AttentionSpec)
+    ]
+    yield from _at(
+        sorted({index for index, spec in members if spec.kept_tokens}),
+        "'kept_tokens' is no longer served (`regraft retrofit SOURCE OUT` makes the hybrid again, with a 'cache')",
+    )
     yield from _llama_skeleton(architecture)
     yield from _foreign([mixer.main.members for mixer in architecture.mixers], "the plugin")
     attention = running(architecture, AttentionSpec)
@@ -49,6 +59,11 @@ def vllm(architecture: Architecture) -> Iterator[str]:
         (index for index, spec in attention.items() if len({spec.bias(name) for name in "qkv"}) > 1),
         "only some of q, k and v have a bias",
     )
+    yield from _at(
+        sorted({index for index, spec in members if spec.cache} - attention.keys()),
+        "a 'cache' is served only in whole layers, not in a group of heads",
+    )
+    yield from _unlike({index: spec.cache.block for index, spec in attention.items() if spec.cache}, "cache's block")
 
 
 def transformers(architecture: Architecture) -> Iterator[str]:

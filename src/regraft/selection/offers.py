@@ -34,7 +34,7 @@ def suited_to_target(config: SearchConfig, goal: Goal, model: Blueprint) -> list
         return allowed
     plain = [mixer for mixer in allowed if not mixer.get("kept_tokens")]
     if not plain:
-        raise UserError(f"{target.title} cannot run kept tokens. Offer a plain window, or use --target vllm.")
+        raise UserError(f"{target.title} cannot run kept tokens. Offer a plain window, or leave out --target.")
     return [_without_sink_tokens(mixer, target.uses_sink_logits(model.architecture)) for mixer in plain]
 
 

@@ -1,4 +1,4 @@
-"""A whole layer of full attention or of one window, from vLLM's parts."""
+"""A whole layer of full attention, of one window or with a compressed cache, from vLLM's parts."""
 
 import functools
 
@@ -14,6 +14,7 @@ from vllm.model_executor.utils import set_weight_attrs
 
 from regraft.mixers.attention.rotary import Rotary
 from regraft.mixers.attention.spec import AttentionSpec
+from regraft.vllm.streams import CachedAttention
 
 
 class ServedAttention(nn.Module):
@@ -37,6 +38,9 @@ class ServedAttention(nn.Module):
         self.sink_logits = nn.Parameter(torch.empty(heads), requires_grad=False) if spec.sink_logit else None
         if self.sink_logits is not None:
             set_weight_attrs(self.sink_logits, {"weight_loader": sharded_weight_loader(0)})
+        if spec.cache_layout:
+            self.attn = CachedAttention(spec.cache_layout, heads, groups, hidden, f"{prefix}.attn")
+            return
         self.attn = Attention(
             heads,
             size,
@@ -56,6 +60,8 @@ class ServedAttention(nn.Module):
             k = self.k_norm(k.unflatten(-1, (-1, self.head_size))).flatten(-2)
         if self.rotary_emb is not None:
             q, k = self.rotary_emb(positions, q, k)
+        if isinstance(self.attn, CachedAttention):
+            return self.o_proj(self.attn.attend(positions, hidden_states, q, k, v))
         return self.o_proj(self.attn(q, k, v))
 
 

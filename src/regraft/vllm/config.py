@@ -15,7 +15,9 @@ from regraft.vllm.versions import require_known
 
 def _layer_type(spec: MixerSpec, by_head: bool) -> str:
     """vLLM reads from this only whether a layer keeps a state of fixed size."""
-    native = all(isinstance(each, AttentionSpec) and not (by_head and each.bounded) for each in spec.members)
+    native = all(
+        isinstance(each, AttentionSpec) and not each.cache and not (by_head and each.bounded) for each in spec.members
+    )
     return "full_attention" if native else "linear_attention"
 
 

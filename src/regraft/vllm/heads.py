@@ -10,8 +10,7 @@ from vllm.config import VllmConfig
 from vllm.distributed import get_tp_group
 from vllm.model_executor.layers.linear import ReplicatedLinear
 
-from regraft.mixers.attention.kept import TokenScorer
-from regraft.mixers.attention.spec import NO_SINK, SCORER, SINK_LOGITS, AttentionSpec
+from regraft.mixers.attention.spec import NO_SINK, SINK_LOGITS, AttentionSpec
 from regraft.mixers.per_head.spec import PerHeadSpec
 from regraft.mixers.spec import MixerSpec
 from regraft.vllm.attention import rotation
@@ -74,29 +73,22 @@ class HeadSet(nn.Module):
         self.full = nn.ModuleList(pool.full[head.place] for head in heads if not head.spec.bounded)
         bounded = heads[len(self.full) :]
         self.bounded = BoundedAttention(bounded, pool, f"{prefix}.bounded") if bounded else None
-        self.keeps = any(head.spec.kept_tokens for head in bounded)
 
         # What a head lacks is left at a value that does nothing.
         self.q_norm, self.k_norm = torch.ones(2, count, 1, self.size)
-        self.scorer = torch.zeros(count, spec.scorer_features, dtype=torch.float32)
         self.sink_logits = torch.full((count, self.shared), NO_SINK, dtype=torch.float32)
-        self.decays = torch.tensor([head.spec.score_decay for head in heads], dtype=torch.float32)
 
     def forward(self, positions: Tensor, hidden_states: Tensor) -> Tensor:
         q, k, v = self.qkv_proj(hidden_states).split(self.widths, dim=-1)
         if self.epsilon:
             q, k = self._normed(q, self.q_norm), self._normed(k, self.k_norm)
         count, first = len(self.heads), len(self.full)
-        scores = self.decays * positions[:, None]
-        if self.keeps:
-            features = TokenScorer.features(*(x.unflatten(1, (count, -1))[None] for x in (q, k, v)))
-            scores = scores + (features[0] * self.scorer).sum(-1)
         if self.rotary_emb is not None:
             q, k = self.rotary_emb(positions, q, k)
         q, k, v = (x.unflatten(1, (count, -1)) for x in (q, k, v))
         mixed = [attention(q[:, n], k[:, n], v[:, n]) for n, attention in enumerate(self.full)]
         if self.bounded is not None:
-            mixed.append(self.bounded(*(x[:, first:] for x in (q, k, v, scores)), self.sink_logits[first:]))
+            mixed.append(self.bounded(*(x[:, first:] for x in (q, k, v)), self.sink_logits[first:]))
         return self.o_proj(torch.cat(mixed, dim=1) if len(mixed) > 1 else mixed[0])
 
     def load(self, member: int, name: str, weight: Tensor) -> list[str]:
@@ -112,9 +104,6 @@ class HeadSet(nn.Module):
                 own.copy_(weight.split(own.shape[1], dim=1)[head.kv_head])
             elif name == "o_proj.bias":  # it goes with its member's first head
                 self.o_proj.bias.data += weight.to(self.o_proj.bias) * (head.kv_head == 0)
-            elif name == SCORER:  # it rates the queries as they were before their gain was folded in
-                self.scorer[place] = weight[head.kv_head]
-                self.scorer[place, : self.shared * self.size] /= head.spec.query_gain
             elif name == SINK_LOGITS:
                 self.sink_logits[place] = weight.split(self.shared)[head.kv_head]
             else:

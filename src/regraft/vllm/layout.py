@@ -2,7 +2,7 @@
 
 vLLM gives all layers pages of one size, so a page for each head would be as large as the largest head's. Instead, the
 bounded heads of all layers lie end to end in one run of slots, which is cut into equal pages. Each full head is a layer
-of vLLM's own attention.
+of vLLM's own attention. Layers with a compressed cache are left to `regraft.vllm.slabs`.
 """
 
 import math
@@ -32,10 +32,9 @@ class Head(NamedTuple):
 
 
 def is_served_by_head(architecture: Architecture) -> bool:
-    """Whether the model has attention that vLLM's own layers cannot hold."""
+    """Whether the model has groups of heads or sink tokens, which vLLM's own layers cannot hold."""
     return any(
-        isinstance(mixer, PerHeadSpec)
-        or (isinstance(mixer, AttentionSpec) and (mixer.sink_tokens or mixer.kept_tokens))
+        isinstance(mixer, PerHeadSpec) or (isinstance(mixer, AttentionSpec) and mixer.sink_tokens)
         for mixer in architecture.mixers
     )
 
@@ -69,7 +68,7 @@ def lay_out(architecture: Architecture, ranks: int, longest: int) -> dict[int, H
         (layer, number, member)
         for layer, mixer in enumerate(architecture.mixers)
         for number, member in enumerate(mixer.members)
-        if isinstance(member, AttentionSpec)
+        if isinstance(member, AttentionSpec) and not member.cache
     ]
     sizes = dict.fromkeys(spec.head_size for *_, spec in attention)
     return {size: _deal([each for each in attention if each[2].head_size == size], ranks, longest) for size in sizes}

@@ -42,7 +42,9 @@ class ServedBlock(LlamaDecoderLayer):
         architecture = vllm_config.model_config.hf_config.served
         layer, size = extract_layer_index(prefix), architecture.hidden_size
         block = architecture.decoder.layers[layer]
-        if isinstance(block.mixer, PerHeadSpec) or (pools and isinstance(block.mixer, AttentionSpec)):
+        if isinstance(block.mixer, PerHeadSpec) or (
+            pools and isinstance(block.mixer, AttentionSpec) and not block.mixer.cache
+        ):
             self.self_attn = ByHead(block.mixer, layer, pools, vllm_config, f"{prefix}.self_attn")
         elif isinstance(block.mixer, AttentionSpec):
             self.self_attn = ServedAttention(block.mixer, vllm_config, f"{prefix}.self_attn")
@@ -58,16 +60,24 @@ class ServedBlock(LlamaDecoderLayer):
 class ServedModel(LlamaForCausalLM, HasInnerState, IsHybrid):
     def __init__(self, *, vllm_config: VllmConfig, prefix: str = "") -> None:
         from regraft.vllm.pool import Pool
+        from regraft.vllm.streams import CachedAttention, declare_slabs
 
         model, ranks = vllm_config.model_config, vllm_config.parallel_config.tensor_parallel_size
         served = model.hf_config.served
         layouts = lay_out(served, ranks, model.max_model_len) if is_served_by_head(served) else {}
         pools = {size: Pool(layout, size, vllm_config) for size, layout in layouts.items()}
         super().__init__(vllm_config=vllm_config, prefix=prefix, layer_type=partial(ServedBlock, pools=pools))
+        if cached := [module for module in self.modules() if isinstance(module, CachedAttention)]:
+            declare_slabs(cached, vllm_config)
 
     @classmethod
     def get_mamba_specs_from_config(cls, vllm_config: VllmConfig) -> list[MambaSpec]:
         """vLLM asks once the layers are built, and makes its pages as large as the largest state."""
+        if any(
+            isinstance(mixer, AttentionSpec) and mixer.cache
+            for mixer in vllm_config.model_config.hf_config.served.mixers
+        ):
+            return [MambaSpec(shapes=(), dtypes=(), block_size=-1)]  # `declare_slabs` has chosen the sizes
         return [
             MambaSpec(shapes=tuple(layer.get_state_shape()), dtypes=layer.get_state_dtype(), block_size=-1)
             for layer in vllm_config.compilation_config.static_forward_context.values()
@@ -96,6 +106,7 @@ class ServedModel(LlamaForCausalLM, HasInnerState, IsHybrid):
                     if hasattr(mixer := self.get_submodule(path), "load_share"):
                         loaded.update(f"{path}.{filled}" for filled in mixer.load_share(own, weight))
                     else:
-                        yield f"{path}.{own.replace('convolution', 'conv1d')}", weight
+                        own = own.replace("convolution", "conv1d").replace("cache.", "attn.cache.")
+                        yield f"{path}.{own}", weight
 
         return super().load_weights(for_llama()) | loaded

@@ -49,6 +49,8 @@ class ScheduledBatch:
     pages: Tensor
     totals: Tensor
     """Each request's tokens once this step is done, or 0 in the rows that pad a graph's batch."""
+    longest: int
+    """At least the largest of `totals`."""
     decoding: int
     prompts: list[Prompt]
 
@@ -74,12 +76,12 @@ class StepBuilder(AttentionMetadataBuilder):
             table = table.gather(1, (totals[:, None] - 1).clamp_(min=0) // self.kv_cache_spec.block_size)
         pages = self._pages[:count].copy_(table[:, 0]).clamp_(min=0)  # padding gets page 0, which no request has
         if batch.max_query_len == 1:
-            return ScheduledBatch(pages, totals, count, [])
+            return ScheduledBatch(pages, totals, batch.max_seq_len, count, [])
         edges, lengths = batch.query_start_loc_cpu.tolist(), batch.seq_lens_cpu_upper_bound.tolist()
         decoding = next((request for request in range(count) if edges[request + 1] != request + 1), count)
         rest = (request for request in range(decoding, count) if edges[request + 1] > edges[request])
         prompts = [Prompt.of(each, edges[each], edges[each + 1], lengths[each], self.device) for each in rest]
-        return ScheduledBatch(pages, totals, decoding, prompts)
+        return ScheduledBatch(pages, totals, batch.max_seq_len, decoding, prompts)
 
 
 def most_requests(config: Any) -> int:
@@ -118,11 +120,14 @@ class Pages(nn.Module, MambaBase):
 
 
 class Stateful(nn.Module):
-    """A layer that works on `pages`. Like vLLM's own attention, it is one operator, opaque to the compiler."""
+    """A layer that works on pages. Like vLLM's own attention, it is one operator, opaque to the compiler."""
 
-    def __init__(self, prefix: str, pages: Pages, width: int) -> None:
+    pages_prefix: str
+    """The name of the `Pages` whose batch it is given."""
+
+    def __init__(self, prefix: str, width: int) -> None:
         super().__init__()
-        self.prefix, self.pages_prefix, self._width = prefix, pages.prefix, width
+        self.prefix, self._width = prefix, width
         compilation = get_current_vllm_config().compilation_config
         compilation.static_forward_context[prefix] = self
         # A prompt's work depends on the host's lengths, so piecewise CUDA graphs must leave it out.

@@ -34,11 +34,10 @@ class Pool:
             for number in range(layout.full_heads)
         ]
         self.pages = [
-            _Page(self, number, (2, layout.page_size, size), config.model_config.dtype)
-            for number in range(layout.pages)
+            _Page(self, number, (layout.page_size, size), config.model_config.dtype) for number in range(layout.pages)
         ]
         self.table = torch.zeros(most_requests(config), layout.pages, dtype=torch.long)
-        self._views: tuple[Tensor, Tensor, Tensor]
+        self._views: tuple[Tensor, Tensor]
         self._places: Tensor | None = None
 
     def cache(self, requests: slice, heads: Tensor) -> PagedCache:
@@ -59,27 +58,25 @@ class Pool:
 
         Return [2, pages]: the index in that view of each page's block 0, and the stride between its blocks.
         """
-        held, (both, scores) = [page.kv_cache[0] for page in self.pages], self.pages[0].kv_cache
+        held, (keys, values) = [page.kv_cache[0] for page in self.pages], self.pages[0].kv_cache
         if len({each.untyped_storage().data_ptr() for each in held}) > 1:
             raise UserError("This vLLM keeps its KV cache in several buffers, and regraft's plugin needs it in one.")
         places = [each.storage_offset() for each in held], [each.stride(0) for each in held]
         unit = math.gcd(*places[0], *places[1])
+        count, first = (max(places[0]) + max(places[1]) * (len(keys) - 1)) // unit + 1, keys.storage_offset() // unit
 
         def whole(state: Tensor) -> Tensor:
-            stride = unit * both.element_size() // state.element_size()
-            offset = state.storage_offset() - stride * (both.storage_offset() // unit)
-            count = (max(places[0]) + max(places[1]) * (len(both) - 1)) // unit + 1
-            return state.as_strided((count, *state.shape[1:]), (stride, *state.stride()[1:]), offset)
+            offset = state.storage_offset() - unit * first
+            return state.as_strided((count, *state.shape[1:]), (unit, *state.stride()[1:]), offset)
 
-        keys, values = whole(both).unbind(1)
-        self._views = keys, values, whole(scores)
-        return torch.tensor(places, device=both.device) // unit
+        self._views = whole(keys), whole(values)
+        return torch.tensor(places, device=keys.device) // unit
 
 
 class _Page(Pages):
-    def __init__(self, pool: Pool, number: int, shape: tuple[int, int, int], dtype: torch.dtype) -> None:
-        """Its states are the keys and values, of this `shape`, and the scores."""
-        super().__init__(f"slots_of_{shape[2]}.{number}", [(shape, dtype), (shape[1:2], torch.float32)])
+    def __init__(self, pool: Pool, number: int, shape: tuple[int, int], dtype: torch.dtype) -> None:
+        """Its states are the keys and the values, each of this `shape`."""
+        super().__init__(f"slots_of_{shape[1]}.{number}", [(shape, dtype)] * 2)
         self.pool, self.number = pool, number
 
     def bind_kv_cache(self, kv_cache: Tensor) -> None:

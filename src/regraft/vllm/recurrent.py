@@ -95,9 +95,9 @@ class PagedMixer(Stateful):
             mixer(torch.zeros(1, 1, hidden_size), Span.plain(1, 1), probe)
         assert probe.memory is not None and probe.history is not None
         pages = Pages(f"{prefix}.pages", [(tuple(x.shape[1:]), x.dtype) for x in (probe.memory, probe.history)])
-        super().__init__(prefix, pages, hidden_size)
+        super().__init__(prefix, hidden_size)
 
-        self.pages, self.mixer = pages, mixer
+        self.pages, self.pages_prefix, self.mixer = pages, pages.prefix, mixer
         for parameter in mixer.parameters(recurse=False):  # decay rates and the like, which bf16 would coarsen
             parameter.data = parameter.data.float()
         for name, child in mixer.named_children():

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from regraft.kernels.cpu.eviction import lowest, slot_of
+from regraft.kernels.cpu.eviction import slot_of
 from regraft.kernels.cpu.simd import LANES, LOG2_E, Array, inlined, read, scratch, splat, write
 from regraft.kernels.cpu.softmax import PART, exponentiate, merge, sink_table, weigh
 from regraft.kernels.cpu.tensors import dense, empty
@@ -18,10 +18,8 @@ def decode(
     q: Tensor,
     k: Tensor,
     v: Tensor,
-    new_scores: Tensor,
     keys: Tensor,
     values: Tensor,
-    scores: Tensor,
     table: Tensor,
     heads: Tensor,
     totals: Tensor,
@@ -30,7 +28,7 @@ def decode(
     batch, groups, shared, size = q.shape
     jobs, parts = batch * groups, torch.get_num_threads()
     sums, scales, out = empty(jobs * parts, shared, size), empty(jobs * parts, shared, 2), empty(*q.shape)
-    _append(jobs, k, v, new_scores, keys, values, scores, table, heads, totals)
+    _append(jobs, k, v, keys, values, table, heads, totals)
     _attend(jobs * parts, dense(q), keys, values, table, heads, totals, sums, scales)
     merge(batch, sums, scales, sink_table(sink_logits, q), out)
     return out.to(q.dtype)
@@ -43,28 +41,13 @@ def _place(pages: Array, slot: int, page_size: int) -> tuple[int, int]:
 
 @Threaded
 def _append(first: int, last: int, arguments: Any) -> None:
-    k, v, new_scores, keys, values, scores, table, heads, totals = arguments[0]
+    k, v, keys, values, table, heads, totals = arguments[0]
     groups, (_, page_size, size) = len(heads), keys.shape
     for job in range(first, last):
         b, g = job // groups, job % groups
         if totals[b] == 0:
             continue
-        base, sinks, kept, slots = heads[g, 0], heads[g, 1], heads[g, 2], heads[g, 3]
-        page, at = _place(table[b], base + slot_of(totals[b] - 1, sinks + kept, slots), page_size)
-        if totals[b] > slots:  # the token that leaves the window takes the place of the worst kept one, if it is better
-            worst_page, worst, start, stop = page, at, base + sinks, base + sinks + kept
-            while start < stop:
-                other, offset = _place(table[b], start, page_size)
-                count = min(stop - start, page_size - offset)
-                found = lowest(scores[other], offset, offset + count)
-                if scores[other, found] < scores[worst_page, worst]:
-                    worst_page, worst = other, found
-                start += count
-            scores[worst_page, worst] = scores[page, at]
-            for j in range(0, size, LANES):
-                write(keys, (worst_page, worst, j), read(keys, (page, at, j)))
-                write(values, (worst_page, worst, j), read(values, (page, at, j)))
-        scores[page, at] = new_scores[b, g]
+        page, at = _place(table[b], heads[g, 0] + slot_of(totals[b] - 1, heads[g, 1], heads[g, 2]), page_size)
         for j in range(0, size, LANES):
             write(keys, (page, at, j), read(k, (b, g, j)))
             write(values, (page, at, j), read(v, (b, g, j)))
@@ -79,7 +62,7 @@ def _attend(first: int, last: int, arguments: Any) -> None:
     weights, mixed, own = scratch(shared, PART + LANES), scratch(shared, size), scratch(shared, 2)
     for job in range(first, last):
         part, b, g = job // (batch * groups), job // groups % batch, job % groups
-        used, row = min(totals[b], heads[g, 3]), (b * groups + g) * parts + part
+        used, row = min(totals[b], heads[g, 2]), (b * groups + g) * parts + part
         start, stop = heads[g, 0] + used * part // parts, heads[g, 0] + used * (part + 1) // parts
         for h in range(shared):
             scales[row, h, 0], scales[row, h, 1] = NOTHING, 1.0  # never 0, which padding would divide by

@@ -13,7 +13,7 @@ from torch import Tensor
 
 _NOTHING = tl.constexpr(-1e30)  # a score that the softmax gives no weight
 _PROGRAMS, _MOST_SPLITS = 512, 32  # a few programs for each multiprocessor of a large GPU
-_TILE, _SCORES_AT_ONCE = 64, 1024
+_TILE = 64
 
 
 def attend_contiguous(q: Tensor, k: Tensor, v: Tensor, counts: Tensor, sink_logits: Tensor | None) -> Tensor:
@@ -29,24 +29,21 @@ def decode(
     q: Tensor,
     k: Tensor,
     v: Tensor,
-    new_scores: Tensor,
     keys: Tensor,
     values: Tensor,
-    scores: Tensor,
     table: Tensor,
     heads: Tensor,
     totals: Tensor,
     sink_logits: Tensor | None,
 ) -> Tensor:
     """`regraft.kernels.paged.decode`."""
-    (batch, groups, size), new = k.shape, (each.contiguous() for each in (k, v, new_scores))
-    strides = keys.stride(0), scores.stride(0), table.stride(0)
+    batch, groups, size = k.shape
     with torch.cuda.device_of(q):
         _append[batch, groups](
-            *new, keys, values, scores, table, heads, totals, *strides, keys.shape[1],
-            SIZE=size, WIDTH=triton.next_power_of_2(size), RUN=_SCORES_AT_ONCE,
+            k.contiguous(), v.contiguous(), keys, values, table, heads, totals,
+            keys.stride(0), table.stride(0), keys.shape[1], SIZE=size, WIDTH=triton.next_power_of_2(size),
         )  # fmt: skip
-    table, counts = table[:, None].expand(-1, groups, -1), totals[:, None].minimum(heads[:, 3])
+    table, counts = table[:, None].expand(-1, groups, -1), totals[:, None].minimum(heads[:, 2])
     return _attend(q, keys, values, table, heads[:, 0], counts, sink_logits)
 
 
@@ -104,33 +101,14 @@ def _attend_to_part(
 
 @triton.jit
 def _append(
-    k, v, new_scores, keys, values, scores, table, heads, totals, page_stride, score_stride, row_stride, page_size,
-    SIZE: tl.constexpr, WIDTH: tl.constexpr, RUN: tl.constexpr,
+    k, v, keys, values, table, heads, totals, page_stride, row_stride, page_size,
+    SIZE: tl.constexpr, WIDTH: tl.constexpr,
 ):  # fmt: skip
     b, g, channels = tl.program_id(0), tl.program_id(1), tl.arange(0, WIDTH)
     index, group, real = tl.load(totals + b) - 1, b * tl.num_programs(1) + g, channels < SIZE
     if index >= 0:
-        base, slots, pages = tl.load(heads + 4 * g), tl.load(heads + 4 * g + 3), table + b * row_stride
-        sinks = tl.load(heads + 4 * g + 1)
-        fixed = sinks + tl.load(heads + 4 * g + 2)
-        slot = base + tl.where(index < slots, index, fixed + (index - fixed) % (slots - fixed))
-        page = tl.load(pages + slot // page_size)
-        score, place = scores + page * score_stride + slot % page_size, page * page_stride + slot % page_size * SIZE
-        if index >= slots:  # the token that leaves the window takes the place of the worst kept one, if it is better
-            leaving, worst = tl.load(score), slot
-            least = leaving
-            for start in range(base + sinks, base + fixed, RUN):
-                run = start + tl.arange(0, RUN)
-                run_pages = tl.load(pages + run // page_size, run < base + fixed, 0)
-                held = tl.load(scores + run_pages * score_stride + run % page_size, run < base + fixed, float("inf"))
-                low, at = tl.min(held, 0, return_indices=True)
-                worst, least = tl.where(low < least, start + at, worst), tl.minimum(low, least)
-            worst_page = tl.load(pages + worst // page_size)
-            target = worst_page * page_stride + worst % page_size * SIZE + channels
-            tl.store(scores + worst_page * score_stride + worst % page_size, leaving)
-            tl.store(keys + target, tl.load(keys + place + channels, real), real)
-            tl.store(values + target, tl.load(values + place + channels, real), real)
-        tl.debug_barrier()  # every thread has read the token that leaves
-        tl.store(score, tl.load(new_scores + group))
+        base, sinks, slots = tl.load(heads + 3 * g), tl.load(heads + 3 * g + 1), tl.load(heads + 3 * g + 2)
+        slot = base + tl.where(index < slots, index, sinks + (index - sinks) % (slots - sinks))
+        place = tl.load(table + b * row_stride + slot // page_size) * page_stride + slot % page_size * SIZE
         tl.store(keys + place + channels, tl.load(k + group * SIZE + channels, real), real)
         tl.store(values + place + channels, tl.load(v + group * SIZE + channels, real), real)
