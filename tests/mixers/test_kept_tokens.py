@@ -1,15 +1,16 @@
 """Kept tokens against their definition: the best N of the tokens that have left the window."""
 
 import math
-from copy import deepcopy
 
 import pytest
 import torch
 
 from regraft.errors import UserError
 from regraft.execution.weights import load_model
+from regraft.exporters.runtimes import survey
 from regraft.kernels.attention import attention_until, outputs_along
-from regraft.kernels.cpu.eviction import evict
+from regraft.mixers.attention.kept import expiries
+from regraft.mixers.attention.spec import AttentionSpec
 from regraft.mixers.span import Span
 from regraft.model import HybridCache
 from regraft.surgery.blueprint import open_model
@@ -46,9 +47,9 @@ def model(tiny_llama):
 def test_a_query_sees_the_best_tokens_that_have_left_its_window(window, sinks, kept, with_gradients):
     torch.manual_seed(0)
     q, k, v = (torch.randn(2, heads, 300, 8, requires_grad=with_gradients) for heads in (4, 2, 2))
-    scores, no_starts = torch.randn(2, 2, 300), torch.zeros(2, 300, dtype=torch.bool)
-    rows = torch.tensor([0, 0]), torch.tensor([300, 300]), no_starts
-    expiry, _ = evict(scores, scores[..., :0], *rows, window, sinks, kept)
+    spec = AttentionSpec(heads=4, head_groups=2, head_size=8, window_size=window, sink_tokens=sinks, kept_tokens=kept)
+    scores = torch.randn(2, 2, 300)
+    expiry, _ = expiries(spec, scores, Span.plain(2, 300))
     visible = torch.stack([visible_by_definition(each.tolist(), window, sinks, kept) for each in scores.flatten(0, 1)])
     actual = attention_until(q, k, v, k[:, :, :0], v[:, :, :0], expiry)
     expected = masked_attention(q, k, v, visible.unflatten(0, (2, 2)))
@@ -72,15 +73,11 @@ def test_a_layer_ranks_by_its_scorer_and_the_half_life(model):
     torch.testing.assert_close(mixer.features(hidden, span), expected.transpose(1, 2).flatten(2))
 
 
-@pytest.mark.parametrize("pieces", [[1] * 240, [100, 1, 1, 60, 78], [77, 1, 1, 161]])
-@pytest.mark.parametrize("fused", [True, False])
+@pytest.mark.parametrize("pieces", [[70] + [1] * 40 + [130], [100, 1, 1, 60, 78], [77, 1, 1, 161]])
 @torch.no_grad()
-def test_repeated_tokens_are_kept_alike_however_the_calls_are_split(model, pieces, fused):
+def test_repeated_tokens_are_kept_alike_however_the_calls_are_split(model, pieces):
     ids, cache = torch.randint(3, 9, (2, 240), generator=torch.Generator().manual_seed(0)), HybridCache()
-    run = deepcopy(model)
-    if not fused:
-        run.blocks[0].register_forward_hook(lambda *_: None)
-    logits = torch.cat([run(piece, cache=cache).logits for piece in ids.split(pieces, dim=1)], dim=1)
+    logits = torch.cat([model(piece, cache=cache).logits for piece in ids.split(pieces, dim=1)], dim=1)
     torch.testing.assert_close(logits, model(ids, use_cache=False).logits, atol=2e-4, rtol=1e-4)
 
 
@@ -100,6 +97,12 @@ def test_only_a_model_with_kept_tokens_needs_the_newer_format(tiny_llama):
     for undoing in {"kept_tokens": 0}, {"window_size": None}:
         config = keeping.apply(per_layer([undoing] * 4)).architecture.to_config()
         assert config["format_version"] == 1 and "kept_tokens" not in str(config) and "half_life" not in str(config)
+
+
+def test_the_plugin_refuses_kept_tokens_and_says_how_to_rebuild(tiny_llama):
+    keeping = open_model(tiny_llama).apply(per_layer([KEEPING, None, {"kv_heads": {"1": KEEPING}}]))
+    (obstacle,) = survey(keeping.architecture)["vllm"]
+    assert obstacle.startswith("layers [0, 2]: ") and "'kept_tokens'" in obstacle and "regraft retrofit" in obstacle
 
 
 @pytest.mark.parametrize(

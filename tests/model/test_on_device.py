@@ -17,7 +17,7 @@ pytestmark = pytest.mark.skipif(not DEVICE, reason="`make test-gpu` runs these")
 
 # Each new shape compiles GPU kernels, so this is one example of each kind.
 KINDS = ["attention", "window_with_kept_tokens", "window_with_sink_logits", "per_head_bounded"]
-KINDS += ["gdn", "kda", "mamba", "mamba2"]
+KINDS += ["compressed", "gdn", "kda", "mamba", "mamba2"]
 EXAMPLES = {name: example for spec in BUILT_IN.values() for name, example in spec.examples.items()}
 IDS = torch.randint(3, 259, (2, 80), generator=torch.Generator().manual_seed(0))
 PROMPT = 70

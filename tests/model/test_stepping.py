@@ -74,14 +74,16 @@ def python_calls(cache):
 def test_every_mixer_is_fused_while_the_cache_grows_and_rings_turn(every_mixer):
     cache = prefilled(every_mixer)
     assert_same(decoded(every_mixer, cache, 73), every_mixer(IDS, attention_mask=MASK).logits[:, PROMPT:])
-    assert python_calls(cache) == 1  # the angles of rotation
+    assert python_calls(cache) == 2  # the angles of rotation, and kept tokens
 
 
 @pytest.mark.parametrize("in_pairs", [False, True])
 def test_fused_bf16_is_as_close_to_fp32_as_ordinary_bf16(tiny_llama, monkeypatch, in_pairs):
     monkeypatch.setattr("regraft.kernels.cpu.pairs.FAST_PAIRS", in_pairs)
     # Any rounding can change which token is kept, and the error from there on says nothing of the kernels.
-    narrow = build(tiny_llama, [each for each in EXAMPLES if "kept_tokens" not in each], torch.bfloat16)
+    narrow = build(
+        tiny_llama, [each for each in EXAMPLES if not {"kept_tokens", "cache"} & each.keys()], torch.bfloat16
+    )
     exact = deepcopy(narrow).float()(IDS[:, :27], attention_mask=MASK[:, :27]).logits[:, PROMPT:]
     cache = prefilled(narrow)
     ordinary, fast = decoded(narrow, deepcopy(cache), 20, fast=False), decoded(narrow, cache, 20)
@@ -245,6 +247,7 @@ def test_the_gpus_step_gives_the_same_logits_and_reports_a_failed_capture_once(e
 @torch.no_grad()
 def test_the_gpus_step_outlives_a_rollback(every_mixer, gpu_path):
     cache = every_mixer(IDS[:, :8]).cache
+    cache.reserve(12)
     cache.activate_past_recording()
     for column in (8, 9, 0, 1):
         every_mixer(IDS[:, column, None], cache=cache)
@@ -259,6 +262,7 @@ def test_the_gpus_step_outlives_a_rollback(every_mixer, gpu_path):
 def test_the_gpus_step_can_be_captured(every_mixer, gpu_path):
     cache, traces, addresses = HybridCache(), [], []
     every_mixer(IDS[:, :2], cache=cache)
+    cache.reserve(12)
     for _ in range(3):
         decoded(every_mixer, cache, 3)
         with Trace() as trace:

@@ -57,7 +57,7 @@ def sample_report(layers=LAYERS, **changes):
         "recipe": "auto",
         "goal": GOAL,
         "layers": [spec.label for spec in layers],
-        "mixers": head_mixers(layers),
+        "mixers": head_mixers(layers, GOAL.context, 2),
         "layer_map": "",
         "cache": [CacheSize(context=n, bytes=10**7 + 4000 * n, teacher_bytes=21000 * n) for n in (512, 2048, 8000)],
         "predicted_speedup": 2.3,
@@ -78,7 +78,9 @@ def sample_step(chosen_layers=LAYERS):
     def candidate(name, speedup, kl, layers, chosen=False):
         figures = {"predicted_speedup": speedup, "cache_ratio": 0.6 / speedup, "kl": kl, "recall_kl": 2 * kl}
         figures["layers"] = [spec.label for spec in layers]
-        figures["cached_tokens"] = [[head.cached_tokens for head in heads] for heads in head_mixers(layers)]
+        figures["cached_tokens"] = [
+            [head.cached_tokens for head in heads] for heads in head_mixers(layers, GOAL.context, 2)
+        ]
         return Candidate(name=name, **figures, meets_goal=speedup >= 2.2, baseline=name == "uniform", chosen=chosen)
 
     def stage(kind, steps, kl):

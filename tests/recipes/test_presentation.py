@@ -292,6 +292,20 @@ def test_split_layers_are_drawn_and_counted_by_kv_head(folder):
     assert sentence in str(report) and "many windows" not in str(report)
 
 
+def test_a_compressed_cache_is_drawn_by_each_heads_share_of_the_bytes(folder):
+    def layer(*counts, bits=6):
+        heads = [{"kept": [count] * 3, "key_bits": bits, "value_bits": 3} for count in counts]
+        return parse_mixer({"type": "attention", "heads": 2, "head_size": 64, "cache": {"heads": heads}})
+
+    layers = [layer(0, 128), layer(32, 32, bits=4)]
+    for text in as_read(sample_report(layers=layers, steps=[], quality={}), folder):
+        assert "4 KV heads has a KV cache compressed to 2–32% (keys of 4–6 bits and values of 3)." in text
+        assert "of full attention’s bytes at 8,000 tokens" in text and "what a window holds" not in text
+    page, card = as_read(sample_report(layers=[*layers, FULL], steps=[], quality={}), folder)
+    assert "0 2% 32% 1 8% 8% 2 ALL ALL 2 × full attention 1 × compressed to 32% 2 × compressed to 8%" in page
+    assert "in 2 of its 6 KV heads, and has 4 with a KV cache compressed" in card and "head 1 32% 8% ALL" in card
+
+
 def test_a_window_is_known_by_its_fields_whatever_its_label(folder):
     supernet = parse_mixer(
         {"type": "stochastic", "main_mixer_name": "a", "mixers": {"a": window(60).model_dump(), "b": GDN.model_dump()}}

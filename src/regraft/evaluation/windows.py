@@ -15,10 +15,11 @@ _LENGTH_KEYS = ("longest_text", "end", "length")  # the first that a group has c
 def mark_inside_windows(results: Figures, ours: Architecture, theirs: Architecture | None) -> None:
     """Add `smallest_window`, and `inside_windows` to each group of figures whose longest text fits in that window.
 
-    Only windows that the teacher lacks count. A recurrent mixer, or a window with sink logits, differs from attention
-    at any length, so a hybrid that adds one has no figure marked. A supernet must have been `placed`.
+    Only windows that the teacher lacks count, and a compressed cache's exact tokens are one. A recurrent mixer, or a
+    window with sink logits, differs from attention at any length, so a hybrid that adds one has no figure marked.
+    A supernet must have been `placed`.
     """
-    new = [mixer for mixer in _new_mixers(ours, theirs) if mixer.bounded]
+    new = [mixer for mixer in _new_mixers(ours, theirs) if not mixer.has_full_attention]
     windows = [int(mixer.slots) for mixer in new if isinstance(mixer, AttentionSpec)]
     if not windows:
         return
@@ -50,7 +51,7 @@ def _groups(mixer: MixerSpec) -> list[tuple[set[int], MixerSpec]]:
 
 def _memory(mixer: MixerSpec) -> object:
     if isinstance(mixer, AttentionSpec):
-        return mixer.window_size, mixer.sink_tokens, mixer.kept_tokens
+        return mixer.window_size, mixer.sink_tokens, mixer.kept_tokens, mixer.cache
     return mixer.model_dump()
 
 

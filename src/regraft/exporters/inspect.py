@@ -10,7 +10,8 @@ from regraft.exporters.runtimes import format_survey, survey
 from regraft.mixers.per_head.spec import PerHeadSpec
 from regraft.plan.weight import RAW_DTYPES
 from regraft.surgery.architecture import Architecture
-from regraft.surgery.blueprint import ModelSource, as_blueprint
+from regraft.surgery.blueprint import ModelSource, as_blueprint, describe_unfitted
+from regraft.surgery.heads import groups_of, is_compressed
 from regraft.terminal import format_table
 
 _CONTEXTS = (1024, 4096, 16384, 65536, 262144)
@@ -26,6 +27,8 @@ class Inspection:
     weight_bytes: int
     effective: Architecture
     """What the labels describe. Here, kept tokens whose scorer is not fitted are part of a plain window."""
+    unfitted_caches: list[int]
+    """The layers whose compressed cache is still as surgery made it."""
 
     def to_json(self) -> dict[str, Any]:
         architecture = self.architecture
@@ -37,6 +40,7 @@ class Inspection:
                 if isinstance(mixer, PerHeadSpec)
                 for group in mixer.groups
             ],
+            "caches": self._caches(),
             "hidden_size": architecture.hidden_size,
             "vocab_size": architecture.vocab_size,
             "tie_word_embeddings": architecture.tie_word_embeddings,
@@ -64,6 +68,8 @@ class Inspection:
             "",
             self.effective.layer_map(),
         ]
+        if self.unfitted_caches:
+            lines.append(describe_unfitted(self.unfitted_caches))
         for name, choices in architecture.placements.items():
             lines += ["", f"Placement '{name}'", self.effective.placed(choices).layer_map()]
         caches = {"cache": architecture} | {f"  '{name}'": placed for name, placed in self._placed().items()}
@@ -71,6 +77,17 @@ class Inspection:
         rows += [[name, *map(format_size, self._cache_bytes(placed).values())] for name, placed in caches.items()]
         table = format_table(rows, right=range(1, len(rows[0])))
         return "\n".join([*lines, "", table, "", format_survey(survey(architecture))])
+
+    def _caches(self) -> list[dict[str, Any]]:
+        """The config of each compressed cache that runs, with its layer and KV heads."""
+        return [
+            {"layer": layer, "kv_heads": list(kv_heads), "fitted": layer not in self.unfitted_caches}
+            | member.model_dump(mode="json")["cache"]
+            for layer, mixer in enumerate(self.architecture.mixers)
+            if any(map(is_compressed, mixer.members))
+            for kv_heads, member in groups_of(mixer.main)
+            if is_compressed(member)
+        ]
 
     def _placed(self) -> dict[str, Architecture]:
         return {name: self.architecture.placed(names) for name, names in self.architecture.placements.items()}
@@ -90,7 +107,13 @@ class Inspection:
 def inspect(model: ModelSource) -> Inspection:
     """The layer map, parameters, cache sizes and runtimes of a folder or a Hub id. Only scorers are read."""
     blueprint = as_blueprint(model)
-    return Inspection(blueprint.architecture, blueprint.dtype, blueprint.nbytes, blueprint.effective_architecture)
+    return Inspection(
+        blueprint.architecture,
+        blueprint.dtype,
+        blueprint.nbytes,
+        blueprint.effective_architecture,
+        blueprint.unfitted_caches,
+    )
 
 
 def _count(number: int) -> str:

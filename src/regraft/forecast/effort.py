@@ -136,11 +136,11 @@ def _stages_that_run(loader: Loader, scheduled: Scheduled) -> Iterator[Stage]:
 
 
 def _optimiser_bytes(scheduled: Scheduled, stage: Stage) -> int:
-    """A search by head changes some head in nearly every layer. Otherwise only the bounded layers are new."""
+    """A search by head changes some head in nearly every layer. Otherwise the layers without full attention are new."""
     student = scheduled.student.architecture
     if stage.layers is None and (scheduled.problem is None or scheduled.problem.whole_layers):
-        bounded = [any(each.bounded for each in mixer.choices.values()) for mixer in student.mixers]
-        stage = stage.model_copy(update={"layers": tuple(layer for layer, is_new in enumerate(bounded) if is_new)})
+        changed = [not all(each.has_full_attention for each in mixer.choices.values()) for mixer in student.mixers]
+        stage = stage.model_copy(update={"layers": tuple(layer for layer, is_new in enumerate(changed) if is_new)})
     return training_bytes(scheduled.student, trained_parts([stage], student, student, same=())[0])
 
 

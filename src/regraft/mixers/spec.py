@@ -128,9 +128,13 @@ class MixerSpec(Strict):
 
     @property
     def reach(self) -> float:
-        """How many tokens, besides sinks, it can attend to exactly. It is infinite for full attention alone, and 0 for
-        a recurrent mixer."""
+        """How many tokens, besides sinks, it can attend to exactly. It is 0 for a recurrent mixer."""
         return 0 if self.bounded else math.inf
+
+    @property
+    def has_full_attention(self) -> bool:
+        """Whether some head sees every token exactly. A compressed cache does not, though it may grow for ever."""
+        return any(member.reach == math.inf for member in self.members)
 
     @abstractmethod
     def cache_bytes(self, context: int, itemsize: int) -> int:

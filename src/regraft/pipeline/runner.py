@@ -222,4 +222,4 @@ def _describe(model: Blueprint) -> str:
     if model.architecture.is_supernet:
         return "supernet"
     mixers = model.architecture.mixers
-    return f"{sum(spec.bounded for spec in mixers)}-of-{len(mixers)}"
+    return f"{sum(not spec.has_full_attention for spec in mixers)}-of-{len(mixers)}"

@@ -168,7 +168,10 @@ class Search:
         return Candidate(
             name=name,
             layers=[spec.label for spec in architecture.mixers],
-            cached_tokens=[[cached_tokens(head) for head in by_kv_head(spec)] for spec in architecture.mixers],
+            cached_tokens=[
+                [cached_tokens(head, cost.context, cost.itemsize) for head in by_kv_head(spec)]
+                for spec in architecture.mixers
+            ],
             predicted_speedup=cost.speedup(architecture),
             cache_ratio=cost.cache_ratio(architecture),
             **score.model_dump(),

@@ -2,7 +2,7 @@
 
 import hashlib
 import json
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -23,11 +23,13 @@ from regraft.checkpoint.side_files import (
     write_shim,
 )
 from regraft.checkpoint.writer import MAX_SHARD_SIZE, write_json, write_weights
+from regraft.mixers.attention.cache_spec import CACHE_SCORER, VALUE_MEAN
 from regraft.mixers.attention.spec import SCORER, AttentionSpec
 from regraft.mixers.per_head.spec import PerHeadSpec
 from regraft.mixers.spec import MixerSpec
 from regraft.mixers.stochastic.spec import StochasticSpec
 from regraft.plan.initialiser import Drawn
+from regraft.plan.ranges import format_ranges
 from regraft.plan.tree import format_tree
 from regraft.plan.weight import Weight
 from regraft.schema import Settings, as_document
@@ -80,6 +82,15 @@ class Blueprint:
         return self.architecture.with_mixers(mixers).model_copy(update={"placements": self.architecture.placements})
 
     @property
+    def unfitted_caches(self) -> list[int]:
+        """The layers that have a compressed cache whose tensors are still as surgery made them."""
+        homes = (name.removesuffix(CACHE_SCORER) for name in self.plan if name.endswith(f".{CACHE_SCORER}"))
+        unfitted = [
+            home for home in homes if all(_is_zero(self.plan[home + own]) for own in (CACHE_SCORER, VALUE_MEAN))
+        ]
+        return sorted({int(home.removeprefix("model.decoder.blocks.").partition(".")[0]) for home in unfitted})
+
+    @property
     def dtype(self) -> str:
         return self.plan[EMBEDDING].dtype
 
@@ -114,10 +125,14 @@ class Blueprint:
     def layer_map(self) -> str:
         """Return, as text, which mixer each layer has."""
         effective = self.effective_architecture
-        if effective.mixers == self.architecture.mixers:
-            return effective.layer_map()
-        note = "Until `regraft distill` fits their scorers, kept tokens only lengthen their window, as shown."
-        return f"{effective.layer_map()}\n{note}"
+        lines = [effective.layer_map()]
+        if effective.mixers != self.architecture.mixers:
+            lines.append(
+                "Until `regraft distill` fits their scorers, kept tokens only lengthen their window, as shown."
+            )
+        if unfitted := self.unfitted_caches:
+            lines.append(describe_unfitted(unfitted))
+        return "\n".join(lines)
 
     def tree(self) -> str:
         return format_tree(self.plan)
@@ -155,6 +170,13 @@ class Blueprint:
 
     def _stored(self) -> Iterator[Stored]:
         return (leaf for weight in self.plan.values() for leaf in weight.leaves() if isinstance(leaf, Stored))
+
+
+def describe_unfitted(layers: Sequence[int]) -> str:
+    return (
+        f"The cache is not fitted in layers [{format_ranges(layers)}]: it keeps each block's latest tokens, and rounds "
+        "them less well. `regraft distill` fits it."
+    )
 
 
 def _effective(spec: MixerSpec, weights: Mapping[str, Weight]) -> MixerSpec:

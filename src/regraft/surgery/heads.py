@@ -1,6 +1,8 @@
 """Cuts a layer's mixer, and its tensors, between KV heads."""
 
+import math
 from collections.abc import Collection, Iterator, Mapping
+from typing import TypeGuard
 
 from regraft.mixers.attention.donor import Donor
 from regraft.mixers.attention.spec import AttentionSpec
@@ -24,16 +26,31 @@ def groups_of(spec: MixerSpec) -> list[HeadGroup]:
     raise Invalid(f"this layer is {spec.type}, which has no KV heads to divide. Only attention has them.")
 
 
+def is_compressed(spec: MixerSpec) -> TypeGuard[AttentionSpec]:
+    return isinstance(spec, AttentionSpec) and spec.cache is not None
+
+
 def by_kv_head(spec: MixerSpec) -> list[MixerSpec]:
-    """List the mixer that runs in each KV head of a layer. A layer that is not split by heads has one entry."""
-    if not isinstance(spec.main, PerHeadSpec):
+    """List the mixer that runs in each KV head of a layer. A layer that is not split by heads has one entry.
+
+    The heads of a compressed cache differ, so each is listed as a mixer of its own.
+    """
+    if not isinstance(spec.main, PerHeadSpec) and not is_compressed(spec.main):
         return [spec.main]
-    mixers = {head: group.mixer for group in spec.main.groups for head in group.kv_heads}
+    mixers = {}
+    for kv_heads, mixer in groups_of(spec.main):
+        for index, head in enumerate(kv_heads):
+            mixers[head] = mixer.of_heads([index]) if is_compressed(mixer) else mixer
     return [mixers[head] for head in sorted(mixers)]
 
 
-def cached_tokens(spec: MixerSpec) -> int | None:
-    """Return the most tokens that a plain mixer caches: None if there is no limit, and 0 if it is recurrent."""
+def cached_tokens(spec: MixerSpec, context: int, itemsize: int) -> int | None:
+    """Return the most tokens that a plain mixer caches: None if there is no limit, and 0 if it is recurrent.
+
+    A compressed cache counts as the exact tokens that would take as many bytes as it does at `context`.
+    """
+    if is_compressed(spec):
+        return math.ceil(context * spec.cache_share(context, itemsize))
     if not spec.bounded:
         return None
     return int(spec.slots) if isinstance(spec, AttentionSpec) else 0

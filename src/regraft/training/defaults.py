@@ -99,12 +99,14 @@ def _widest_new_window(student: Architecture, teacher: Architecture | None) -> i
 
     def windows(model: Architecture | None) -> set[int]:
         choices = (choice for mixer in (model.mixers if model else ()) for choice in mixer.choices.values())
-        return {int(spec.reach) for choice in choices for spec in choice.members if spec.bounded}
+        return {int(spec.reach) for choice in choices for spec in choice.members if not spec.has_full_attention}
 
     return max(windows(student) - windows(teacher), default=0)
 
 
 def _has_windows_by_head(student: Architecture) -> bool:
-    """Whether a window keeps tokens or stands beside other mixers. Such hybrids are made for long contexts."""
+    """Whether older tokens are ranked, or a window stands beside other mixers. Such hybrids are for long contexts."""
+    if any(spec.cache for spec in student.attentions):
+        return True
     windows = [(mixer, each) for mixer in student.mixers for each in mixer.members if each.bounded and each.reach]
     return any(len(mixer.members) > 1 or getattr(each, "kept_tokens", None) for mixer, each in windows)

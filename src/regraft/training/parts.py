@@ -51,7 +51,7 @@ def _trained_parts(
 
     def are_new(part: Part) -> list[bool]:
         if teacher is None:
-            return [member.bounded for member in part.spec.members]
+            return [not member.has_full_attention for member in part.spec.members]
         return [name not in same for name in member_names(part)]
 
     trained = []

@@ -6,9 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from regraft.kernels.cpu.eviction import slot_of
 from regraft.kernels.cpu.simd import LANES, LOG2_E, Array, inlined, read, scratch, splat, write
-from regraft.kernels.cpu.softmax import PART, exponentiate, merge, sink_table, weigh
+from regraft.kernels.cpu.softmax import PART, exponentiate, merge, sink_table, slot_of, weigh
 from regraft.kernels.cpu.tensors import dense, empty
 from regraft.kernels.cpu.threads import Threaded
 from regraft.kernels.cpu.tiles import NOTHING, multiply

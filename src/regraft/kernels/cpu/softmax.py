@@ -27,6 +27,12 @@ PART = 512
 _VALUES_AT_ONCE = 16
 
 
+@inlined
+def slot_of(index: int, fixed: int, slots: int) -> int:
+    """Where a row's token is written, if the slots after the first `fixed` are a ring."""
+    return index if index < slots else fixed + (index - fixed) % (slots - fixed)
+
+
 def sink_table(sink_logits: Tensor | None, q: Tensor) -> Tensor:
     """[G, H / G, 1], as `merge` takes them, for queries [B, G, H / G, d]."""
     logits = q.new_full(q.shape[1:3], NOTHING, dtype=torch.float32) if sink_logits is None else sink_logits

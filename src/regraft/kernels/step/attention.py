@@ -5,9 +5,8 @@ from typing import Any
 
 from torch import Tensor
 
-from regraft.kernels.cpu.eviction import slot_of
 from regraft.kernels.cpu.simd import LANES, LOG2_E, read, scratch, write
-from regraft.kernels.cpu.softmax import PART, exponentiate, merge, sink_table, weigh
+from regraft.kernels.cpu.softmax import PART, exponentiate, merge, sink_table, slot_of, weigh
 from regraft.kernels.cpu.threads import Threaded
 from regraft.kernels.cpu.tiles import multiply
 from regraft.kernels.step.dense import operand

@@ -6,10 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from regraft.kernels.cpu.eviction import slot_of
 from regraft.kernels.cpu.integers import HEADS_AT_ONCE, LARGEST_SHORT, address_of, keep_rolled, store_shorts
 from regraft.kernels.cpu.simd import LANES, LOG2_E, exp2, load, read, scratch, splat, store, total, write
-from regraft.kernels.cpu.softmax import exponentiate, sink_table, weigh
+from regraft.kernels.cpu.softmax import exponentiate, sink_table, slot_of, weigh
 from regraft.kernels.cpu.tensors import dense, empty
 from regraft.kernels.cpu.threads import Threaded
 from regraft.kernels.cpu.tiles import larger, largest, multiply

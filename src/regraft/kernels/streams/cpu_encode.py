@@ -5,10 +5,9 @@ from typing import Any
 
 import numpy as np
 
-from regraft.kernels.cpu.eviction import slot_of
 from regraft.kernels.cpu.integers import address_of, keep_rolled, read_halves, write_half
 from regraft.kernels.cpu.simd import LANES, Array, inlined, read, round_up, scratch, splat, store
-from regraft.kernels.cpu.softmax import weigh
+from regraft.kernels.cpu.softmax import slot_of, weigh
 from regraft.kernels.cpu.threads import Threaded
 from regraft.kernels.streams.quantiser import LARGEST_HALF, SMALLEST_RMS
 from regraft.kernels.streams.sections import (

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from regraft.kernels.attention import attention, attention_until, decode_attention, window_expiry
-from regraft.mixers.attention.kept import KeptKeyValues, expiries
+from regraft.mixers.attention.kept import KeptKeyValues, attend_and_keep
 from regraft.mixers.attention.spec import AttentionSpec
 from regraft.mixers.attention.state import KeyValues
 from regraft.mixers.span import Span
@@ -12,7 +12,7 @@ from regraft.mixers.span import Span
 
 def empty_cache(spec: AttentionSpec) -> KeyValues:
     if spec.kept_tokens:
-        return KeptKeyValues(spec.window_size, spec.sink_tokens, kept=spec.kept_tokens)
+        return KeptKeyValues(int(spec.reach), spec.sink_tokens)
     return KeyValues(spec.window_size, spec.sink_tokens)
 
 
@@ -29,7 +29,7 @@ def attend(
     """[B, H, T, d]. A window with kept tokens needs their `scores` [B, G, T]."""
     if spec.kept_tokens:
         assert scores is not None and isinstance(cache, KeptKeyValues | None)
-        return _attend_and_keep(spec, q, k, v, span, cache, scores)
+        return attend_and_keep(spec, q, k, v, scores, span, cache)
     window, sinks = spec.window_size, spec.sink_tokens
     if cache is None or span.past is None:
         mixed = attention(
@@ -38,7 +38,8 @@ def attend(
     elif q.shape[2] == 1 and span.lengths is None:
         # The new token takes the slot of the one that has just left the window, so every slot in use is seen.
         cache.write(k, v, span)
-        return _attend_to_cache(q, cache, span, sink_logits)
+        keys, values = cache.read(span.longest_past + 1)
+        return decode_attention(q, keys, values, span.totals.clamp(max=keys.shape[2]), sink_logits)
     else:
         indices = torch.cat([cache.held_indices(span), span.indices], dim=1)
         expiry = window_expiry(indices, window, sinks, span.past[:, None], q.shape[2])
@@ -46,24 +47,3 @@ def attend(
     if cache is not None:
         cache.write(k, v, span)
     return mixed
-
-
-def _attend_and_keep(
-    spec: AttentionSpec, q: Tensor, k: Tensor, v: Tensor, span: Span, cache: KeptKeyValues | None, scores: Tensor
-) -> Tensor:
-    cached, held = (k[:, :, :0], v[:, :, :0]), None
-    if cache is not None and span.past is not None:
-        if q.shape[2] == 1 and span.lengths is None:
-            cache.append(k, v, scores, span)
-            return _attend_to_cache(q, cache, span)
-        cached, held = cache.read(span.longest_past), cache.held_scores(span.longest_past)
-    expiry, owners = expiries(spec, scores, span, held)
-    mixed = attention_until(q, k, v, *cached, expiry)
-    if cache is not None:
-        cache.rearrange(k, v, scores, owners, span)
-    return mixed
-
-
-def _attend_to_cache(q: Tensor, cache: KeyValues, span: Span, sink_logits: Tensor | None = None) -> Tensor:
-    keys, values = cache.read(span.longest_past + 1)
-    return decode_attention(q, keys, values, span.totals.clamp(max=keys.shape[2]), sink_logits)

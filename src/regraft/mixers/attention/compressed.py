@@ -3,7 +3,7 @@
 import sys
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any, Self
+from typing import Self
 
 import torch
 from torch import Tensor, nn
@@ -16,7 +16,7 @@ from regraft.mixers.attention.cache_spec import TIE_BREAK
 from regraft.mixers.span import Span
 from regraft.mixers.state import MixerState
 from regraft.mixers.step import DecodeStep
-from regraft.plan.cache_layout import STREAMS, CacheLayout
+from regraft.plan.cache_layout import CacheLayout
 
 
 @dataclass
@@ -63,7 +63,7 @@ class CompressedState(MixerState):
     def allocate(self, layout: CacheLayout, k: Tensor) -> None:
         """Make room for one page of each stream, for rows with keys like `k` [B, G, T, d]."""
         self.keys, self.values, self.scores, pools, *_ = streams.empty_cache(layout, len(k), 0, k.dtype, k.device)
-        for stream, lifetime in zip(range(STREAMS), layout.lifetimes, strict=True):
+        for stream, lifetime in enumerate(layout.lifetimes):
             most_pages = None if lifetime is None else lifetime // layout.block
             if not layout.page_bytes(stream):
                 most_pages = 1
@@ -147,10 +147,14 @@ class CompressedCache(nn.Module):
         state.reserve(span.longest_past + k.shape[2])
         return state.as_stream_cache(span)
 
+    def register_parameter(self, name: str, param: nn.Parameter | None) -> None:
+        """Freeze what transformers loads. Data parallelism would wait for its gradient, which never comes."""
+        super().register_parameter(name, None if param is None else param.requires_grad_(False))
+
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         """Stay in float32 through `model.half()` and the like. Once rounded, a decoder would not undo its encoder."""
 
-        def keeping_precision(tensor: Tensor) -> Any:
+        def keeping_precision(tensor: Tensor) -> Tensor:
             moved = fn(tensor)
             return moved if moved.itemsize >= 4 else tensor.to(moved.device, torch.float32)
 
@@ -158,7 +162,7 @@ class CompressedCache(nn.Module):
 
 
 def _fitted(values: Tensor) -> nn.Parameter:
-    return nn.Parameter(values.float(), requires_grad=False)
+    return nn.Parameter(values.float())
 
 
 def _log_norms(k: Tensor, v: Tensor) -> Tensor:

@@ -1,11 +1,16 @@
-"""A window's kept tokens: the scorer that rates each token, and the cache that holds on to the best."""
+"""A window's kept tokens: the best K of those that have left it, by a fitted score.
+
+A compressed cache is smaller and faster. This is the one implementation of the older rule, in plain torch.
+A token leaves the cache once it has left the window and so have K better ones, of its own document.
+"""
 
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor, nn
 
-from regraft.kernels.cpu.eviction import evict
+from regraft.kernels.attention import attention_until
+from regraft.kernels.documents import document_bounds
 from regraft.kernels.reference import SMALLEST_NORM
 from regraft.mixers.attention.spec import AttentionSpec
 from regraft.mixers.attention.state import KeyValues
@@ -31,53 +36,85 @@ class TokenScorer(nn.Module):
         return (self.features(q, k, v) * self.weight.detach()).sum(-1).mT
 
 
-def expiries(spec: AttentionSpec, scores: Tensor, span: Span, held: Tensor | None = None) -> tuple[Tensor, Tensor]:
-    """`evict` for a pass whose tokens have `scores` [B, G, T], after a cache whose slots have `held`."""
-    assert spec.window_size and spec.kept_tokens
-    past = span.indices[:, 0]
-    starts = torch.zeros_like(span.indices, dtype=torch.bool) if span.starts is None else span.starts
-    held = scores[..., :0] if held is None else held
-    return evict(scores, held, past, span.totals - past, starts, spec.window_size, spec.sink_tokens, spec.kept_tokens)
-
-
 @dataclass
 class KeptKeyValues(KeyValues):
-    """The kept tokens' slots lie between the sinks and the ring. Keys are stored rotated, so their order is free."""
+    """The tokens that each head still sees, in order from slot 0. `window` counts the kept tokens too."""
 
-    kept: int = 0
     scores: Tensor | None = None
     """[B, G, slots, 1], in fp32."""
 
-    @property
-    def ring_start(self) -> int:
-        return self.sinks + self.kept
-
-    def held_scores(self, tokens: int) -> Tensor | None:
-        return None if self.scores is None else self.scores[:, :, : self.slots_for(tokens), 0]
-
-    def rearrange(self, k: Tensor, v: Tensor, scores: Tensor, owners: Tensor, span: Span) -> None:
-        """Give each slot the token that `owners` [B, G, slots] names among those held and this pass's."""
-        held, new = self.slots_for(span.longest_past), (k.detach(), v.detach(), scores[..., None])
+    def keep(self, added: tuple[Tensor, Tensor, Tensor], stays: Tensor, span: Span) -> None:
+        """Of the tokens held and the `added` keys, values and scores, keep those that `stays` [B, G, S + T] marks."""
         if self.keys is None:
-            self.keys, self.values, self.scores = (each.new_zeros(*k.shape[:2], 0, each.shape[3]) for each in new)
-        self.reserve(span.longest_past + k.shape[2])
-        in_use = torch.arange(owners.shape[2], device=k.device) < span.totals[:, None, None]
-        for stored, added in zip(self.tensors().values(), new, strict=True):
-            index = owners[..., None].expand(-1, -1, -1, added.shape[3])
-            chosen = torch.cat([stored[:, :, :held], added], dim=2).gather(2, index)
-            stored[:, :, : owners.shape[2]] = chosen * in_use[..., None]
+            self.keys, self.values, self.scores = (x.new_zeros(*x.shape[:2], 0, x.shape[3]) for x in added)
+        tokens = span.longest_past + added[0].shape[2]
+        self.reserve(tokens)
+        held, used = self.slots_for(span.longest_past), self.slots_for(tokens)
+        in_use, owners = (x[..., :used, None] for x in stays.byte().sort(descending=True, stable=True))
+        for stored, new in zip(self.tensors().values(), added, strict=True):
+            candidates = torch.cat([stored[:, :, :held], new.detach()], dim=2)
+            stored[:, :, :used] = candidates.gather(2, owners.expand(-1, -1, -1, new.shape[3])).mul_(in_use)
 
-    def append(self, k: Tensor, v: Tensor, scores: Tensor, span: Span) -> None:
-        """One token a row, as `evict` would place it, but with no wait for the host."""
-        assert self.scores is not None and span.past is not None
-        self.reserve(span.longest_past + 1)
-        rows, _, slots = self._destinations(span)
-        if self.scores.shape[2] > self.ring_start:
-            lowest, worst = self.scores[:, :, self.sinks : self.ring_start, 0].min(dim=2)
-            stays = (span.past > slots)[:, None] & (self.scores[rows, :, slots, 0] > lowest)
-            places = torch.where(stays, self.sinks + worst, slots[:, None])[..., None, None]
-            for stored in self.tensors().values():
-                leaving = stored[rows, :, slots][:, :, None]
-                stored.scatter_(2, places.expand_as(leaving), leaving)
-        for stored, added in zip(self.tensors().values(), (k, v, scores[..., None]), strict=True):
-            stored[rows, :, slots] = added.detach()[:, :, 0]
+
+def attend_and_keep(
+    spec: AttentionSpec, q: Tensor, k: Tensor, v: Tensor, scores: Tensor, span: Span, cache: KeptKeyValues | None
+) -> Tensor:
+    """Return the heads' outputs [B, H, T, d], for tokens with `scores` [B, G, T], and bring `cache` up to date."""
+    added = k, v, scores[..., None]
+    keys, values, held = (x[:, :, :0] for x in added)
+    if cache is not None and span.past is not None:
+        keys, values, held = (x[:, :, : cache.slots_for(span.longest_past)] for x in cache.tensors().values())
+    expiry, stays = expiries(spec, scores, span, held[..., 0])
+    mixed = attention_until(q, k, v, keys, values, expiry)
+    if cache is not None:
+        cache.keep(added, stays, span)
+    return mixed
+
+
+def expiries(spec: AttentionSpec, scores: Tensor, span: Span, held: Tensor | None = None) -> tuple[Tensor, Tensor]:
+    """Apply the rule to a pass with `scores` [B, G, T], after a cache whose slots have the scores `held` [B, G, S].
+
+    Return each token's expiry [B, G, S + T], as `regraft.kernels.attention` defines it, and whether it stays cached.
+    """
+    assert spec.window_size and spec.kept_tokens
+    held = scores[..., :0] if held is None else held
+    (batch, _, length), cached, past = scores.shape, held.shape[2], span.indices[:, :1]
+    slots, counts = torch.arange(cached, device=scores.device).expand(batch, -1), past.clamp(max=cached)
+    # The held tokens count as the ones just before this pass. That is true of the window, and the rest have left it.
+    steps = torch.cat([slots - counts, span.indices - past], dim=1)[:, None]
+    exists = torch.cat([slots < counts, torch.ones_like(span.indices, dtype=torch.bool)], dim=1)[:, None]
+    is_sink = torch.cat([slots, span.document_indices], dim=1)[:, None] < spec.sink_tokens
+    starts = torch.zeros_like(exists[:, 0]) if span.starts is None else span.starts
+    first, end = (x[:, None] for x in document_bounds(starts))
+
+    # In order of document and then of falling score, a token's betters stand between its document's start and itself.
+    rivals = torch.cat([held, scores], dim=2).masked_fill(is_sink | ~exists, -torch.inf)
+    order, first = rivals.argsort(descending=True, stable=True), first.expand_as(rivals)
+    order = order.gather(2, first.gather(2, order).argsort(stable=True))
+    last_better = _kth_smallest(order, first, order.argsort(), spec.kept_tokens - 1)
+    last_step = nn.functional.pad(steps, (0, 1), value=length).expand(*order.shape[:2], -1).gather(2, last_better)
+
+    expiry = (steps.maximum(last_step) + spec.window_size).masked_fill(is_sink, length).minimum(end - cached)
+    lengths = span.totals[:, None, None] - past[:, None]
+    return expiry * exists, exists & (steps < lengths) & (expiry >= lengths)
+
+
+def _kth_smallest(values: Tensor, start: Tensor, stop: Tensor, k: int) -> Tensor:
+    """For each range, sorted(values[start:stop])[k], or n if it is too short. `values` [..., n] are from 0 to n − 1.
+
+    This is the range quantile of a wavelet matrix, which takes O(n log n) for n ranges.
+    Each round settles one bit of every answer, and then moves the values in which that bit is 0 to the front.
+    """
+    size, bounds = values.shape[-1], torch.stack([start, stop])
+    found, wanted, places = torch.zeros_like(start), torch.full_like(start, k), torch.arange(size, device=start.device)
+    for bit in reversed(range(size.bit_length())):
+        is_zero = values & (1 << bit) == 0
+        zeros_before = nn.functional.pad(is_zero.cumsum(-1), (1, 0))
+        all_zeros, at_bounds = zeros_before[..., -1:], zeros_before.expand(2, *zeros_before.shape).gather(-1, bounds)
+        zeros = at_bounds[1] - at_bounds[0]
+        is_one = wanted >= zeros
+        found, wanted = 2 * found + is_one, wanted - zeros * is_one
+        bounds = torch.where(is_one, all_zeros + bounds - at_bounds, at_bounds)
+        moved = torch.where(is_zero, zeros_before[..., :-1], all_zeros + places - zeros_before[..., :-1])
+        values = values.scatter(-1, moved, values)
+    return found.clamp(max=size)

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from regraft.kernels import step as fused
 from regraft.mixers.attention.attend import attend, empty_cache
 from regraft.mixers.attention.compressed import CompressedCache, CompressedState
-from regraft.mixers.attention.kept import KeptKeyValues, TokenScorer, expiries
+from regraft.mixers.attention.kept import TokenScorer
 from regraft.mixers.attention.rotary import LongRotary, Rotary
 from regraft.mixers.attention.spec import NO_SINK, SINK_LOGITS, AttentionSpec
 from regraft.mixers.attention.state import KeyValues
@@ -65,16 +65,14 @@ class Attention(Mixer):
     def replay(self, hidden: Tensor, span: Span, state: MixerState) -> None:
         if state.append_only and span.past is not None:
             return  # the copy shares the slots in which these tokens already are
-        heads = self.project(hidden)
-        _, k, v = self.position(*heads, span)
-        if self.cache is not None:
-            self.cache.update(hidden, k, v, span, cast(CompressedState, state))
-        elif isinstance(state, KeptKeyValues):
-            scores = self._scores(heads, span)
-            _, owners = expiries(self.spec, scores, span, state.held_scores(span.longest_past))
-            state.rearrange(k, v, scores, owners, span)
-        else:
+        if self.scorer is not None:
+            self.features(hidden, span, state)
+            return
+        _, k, v = self.position(*self.project(hidden), span)
+        if self.cache is None:
             cast(KeyValues, state).write(k, v, span)
+        else:
+            self.cache.update(hidden, k, v, span, cast(CompressedState, state))
 
     def project(self, hidden: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """Return the queries, keys and values [B, T, heads, d], before rotation."""
@@ -98,13 +96,11 @@ class Attention(Mixer):
         return q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2)
 
     def record(self, step: DecodeStep, hidden: Tensor, state: MixerState) -> Tensor:
+        if self.scorer is not None:
+            raise fused.Unfusable
         size, rotated = self.spec.head_size, self.spec.rotated
         q, k, v = (step.fuse(layer, hidden) for layer in (self.q_proj, self.k_proj, self.v_proj))
         q, k = step.fuse(self.q_norm, q), step.fuse(self.k_norm, k)
-        if self.scorer is not None:
-            assert isinstance(state, KeptKeyValues) and state.scores is not None
-            cache, decay = (state.keys, state.values, state.scores[..., 0]), self.spec.score_decay
-            fused.keep(step, (q, k, v), self.scorer.weight, decay, cache, step.past, state.sinks, state.kept)
         if rotated:
             cos, sin = step.shared(
                 (self.spec.rotary, rotated),
@@ -119,7 +115,7 @@ class Attention(Mixer):
         if self.cache is not None:
             return step.fuse(self.o_proj, step.fuse(self.cache, hidden, q, k, v, state))
         assert isinstance(state, KeyValues) and state.keys is not None and state.values is not None
-        mixed = fused.attend(step, q, k, v, state.keys, state.values, step.past, state.ring_start, self.sink_logits)
+        mixed = fused.attend(step, q, k, v, state.keys, state.values, step.past, state.sinks, self.sink_logits)
         return step.fuse(self.o_proj, mixed)
 
     def rotation(self, span: Span, dtype: torch.dtype) -> tuple[Tensor, Tensor]:

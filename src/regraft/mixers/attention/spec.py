@@ -249,6 +249,10 @@ class AttentionSpec(MixerSpec):
         slot = 2 * self.head_size * itemsize + (STATE_ITEMSIZE if self.kept_tokens else 0)
         return int(min(context, self.slots)) * self.head_groups * slot
 
+    def cache_share(self, context: int, itemsize: int) -> float:
+        """Return the size of the cache over that of full attention."""
+        return self.cache_bytes(context, itemsize) / (context * self.head_groups * 2 * self.head_size * itemsize)
+
     def decode_bytes(self, hidden: int, context: int, batch: int, itemsize: int) -> int:
         """A compressed cache's tensors are float32. Its encoders are read once a block, which is left out."""
         sizes = {name: math.prod(shape) for name, shape in self.shapes(hidden).items()}

@@ -27,16 +27,12 @@ class KeyValues(MixerState):
         return self.window is None
 
     @property
-    def ring_start(self) -> int:
-        return self.sinks
-
-    @property
     def room(self) -> int:
         slots = 0 if self.keys is None else self.keys.shape[2]
         return slots if self.slots_for(slots + 1) > slots else sys.maxsize
 
     def slots_for(self, tokens: int) -> int:
-        return tokens if self.window is None else min(tokens, self.ring_start + self.window)
+        return tokens if self.window is None else min(tokens, self.sinks + self.window)
 
     def read(self, tokens: int) -> tuple[Tensor, Tensor]:
         """The slots that are in use when the longest row has this many tokens."""
@@ -75,9 +71,9 @@ class KeyValues(MixerState):
         indices, totals = span.indices, span.totals[:, None]
         stored, slots = indices < totals, indices
         if self.window is not None:
-            before_ring = indices < self.ring_start
+            before_ring = indices < self.sinks
             stored = stored & (before_ring | (indices >= totals - self.window))
-            slots = torch.where(before_ring, indices, self.ring_start + (indices - self.ring_start) % self.window)
+            slots = torch.where(before_ring, indices, self.sinks + (indices - self.sinks) % self.window)
         if indices.shape[1] == 1 and span.lengths is None:  # `nonzero` would make a GPU wait for the host
             return torch.arange(len(slots), device=slots.device), torch.zeros_like(slots[:, 0]), slots[:, 0]
         rows, steps = stored.nonzero(as_tuple=True)
