@@ -6,7 +6,7 @@ from copy import deepcopy
 import numpy as np
 import pytest
 import torch
-from peft import LoraConfig, get_peft_model
+from peft import LoraConfig, PeftModel, get_peft_model
 from transformers import AutoModelForCausalLM
 
 import regraft
@@ -86,6 +86,33 @@ def test_copies_of_a_token_rank_alike_in_prefill_and_in_the_fused_step(tiny_llam
     logits = torch.cat([model(piece, cache=cache).logits for piece in ids.split([9] + [1] * 61, dim=1)], dim=1)
     assert cache.step is not None
     torch.testing.assert_close(logits, model(ids, use_cache=False).logits, atol=2e-3, rtol=0)
+
+
+def test_the_fused_step_serves_padded_rows_through_growth_and_rollbacks(tiny_llama):
+    """With one layer, every path rounds the same keys and values."""
+    model = as_if_fitted(with_cache(tiny_llama).apply({"decoder": {"num_blocks": 1}}))
+    mask = torch.arange(120) >= torch.tensor([[0], [3]])
+    expected = model(IDS, attention_mask=mask, use_cache=False).logits
+    cache = model(IDS[:, :5], attention_mask=mask[:, :5]).cache
+    cache.activate_past_recording()
+    for column in range(5, 70):
+        drafted = column % 7
+        for token in IDS.flip(0)[:, :drafted].unbind(1):
+            model(token[:, None], cache=cache)
+        cache.crop(-drafted)
+        logits = model(IDS[:, column, None], cache=cache).logits
+        torch.testing.assert_close(logits[:, 0], expected[:, column], atol=2e-3, rtol=0)
+    assert cache.step is not None
+
+
+def test_an_adapter_of_the_teacher_acts_on_it(tiny_llama, tmp_path):
+    torch.manual_seed(0)
+    config = LoraConfig(task_type="CAUSAL_LM", init_lora_weights=False)
+    teacher = get_peft_model(AutoModelForCausalLM.from_pretrained(tiny_llama), config)
+    teacher.save_pretrained(tmp_path / "adapter")
+    regraft.convert(tiny_llama, tmp_path / "hybrid", everywhere({"cache": CACHE | {"sinks": 8}}))
+    hybrid = PeftModel.from_pretrained(AutoModelForCausalLM.from_pretrained(tmp_path / "hybrid"), tmp_path / "adapter")
+    torch.testing.assert_close(hybrid(IDS[:, :12]).logits, teacher(IDS[:, :12]).logits, atol=2e-4, rtol=1e-4)
 
 
 def test_within_its_exact_tokens_it_is_the_teacher_and_figures_are_marked_so(tiny_llama, exact):

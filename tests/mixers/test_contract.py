@@ -33,7 +33,8 @@ def model(request, tiny_llama):
     torch.manual_seed(0)
     for name, weight in model.requires_grad_(False).named_parameters():
         weight.copy_(torch.randn_like(weight) if "sink_logits" in name else weight + 0.1 * torch.randn_like(weight))
-    return model
+    # A compressed cache rounds, so in float32 a difference in the last bit could grow to a whole level.
+    return model.double() if "cache" in EXAMPLES[request.param] else model
 
 
 @pytest.fixture(autouse=True)
@@ -47,10 +48,8 @@ def tokens(*shape, seed=0):
     return torch.randint(3, 259, shape, generator=torch.Generator().manual_seed(seed))
 
 
-def assert_same(model, actual, expected):
-    """A compressed cache rounds, so a difference in the last bit may grow to a whole step of one of its scales."""
-    rounds = any(spec.cache for spec in model.architecture.attentions)
-    torch.testing.assert_close(actual, expected, atol=2e-3 if rounds else 2e-4, rtol=1e-4)
+def assert_same(actual, expected):
+    torch.testing.assert_close(actual, expected, atol=2e-4, rtol=1e-4)
 
 
 def test_a_token_moves_the_next_one_and_none_before_it(model):
@@ -58,7 +57,7 @@ def test_a_token_moves_the_next_one_and_none_before_it(model):
     edited = ids.clone()
     edited[0, 7] = 0
     before, after = model(ids).logits, model(edited).logits
-    assert_same(model, after[:, :7], before[:, :7])
+    assert_same(after[:, :7], before[:, :7])
     assert (after[:, 8] - before[:, 8]).abs().max() > 1e-2
 
 
@@ -66,23 +65,23 @@ def test_a_token_moves_the_next_one_and_none_before_it(model):
 def test_any_split_through_the_cache_is_one_pass(model, pieces):
     ids, cache = tokens(2, 12), HybridCache()
     logits = [model(piece, cache=cache).logits for piece in ids.split(pieces, dim=1)]
-    assert_same(model, torch.cat(logits, dim=1), model(ids, use_cache=False).logits)
+    assert_same(torch.cat(logits, dim=1), model(ids, use_cache=False).logits)
 
 
 @pytest.mark.parametrize("batch", [1, 2])
 def test_left_pads_change_nothing(model, batch):
     ids = tokens(batch, 8)
     mask = (torch.arange(8) >= 3).expand(batch, -1)
-    assert_same(model, model(ids, attention_mask=mask).logits[:, 3:], model(ids[:, 3:]).logits)
+    assert_same(model(ids, attention_mask=mask).logits[:, 3:], model(ids[:, 3:]).logits)
 
 
 @pytest.mark.parametrize("pad", [0, 77])
 def test_pads_between_tokens_leave_no_trace_in_the_state(model, pad):
     ids, mask = tokens(1, 6), torch.tensor([[1, 1, 0, 0, 1, 1]]).bool()
     padded, plain = model(ids.masked_fill(~mask, pad), attention_mask=mask), model(ids[mask][None])
-    assert_same(model, padded.logits[mask], plain.logits[0])
+    assert_same(padded.logits[mask], plain.logits[0])
     for state, expected in zip(padded.cache.states, plain.cache.states, strict=True):
-        assert_same(model, state.tensors(), expected.tensors())
+        assert_same(state.tensors(), expected.tensors())
 
 
 @settings(max_examples=12)
@@ -95,7 +94,7 @@ def test_any_padding_with_any_split(model, mask, data):
     for row, real, logits in zip(ids, mask, torch.cat(pieces, dim=1), strict=True):
         assert logits.isfinite().all()
         if real.any():
-            assert_same(model, logits[real], model(row[real][None]).logits[0])
+            assert_same(logits[real], model(row[real][None]).logits[0])
 
 
 @pytest.mark.parametrize("lengths", [(3, 5), (1, 14, 2, 9)])
@@ -103,7 +102,7 @@ def test_packed_documents_do_not_see_each_other(model, lengths):
     ids = tokens(1, sum(lengths))
     positions = torch.cat([torch.arange(length) for length in lengths])[None]
     packed = model(ids, attention_mask=torch.ones_like(ids), position_ids=positions).logits
-    assert_same(model, packed, torch.cat([model(document).logits for document in ids.split(lengths, dim=1)], dim=1))
+    assert_same(packed, torch.cat([model(document).logits for document in ids.split(lengths, dim=1)], dim=1))
 
 
 def test_generation_from_left_padded_prompts_is_uncached_generation(model):
@@ -134,7 +133,7 @@ def test_a_rollback_leaves_no_trace(model, data):
             real = new % 3 > 0 if data.draw(st.booleans()) else new > 0
             ids, mask = torch.cat([ids, new], dim=1), torch.cat([mask, real], dim=1)
             logits = model(new, attention_mask=mask, cache=cache).logits
-            assert_same(model, logits[real], model(ids, attention_mask=mask, use_cache=False).logits[:, -width:][real])
+            assert_same(logits[real], model(ids, attention_mask=mask, use_cache=False).logits[:, -width:][real])
         kept = ids.shape[1] - data.draw(st.integers(0, min(sum(widths), 32)))
         cache.crop(kept - ids.shape[1])
         ids, mask = ids[:, :kept], mask[:, :kept]
@@ -151,7 +150,7 @@ def test_speculative_decoding_is_greedy_decoding(model):
     for speculation in ({"assistant_model": draft}, {"prompt_lookup_num_tokens": 4}):
         actual = model.generate(ids, **greedy, **speculation)
         assert actual.sequences.equal(expected.sequences)
-        assert_same(model, actual.logits, expected.logits)
+        assert_same(actual.logits, expected.logits)
 
 
 def test_chunked_prefill_is_one_prefill(model):
@@ -160,17 +159,17 @@ def test_chunked_prefill_is_one_prefill(model):
 
 
 def test_the_cache_holds_the_declared_bytes(model):
-    cache = model(tokens(3, 200)).cache
-    assert cache.nbytes == 3 * model.architecture.cache_bytes(200, 4)
+    cache, declared = model(tokens(3, 200)).cache, 3 * model.architecture.cache_bytes(200, model.dtype.itemsize)
+    assert cache.nbytes == declared
     model(tokens(3, 100), cache=cache)
-    assert (cache.nbytes == 3 * model.architecture.cache_bytes(200, 4)) == model.blocks[0].mixer.spec.bounded
+    assert (cache.nbytes == declared) == model.blocks[0].mixer.spec.bounded
 
 
 @torch.enable_grad()
 def test_every_weight_in_use_gets_a_gradient(model):
     mixer = deepcopy(model.blocks[0].mixer).requires_grad_(True)
     mixer = getattr(mixer, "chosen", mixer)
-    mixer(torch.randn(2, 9, 32), Span.plain(2, 9)).square().sum().backward()
+    mixer(torch.randn(2, 9, 32, dtype=model.dtype), Span.plain(2, 9)).square().sum().backward()
     for name, weight in mixer.named_parameters():
         if name in (SCORER, *CACHE_TENSORS):  # these are fitted
             assert weight.grad is None

@@ -14,6 +14,7 @@ from torch.utils._pytree import tree_map
 from regraft.execution.weights import load_model
 from regraft.kernels import dispatch, reference
 from regraft.kernels.cpu.threads import Launch
+from regraft.kernels.streams import cpu_decode
 from regraft.mixers.gdn.layer import GatedDeltaNet
 from regraft.mixers.registry import BUILT_IN
 from regraft.model import HybridCache, backbone, stepping
@@ -259,7 +260,8 @@ def test_the_gpus_step_outlives_a_rollback(every_mixer, gpu_path):
 
 
 @torch.no_grad()
-def test_the_gpus_step_can_be_captured(every_mixer, gpu_path):
+def test_the_gpus_step_can_be_captured(every_mixer, gpu_path, monkeypatch):
+    monkeypatch.setattr(cpu_decode, "attend", lambda q, *_: q)  # a GPU launches Triton kernels in its place
     cache, traces, addresses = HybridCache(), [], []
     every_mixer(IDS[:, :2], cache=cache)
     cache.reserve(12)

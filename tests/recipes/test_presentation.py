@@ -299,7 +299,7 @@ def test_a_compressed_cache_is_drawn_by_each_heads_share_of_the_bytes(folder):
 
     layers = [layer(0, 128), layer(32, 32, bits=4)]
     for text in as_read(sample_report(layers=layers, steps=[], quality={}), folder):
-        assert "4 KV heads has a KV cache compressed to 2–32% (keys of 4–6 bits and values of 3)." in text
+        assert "4 KV heads has a KV cache compressed to 2–32% keys of 4–6 bits and values of 3." in text
         assert "of full attention’s bytes at 8,000 tokens" in text and "what a window holds" not in text
     page, card = as_read(sample_report(layers=[*layers, FULL], steps=[], quality={}), folder)
     assert "0 2% 32% 1 8% 8% 2 ALL ALL 2 × full attention 1 × compressed to 32% 2 × compressed to 8%" in page
