@@ -86,7 +86,7 @@ RUNTIMES = {
             install=("pip", "install", "--no-deps", "REGRAFT", "ml-dtypes"),
         ),
         obstacles.vllm,
-        (_APRIEL_MIX | {"mamba2"},),
+        (_APRIEL_MIX | {"mamba2", "cache"},),
         sinks=True,
     ),
     "gguf": Target(

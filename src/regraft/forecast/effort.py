@@ -22,6 +22,7 @@ from regraft.perf.bench import USABLE_MEMORY
 from regraft.perf.machine import matmul_flops
 from regraft.recipes.schedule import Schedule, Scheduled
 from regraft.selection.config import Sample
+from regraft.selection.methods.fisher import recomputes
 from regraft.selection.problem import SearchProblem
 from regraft.surgery.architecture import Architecture
 from regraft.surgery.blocks import Moe
@@ -50,7 +51,7 @@ class Work(NamedTuple):
 
 def run_work(loader: Loader, schedule: Schedule, reuses_scores: bool) -> Iterator[Work]:
     """List what the run reads: the teacher's generation, each step's search and training, and the report."""
-    yield Work(schedule.recipe.generated.tokens or 0, 0, _DECODE)
+    yield Work(schedule.generated_tokens, 0, _DECODE)
     for scheduled in schedule.steps:
         if scheduled.problem is not None:
             yield from _search_work(scheduled.problem, reuses_scores)
@@ -150,8 +151,11 @@ def _search_bytes(loader: Loader, problem: SearchProblem) -> float:
     if not problem.config.record.by_head:
         return 4 * _activation_bytes(loader, context, recomputed=False) / depth
     inputs = depth * context * teacher.hidden_size * itemsize
-    tail = _activation_bytes(loader, min(_TAIL_TOKENS, context), loader.streamed)
-    return 2 * inputs + 3 * teacher.cache_bytes(context, itemsize) + tail
+    recomputed, cache = recomputes(loader, context), teacher.cache_bytes(context, itemsize)
+    tail = _activation_bytes(loader, min(_TAIL_TOKENS, context), recomputed)
+    one_layer = _activation_bytes(loader, context, recomputed=False) / depth
+    on_a_cpu = inputs if loader.device.type == "cpu" else 0  # a GPU leaves the layers' inputs on the host
+    return on_a_cpu + (1 if recomputed else 3) * cache + max(tail, one_layer)
 
 
 def _activation_bytes(loader: Loader, tokens: int, recomputed: bool) -> float:

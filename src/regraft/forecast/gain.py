@@ -10,7 +10,6 @@ from regraft.forecast.effort import peak_bytes, run_seconds, run_work
 from regraft.forecast.result import Capacity, Forecast, Workload
 from regraft.perf.cost import Cost
 from regraft.perf.devices import serving_device
-from regraft.perf.goal import Goal
 from regraft.recipes.schedule import Schedule
 
 _BATCHES, _CONTEXTS = (1, 8, 32), (2048, 8000, 32_000, 128_000)
@@ -72,7 +71,7 @@ def forecast(loader: Loader, schedule: Schedule, reuses_scores: bool) -> Forecas
         seconds=run_seconds(loader, work),
         peak_memory_bytes=peak,
         device_seconds=run_seconds(loader, work, device.flops) if device.flops else None,
-        notes=[*_advice(asked, cost, goal), *_memory_advice(loader, peak, device.memory)],
+        notes=[*_advice(asked, cost, bool(problem and problem.bound)), *_memory_advice(loader, peak, device.memory)],
     )
 
 
@@ -84,7 +83,7 @@ def _planned_share(schedule: Schedule, cost: Cost) -> float:
     return problem.share or cost.share_for(problem.goal.speedup or 1)
 
 
-def _advice(asked: Workload, cost: Cost, goal: Goal) -> list[str]:
+def _advice(asked: Workload, cost: Cost, is_share_open: bool) -> list[str]:
     notes = []
     if asked.max_speedup < _LITTLE_GAIN:
         notes.append(
@@ -93,8 +92,8 @@ def _advice(asked: Workload, cost: Cost, goal: Goal) -> list[str]:
         )
     if asked.kv8_speedup > 0.9 * asked.speedup:
         notes.append("An 8-bit KV cache gains nearly as much here, with no retrofit. Try that first.")
-    if goal.max_kl is not None:
-        notes.append("With --max-kl, the search decides the share of the KV cache. This forecast assumes the default.")
+    if is_share_open:
+        notes.append("The search decides the share of the KV cache by measuring. This forecast assumes a usual one.")
     return notes
 
 

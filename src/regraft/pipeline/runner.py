@@ -112,7 +112,7 @@ class Runner:
 
     def _generate(self) -> None:
         run, wanted = self.run, self.run.schedule.recipe.generated
-        tokens = wanted.tokens or 0
+        tokens = run.schedule.generated_tokens
         if not tokens or (run.data and not wanted.share):
             return
         path = self.journal.folder / GENERATIONS

@@ -86,5 +86,5 @@ def _settings(run: Run, contents: dict[str, Any]) -> Stored:
         "seed": run.seed,
         "search": search.model_dump(mode="json", exclude={"task"}) | {"task": (search.task or "").partition("=")[0]},
         "generated": run.schedule.recipe.generated.model_dump(mode="json"),
-        "mixers": problem.menu.names,
+        "mixers": problem.menu.description,
     }

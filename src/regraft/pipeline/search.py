@@ -24,6 +24,7 @@ from regraft.selection.config import SearchConfig, mixer_kind
 from regraft.selection.result import SearchResult
 from regraft.surgery.blueprint import Blueprint, ModelSource, as_blueprint
 from regraft.surgery.parts import deduplicated
+from regraft.training.caches import unfitted_caches
 from regraft.training.scorers import unfitted_scorers
 from regraft.training.sinks import unfitted_sinks
 
@@ -107,7 +108,11 @@ def _search_config(config: Settings | None, **flags: Any) -> SearchConfig:
 
 
 def _notes_on_weights(hybrid: Blueprint) -> list[str]:
-    unfitted = {"token scorers": unfitted_scorers(hybrid), "sink logits": unfitted_sinks(hybrid)}
+    unfitted = {
+        "caches": unfitted_caches(hybrid),
+        "token scorers": unfitted_scorers(hybrid),
+        "sink logits": unfitted_sinks(hybrid),
+    }
     advice = "A surgery has no weights. After `convert`, `regraft distill` fits its"
     return [f"{advice} {what}." for what, modules in unfitted.items() if modules]
 

@@ -12,6 +12,7 @@ from regraft.perf.goal import Goal
 from regraft.recipes.budget import scaled_recipe
 from regraft.recipes.recipe import SHIPPED, Recipe, Step, load_recipe
 from regraft.schema import parse_config
+from regraft.selection.cache_menu import CacheMenu
 from regraft.selection.config import SearchConfig, is_recurrent, mixer_kind
 from regraft.selection.offers import swept_by_layer
 from regraft.selection.problem import SearchProblem
@@ -54,6 +55,12 @@ class Schedule:
         return sum(each.problem.trained_tokens for each in self.steps if each.problem)
 
     @property
+    def generated_tokens(self) -> int:
+        """How many tokens the teacher is to write. It writes none that no step would read."""
+        is_read = any(each.step.train or (each.problem and each.problem.reads_data) for each in self.steps)
+        return (self.recipe.generated.tokens or 0) if is_read else 0
+
+    @property
     def reusable(self) -> bool:
         """Whether the only search sees the teacher itself, so that its scores hold for any other aim."""
         first, *others = self.recipe.steps
@@ -79,6 +86,8 @@ def retrofit_schedule(
     if mixer != "auto" and schedule.problem and schedule.problem.menu.model.architecture.is_supernet:
         raise UserError("A supernet's mixers are listed in its recipe. Leave out --mixer, or edit a copy of it.")
 
+    if name.lower() in SHIPPED and (tokens or 0) <= schedule.search_tokens + schedule.recipe.stage_tokens:
+        schedule = _without_needless_training(schedule)
     scaled = scaled_recipe(schedule.recipe, tokens, schedule.search_tokens, teacher.architecture, goal)
     resized = [each.resized(step) for each, step in zip(schedule.steps, scaled.steps, strict=True)]
     return replace(schedule, recipe=scaled, steps=resized)
@@ -144,6 +153,15 @@ def _wants_whole_layers(search: SearchConfig, goal: Goal, mixer: str) -> bool:
     return goal.cache is None and all(map(is_recurrent, search.menu))
 
 
+def _without_needless_training(schedule: Schedule) -> Schedule:
+    """A compressed cache changes none of the teacher's weights, and the usual budget does not improve on those."""
+    if schedule.problem is None or not isinstance(schedule.problem.menu, CacheMenu):
+        return schedule
+    steps = [replace(each, step=Step(search=each.step.search)) for each in schedule.steps]
+    recipe = schedule.recipe.model_copy(update={"steps": tuple(each.step for each in steps)})
+    return replace(schedule, recipe=recipe, steps=steps)
+
+
 def _schedule(
     name: str, recipe: Recipe, steps: Sequence[Step], model: Blueprint, teacher: Blueprint, goal: Goal
 ) -> Schedule:
@@ -179,7 +197,7 @@ def _schedule(
 def _stand_in(problem: SearchProblem) -> Blueprint:
     """Return a hybrid that meets the goal with evenly spaced layers, and that the target can serve."""
     menu = problem.menu
-    layout = next(layout for layout in map(problem.evenly, menu.names) if problem.servable(layout))
+    layout = next(layout for layout in map(problem.evenly, menu.stand_ins) if problem.servable(layout))
     return menu.model.apply(menu.surgery(layout))
 
 

@@ -39,6 +39,9 @@ def aim(report: Report) -> str | None:
     goal = report.goal
     if goal.max_kl is not None:
         return f"the fastest hybrid with a KL of at most {goal.max_kl:g} at {goal.context:,} tokens"
+    if floors := [step.search.floor for step in report.steps if step.search and step.search.floor]:
+        bounds = f"{floors[-1].kl:g} on text and {floors[-1].recall_kl:g} on answers"
+        return f"the smallest KV cache with a KL of at most {bounds}, at {goal.context:,} tokens"
     if goal.cache is not None:
         return f"{percent(goal.cache)} of the teacher’s KV cache at {goal.context:,} tokens"
     if goal.layers is not None:

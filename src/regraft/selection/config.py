@@ -8,6 +8,7 @@ from typing import Annotated, Any, Self
 from pydantic import Field, field_validator, model_validator
 
 from regraft.errors import UserError, suggest
+from regraft.mixers.attention.cache_spec import Lifetimes
 from regraft.mixers.attention.spec import AttentionSpec
 from regraft.mixers.registry import mixer_class, mixer_classes
 from regraft.perf.goal import Goal
@@ -25,19 +26,11 @@ def window(size: int) -> MixerSurgery:
     return {"type": "attention", "window_size": size, "sink_tokens": SINKS}
 
 
-def keeping(slots: int, half_life: int) -> MixerSurgery:
-    """Return a window with kept tokens, which holds `slots` tokens besides its sinks."""
-    recent = min(slots // 2, 512)
-    return window(recent) | {"kept_tokens": slots - recent, "half_life": half_life}
-
-
+CACHE: MixerSurgery = {"type": "attention", "cache": {}}
+"""A compressed cache, whose counts and bits the search chooses for each KV head."""
 GDN: MixerSurgery = {"type": "gdn"}
 # Layers are ranked under the first window of a menu, and --layers uses no other.
 WINDOWS = tuple(window(size) for size in (256, 128, 512, 1024, 2048))
-# From 128 slots up, two sizes to a doubling. Most heads want recent tokens, and those that retrieve want rare ones
-# from anywhere, so each size comes with three half-lives.
-_SLOTS = [size << doubling for doubling in range(11) for size in (128, 192)]
-KEEPING = tuple(keeping(slots, slots * times) for slots in _SLOTS for times in (1, 4, 32))
 
 
 class Sample(Strict):
@@ -68,6 +61,7 @@ class Sample(Strict):
 _SHORT_SAMPLE = Sample()
 _LONG_SAMPLE = Sample(length=2048, texts=0, probes=3)
 _LONG_CHECK = Sample(length=2048, texts=1, probes=2, long_probes=1)
+_EVERY_KIND = Sample(texts=0, probes=0, long_probes=4)  # passages, tools, examples and documents
 _FISHER_PASSES = 2.5  # one forward pass, a short backward pass, and every window from one softmax
 
 
@@ -104,9 +98,9 @@ class Method:
 METHODS = {
     "heads": Method(
         "estimates:fisher_tables",
-        menu=(WINDOWS[0], window(64), *KEEPING),
-        sample=Sample(texts=1, probes=0, long_probes=3),
-        check=Sample(texts=0, probes=0, long_probes=2),
+        menu=(CACHE,),
+        sample=_EVERY_KIND,
+        check=_EVERY_KIND,
         options=("whole_layers", "scorer_tokens"),
         by_head=True,
         passes=lambda config, layers: _FISHER_PASSES,
@@ -144,6 +138,14 @@ class _Window(Strict):
     kept_tokens: Count | None = None
 
 
+class _Cache(Strict):
+    """The search sets `heads`, and whatever else is left out."""
+
+    block: Size | None = None
+    sinks: Count | None = None
+    lifetimes: Lifetimes | None = None
+
+
 class SearchConfig(Strict):
     method: str
     mixers: tuple[MixerSurgery, ...] = ()
@@ -157,7 +159,7 @@ class SearchConfig(Strict):
     align_tokens: Count | None = None
     """For an alignment after that fit. By default only the method swap has one."""
     scorer_tokens: Size | None = None
-    """heads: for the closed-form fit of the scorers that choose kept tokens."""
+    """heads: for the closed-form fit of the scorers that choose tokens, and of a compressed cache's quantisers."""
     task: str | None = None
     """loo: rank by the loss on a multiple-choice task, given as `regraft eval --task` takes it."""
     whole_layers: bool = False
@@ -182,12 +184,22 @@ class SearchConfig(Strict):
                 raise Invalid(f"only the method {_methods_with(name)} uses this, not {self.method}.", name)
         for number, mixer in enumerate(self.mixers):
             with under("mixers", number):
-                if mixer_class(mixer.get("type", "attention")) is AttentionSpec:
+                if kind_of(mixer) == "cache":
+                    self._check_cache(mixer)
+                elif mixer_class(mixer.get("type", "attention")) is AttentionSpec:
                     validated(_Window, {key: mixer.get(key) for key in _Window.model_fields})
                 if mixer.get("kept_tokens") and "scorer_tokens" not in self.record.options:
                     problem = f"only the method {_methods_with('scorer_tokens')} fits their scorers, not {self.method}."
                     raise Invalid(problem, "kept_tokens")
         return self
+
+    def _check_cache(self, mixer: MixerSurgery) -> None:
+        if not self.record.by_head or self.whole_layers:
+            raise Invalid("is chosen for each KV head, so it needs the method heads, without whole_layers.", "cache")
+        if len(self.mixers) > 1 or mixer.keys() - CACHE.keys():
+            raise Invalid("stands alone. Offer no other mixer, and give this one no other key.", "cache")
+        with under("cache"):
+            validated(_Cache, mixer["cache"])
 
     @property
     def record(self) -> Method:
@@ -212,7 +224,7 @@ class SearchConfig(Strict):
 
     @property
     def scorer_budget(self) -> int:
-        if not any(mixer.get("kept_tokens") for mixer in self.menu):
+        if not any(map(has_scorer, self.menu)):
             return 0
         return self.scorer_tokens or SCORER_TOKENS
 
@@ -272,13 +284,19 @@ def mixer_kind(flag: str | None) -> str:
 
 
 def kind_of(mixer: MixerSurgery) -> str:
-    """Return the mixer's kind, as `--mixer` names it."""
+    """Return the mixer's kind, as `--mixer` names it, or "cache" for a compressed cache."""
     kind = mixer_class(mixer.get("type", "attention")).model_fields["type"].default
-    return "window" if kind == "attention" else kind
+    if kind != "attention":
+        return kind
+    return "window" if mixer.get("cache") is None else "cache"
+
+
+def has_scorer(mixer: MixerSurgery) -> bool:
+    return kind_of(mixer) == "cache" or bool(mixer.get("kept_tokens"))
 
 
 def is_recurrent(mixer: MixerSurgery) -> bool:
-    return kind_of(mixer) != "window"
+    return kind_of(mixer) not in ("window", "cache")
 
 
 def needs_fit(mixer: MixerSurgery) -> bool:

@@ -15,14 +15,17 @@ from regraft.data.calibration import calibration_texts
 from regraft.data.corpus import Split
 from regraft.data.sources import DataSource
 from regraft.data.stream import TokenStream
+from regraft.data.task_texts import task_texts
 from regraft.execution.journal import Journal
 from regraft.execution.ranks import Job, on_first_rank
 from regraft.execution.weights import Loader
+from regraft.mixers.attention.cache_spec import CACHE_TENSORS
 from regraft.mixers.attention.spec import SCORER
 from regraft.mixers.per_head.spec import PerHeadSpec
 from regraft.model import RegraftForCausalLM
 from regraft.model.blocks import Block
 from regraft.plan.weight import Weight, take
+from regraft.selection.cache_menu import CacheMenu
 from regraft.selection.config import Sample
 from regraft.selection.menu import Layout
 from regraft.selection.problem import SearchProblem
@@ -33,6 +36,7 @@ from regraft.surgery.blocks import within
 from regraft.surgery.blueprint import Blueprint
 from regraft.surgery.parts import mixer_name
 from regraft.terminal import progress, say
+from regraft.training.caches import cache_texts, with_fitted_caches
 from regraft.training.calibration import with_outputs_by_head
 from regraft.training.config import AlignStage, FitStage, Stage
 from regraft.training.scorers import scorer_texts, with_fitted_scorers
@@ -119,8 +123,9 @@ class SearchContext:
     def rows(self, sample: Sample, split: Split, packed: bool = True) -> list[ScoredRow]:
         """Draw the sample. A row of the data holds several documents if `packed`, and otherwise one."""
         length, rows = min(sample.length, self.length), list[ScoredRow]()
+        supply = task_texts if isinstance(self.menu, CacheMenu) else calibration_texts
         for size, count in (self.length, sample.long_probes), (length, sample.probes):
-            texts = calibration_texts(self.tokenizer, size, split, f"{self.seed} {len(rows)}", self._data)
+            texts = supply(self.tokenizer, size, split, f"{self.seed} {len(rows)}", self._data)
             rows += map(calibration_row, islice(texts, count))
         if sample.texts:
             stream = TokenStream(self._sources, self.tokenizer, length=length, split=split, seed=self.seed)
@@ -186,6 +191,9 @@ class SearchContext:
         """
         student = self.menu.model.apply(surgery or self.menu.surgery(layout), self.seed)
         plan = dict(student.plan)
+        if isinstance(self.menu, CacheMenu):
+            names = (f"{mixer_name(layer)}.{name}" for layer in self.menu.open for name in CACHE_TENSORS)
+            return replace(student, plan=plan | {name: self.with_caches.plan[name] for name in names})
         for layer in self.menu.changed_layers(layout):
             spec, units = student.architecture.mixers[layer], self.menu.units_of(layer)
             groups = {"": list(range(len(units)))}
@@ -213,6 +221,15 @@ class SearchContext:
 
     def train(self, student: Blueprint, stages: Iterable[Stage], journal: Journal) -> tuple[Blueprint, int]:
         return train_quietly(self.loader, student, self.tokenizer, stages, self._sources, self.seed, journal)
+
+    @cached_property
+    def with_caches(self) -> Blueprint:
+        """The model with a fitted compressed cache in every open layer."""
+        texts = cache_texts(self.tokenizer, self.length, self.config.scorer_budget, self._data, self.seed)
+        student = self._everywhere(self.menu.names[0])
+        student = with_fitted_caches(self.loader, student, self.loader.base, texts, self.journal)
+        self._spend_once("scorer-tokens", sum(map(len, texts)))
+        return student
 
     @cached_property
     def with_scorers(self) -> Blueprint:

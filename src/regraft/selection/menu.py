@@ -4,6 +4,7 @@ import math
 from bisect import bisect_left, bisect_right
 from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
+from functools import cached_property
 from itertools import product
 from typing import Any
 
@@ -79,6 +80,20 @@ class Menu:
         """The mixers that have kept tokens."""
         return [name for name, mixer in self.mixers.items() if mixer.get("kept_tokens")]
 
+    @property
+    def stand_ins(self) -> list[str]:
+        """The mixers from which to make a hybrid before any has been scored."""
+        return self.names
+
+    @property
+    def description(self) -> list[str]:
+        """What is offered, in words."""
+        return self.names
+
+    @cached_property
+    def _columns(self) -> dict[str, int]:
+        return {name: column for column, name in enumerate(self.names, 1)}
+
     def units_of(self, layer: int) -> range:
         return range(bisect_left(self._layers, layer), bisect_right(self._layers, layer))
 
@@ -101,7 +116,7 @@ class Menu:
     # A table of prices or damage has a row for each unit. Column 0 is its present mixer, and `names` follow.
 
     def column(self, name: str) -> int:
-        return 1 + self.names.index(name)
+        return self._columns[name]
 
     def columns(self, layout: Layout) -> list[int]:
         return [0 if name == now else self.column(name) for name, now in zip(layout, self.present, strict=True)]

@@ -18,7 +18,7 @@ def suited_to_target(config: SearchConfig, goal: Goal, model: Blueprint) -> list
     """Return the config's mixers that the goal's target can run, in the form that it runs them in."""
     target = None if goal.target is None else runtime(goal.target)
     mixers = config.menu
-    if config.record.by_head and mixers == config.record.menu:
+    if config.record.by_head and mixers in (config.record.menu, WINDOWS):
         mixers = _default_for(config, goal, target, model)
     if target is None:
         return list(mixers)
@@ -28,7 +28,7 @@ def suited_to_target(config: SearchConfig, goal: Goal, model: Blueprint) -> list
     if not allowed:
         raise UserError(
             f"{target.title} cannot run {kind_of(mixers[0])} layers. "
-            f"Use --mixer {' or '.join(sorted(kinds))}, or another target than {goal.target}."
+            f"Use --mixer {' or '.join(sorted(kinds - {'cache'}))}, or another target than {goal.target}."
         )
     if not goal.has_stock_target:
         return allowed
@@ -55,6 +55,8 @@ def worth_offering(mixers: Sequence[MixerSurgery], config: SearchConfig, goal: G
     """Return the mixers that the method chooses among. Full attention looks back over `seen` tokens."""
     if not mixers:  # a supernet has its own
         return []
+    if kind_of(mixers[0]) == "cache" and goal.layers is not None:
+        raise UserError("A compressed cache goes into every layer, so it cannot follow --layers. Give --cache.")
     if config.record.needs_window and kind_of(mixers[0]) != "window":
         raise UserError(f"The method {config.method} scores layers under a window, not under {kind_of(mixers[0])}.")
     useful = [mixer for mixer in mixers if int(mixer.get("window_size", 0)) + int(mixer.get("kept_tokens") or 0) < seen]
@@ -69,7 +71,7 @@ def worth_offering(mixers: Sequence[MixerSurgery], config: SearchConfig, goal: G
 def _default_for(config: SearchConfig, goal: Goal, target: Target | None, model: Blueprint) -> tuple[MixerSurgery, ...]:
     """The default menu of a search by head is made for single heads. Return the one that suits the goal."""
     if target is None or not goal.has_stock_target:
-        return config.menu if goal.layers is None else WINDOWS
+        return config.menu if goal.layers is None and not config.whole_layers else WINDOWS
     if target.uses_sink_logits(model.architecture):
         return _SINK_LOGIT_WINDOWS
     if config.mixers:  # --mixer window

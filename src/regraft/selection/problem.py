@@ -18,13 +18,18 @@ from regraft.mixers.spec import MixerSpec
 from regraft.perf.cost import Cost
 from regraft.perf.devices import stated_device, weight_cost
 from regraft.perf.goal import Goal
-from regraft.selection.config import SearchConfig, kind_of, needs_fit
+from regraft.selection.cache_menu import CacheMenu
+from regraft.selection.config import SearchConfig, has_scorer, kind_of, needs_fit
 from regraft.selection.menu import Layout, Menu, full_reach
 from regraft.selection.offers import suited_to_target, worth_offering
+from regraft.selection.result import Score
 from regraft.selection.solver import DamageTable, solve
 from regraft.surgery.blueprint import Blueprint
 
-# Enough to stay above Apriel-H1's 2.1 times the teacher's throughput where the cost model is a little off.
+# With no aim, a compressed cache is the smallest that stays within these KLs. docs/results.md has the answers kept.
+QUALITY_FLOOR = Score(kl=0.01, recall_kl=0.01)
+_USUAL_SHARE = 0.125  # where the search for that begins
+# The default aim for other mixers. It stays above Apriel-H1's 2.1 times where the cost model is a little off.
 DEFAULT_SPEEDUP = 2.25
 # The most that a search by head keeps by default, even where the device would reach that speed-up with more.
 DEFAULT_CACHE = 0.25
@@ -34,7 +39,7 @@ _FALLBACK_SAVING = 0.75
 _PROMPT_SHARE = 0.95
 _FINALISTS = 3  # from one table
 FRONTIER_LAYOUTS = 3  # measured, where a method has no estimate of the KL
-_KL_TRIALS = 6  # that the bisection of --max-kl usually takes
+_KL_TRIALS = 3  # that it usually takes to find the smallest share within a KL
 
 
 class SearchProblem:
@@ -60,12 +65,19 @@ class SearchProblem:
         # Sink logits are fitted into the biases of a whole layer.
         self.whole_layers = not self._by_head or config.whole_layers or self.fits_sink_logits
         offered = worth_offering(self._mixers, config, goal, min(self.context, self._full_reach))
-        self.menu = Menu(model, offered, self._convertible(model), self._full_reach)
+        self.menu: Menu
+        if offered and kind_of(offered[0]) == "cache":
+            self.menu = CacheMenu(model, offered[0], self._kv_heads(model), self._full_reach, self.context)
+        else:
+            self.menu = Menu(model, offered, self._convertible(model), self._full_reach)
+        self._price_tables: dict[bool, np.ndarray] = {}
 
+        self.bound: Score | None = None
+        """The most that held-out texts may measure, if the search is for the smallest share that stays within it."""
         self.share = goal.cache
         """The share of the teacher's KV cache that is the budget. None if speed or a count of layers is."""
         self.goal = self._reachable(goal).model_copy(update={"context": self.context})
-        if goal.target is not None and not any(self.servable(self.evenly(name)) for name in self.menu.names):
+        if goal.target is not None and not any(self.servable(self.evenly(name)) for name in self.menu.stand_ins):
             require(self.menu.architecture(self.evenly(self.menu.names[0])), goal.target)
 
     def rebound(self, model: Blueprint, config: SearchConfig) -> Self:
@@ -102,7 +114,7 @@ class SearchProblem:
 
     @property
     def scorer_tokens(self) -> int:
-        return self.config.scorer_budget if any(mixer.get("kept_tokens") for mixer in self._mixers) else 0
+        return self.config.scorer_budget if any(map(has_scorer, self._mixers)) else 0
 
     @property
     def trial_tokens(self) -> int:
@@ -113,6 +125,12 @@ class SearchProblem:
         return self.fit_tokens + self.scorer_tokens + self.trial_tokens
 
     @property
+    def reads_data(self) -> bool:
+        """Whether it reads plain rows, which the teacher must write if the user brings none."""
+        rows = self.config.scoring_rows.texts + self.config.checking_rows.texts
+        return bool(rows or self.fit_tokens or self.trial_tokens)
+
+    @property
     def scoring_passes(self) -> float:
         """The work of filling the damage table, in forward passes over `config.scoring_rows`."""
         return self.config.record.passes(self.config, len(self.menu.open))
@@ -120,7 +138,9 @@ class SearchProblem:
     @property
     def measured_layouts(self) -> int:
         """About how many hybrids are run over `config.checking_rows`."""
-        if self.goal.max_kl is not None:
+        if isinstance(self.menu, CacheMenu):
+            return _KL_TRIALS if self.bound else 1
+        if self.bound:
             return _FINALISTS + _KL_TRIALS
         return _FINALISTS if self.config.record.by_head else _FINALISTS + FRONTIER_LAYOUTS
 
@@ -144,10 +164,18 @@ class SearchProblem:
         return self.cost.of_mixer(spec) if self.share is None else self._cache_bytes([spec])
 
     def prices(self) -> np.ndarray:
-        """Return the table of prices [units, options]."""
-        units = zip(self.menu.options, self.menu.present, strict=True)
-        specs = [[offered.get(name, offered[now]) for name in (now, *self.menu.names)] for offered, now in units]
-        return np.array([list(map(self.price, row)) for row in specs])
+        """Return the table of prices [units, options]. It is the same for any budget of one kind."""
+        is_speed, menu = self.share is None, self.menu
+        if is_speed not in self._price_tables:
+            rows = {}
+            for offered, now in zip(menu.options, menu.present, strict=True):
+                if id(offered) not in rows:  # units share their options
+                    rows[id(offered)] = [self.price(offered.get(name, offered[now])) for name in (now, *menu.names)]
+            prices = np.array([rows[id(offered)] for offered in menu.options], dtype=float)
+            if isinstance(menu, CacheMenu):  # a layer's heads all have a cache, or none has
+                prices[menu.open_units, 0] = math.inf
+            self._price_tables[is_speed] = prices
+        return self._price_tables[is_speed]
 
     def total_price(self, layout: Layout) -> int:
         return sum(map(self.price, self.menu.specs(layout)))
@@ -172,7 +200,7 @@ class SearchProblem:
         """Return the few best layouts within `budget`, by default the goal's. Any that the target refuses come last."""
         prices, budget = self.prices(), self.budget if budget is None else budget
         layouts: dict[Layout, tuple[float, float]] = {}
-        for names in self._mixes():
+        for names in map(set, self._mixes()):
             allowed = np.array([True, *(name in names for name in self.menu.names)])
             within_mix = replace(table, damage=np.where(allowed, table.damage, math.inf))
             for choice in solve(within_mix, prices, budget, exactly=self.counts_layers)[:_FINALISTS]:
@@ -206,8 +234,10 @@ class SearchProblem:
                 break
         return layout
 
-    def baseline(self, rivals: Iterable[Layout] = ()) -> Layout:
+    def baseline(self, rivals: Iterable[Layout] = ()) -> Layout | None:
         """Return evenly spaced layers, with the mixer that `rivals` use most among those without kept tokens."""
+        if isinstance(self.menu, CacheMenu):  # it has no layers of full attention to space
+            return None
         menu, used = self.menu, Counter(name for layout in rivals for name in layout)
         plain = [name for name in menu.names if name not in menu.keeping_names] or menu.names
         layouts = {name: self.evenly(name) for name in plain}
@@ -216,7 +246,7 @@ class SearchProblem:
 
     def _mixes(self) -> list[list[str]]:
         """Return the largest sets of the menu's mixers that the target can hold in one model."""
-        if self.target is None:
+        if self.target is None or isinstance(self.menu, CacheMenu):
             return [self.menu.names]
         specs = {name: spec for options in self.menu.options for name, spec in options.items()}
         kinds = {name: kind_of({"type": specs[name].type}) for name in self.menu.names}
@@ -230,12 +260,19 @@ class SearchProblem:
         return self._cheapest(lambda spec: self._cache_bytes([spec]))
 
     def _cheapest(self, price: Callable[[MixerSpec], int]) -> Layout:
+        if isinstance(self.menu, CacheMenu):
+            return self.menu.with_mixer(self.menu.names[0], self.menu.open)
         return tuple(min(specs, key=lambda name: price(specs[name])) for specs in self.menu.options)
 
     def _cache_bytes(self, specs: Iterable[MixerSpec]) -> int:
         return sum(spec.cache_bytes(round(_PROMPT_SHARE * self.context), self._itemsize) for spec in specs)
 
     # Setting up
+
+    def _kv_heads(self, model: Blueprint) -> dict[int, int]:
+        """Return the layers that can take a compressed cache, with the number of KV heads in each."""
+        layers = {layer: spec for layer, spec in enumerate(model.architecture.mixers) if spec.reach >= self._full_reach}
+        return {layer: spec.head_groups for layer, spec in layers.items() if isinstance(spec, AttentionSpec)}
 
     def _convertible(self, model: Blueprint) -> dict[int, int]:
         """Return the layers of full attention that the method can score, with the number of units in each."""
@@ -250,7 +287,7 @@ class SearchProblem:
         return counts
 
     def _reachable(self, goal: Goal) -> Goal:
-        """Refuse a goal that no layout meets. Return it with the default aim filled in, and set `share`."""
+        """Refuse a goal that no layout meets. Return it with the default aim filled in, and set `share` and `bound`."""
         if goal.layers is not None:
             most = self.menu.converted(self._cheapest(self.price))
             if goal.layers > most:
@@ -263,8 +300,13 @@ class SearchProblem:
                 f"At {self.context:,} tokens, no hybrid with {self._menu_in_words()} would keep less than "
                 f"{self.smallest_share:.3f} of the KV cache. Ask for more, or for a larger --context."
             )
-        if goal.max_kl is not None:  # a guess, until the search has measured
-            self.share = max(DEFAULT_CACHE, self.smallest_share)
+        is_cache = isinstance(self.menu, CacheMenu)
+        if goal.max_kl is not None:
+            self.bound = Score(kl=goal.max_kl, recall_kl=math.inf)
+        elif is_cache and not goal.aims:
+            self.bound = QUALITY_FLOOR
+        if self.bound is not None:  # a guess, until the search has measured
+            self.share = max(_USUAL_SHARE if is_cache else DEFAULT_CACHE, self.smallest_share)
         if self.share is not None:
             return goal
         speedup = self._reachable_speedup(goal)
@@ -289,5 +331,5 @@ class SearchProblem:
 
     def _menu_in_words(self) -> str:
         """List the mixers, or only the smallest if there are many."""
-        names, smallest = self.menu.names, self._smallest
+        names, smallest = self.menu.description, self._smallest
         return " or ".join(name for name in names if name in smallest or len(names) <= 6)

@@ -23,6 +23,10 @@ class Score(BaseModel):
     def damage(self) -> float:
         return self.kl + RECALL_WEIGHT * self.recall_kl
 
+    def over(self, bound: "Score") -> float:
+        """Return how many times the bound this is, in whichever KL comes nearer to it or passes it further."""
+        return max(self.kl / bound.kl, self.recall_kl / bound.recall_kl)
+
 
 class Candidate(Score):
     """A layout, measured on held-out rows with no training but what the search gives its new mixers."""
@@ -60,6 +64,8 @@ class SearchResult(Record):
     format_version: Literal[1] = 1
     method: str
     goal: Goal
+    floor: Score | None = None
+    """The KLs to stay within, if no aim was given."""
     score_meaning: str
     layer_scores: list[float | None]
     """The harm of converting each layer; None where it was not scored."""

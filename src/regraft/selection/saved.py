@@ -3,7 +3,8 @@
     HASH.json                  [result, tokens scored, tokens trained] of one job: a score, a harm or a damage table
     margin-weight.json         the weights of the answers that were measured, best first
     errors.json                the error of each mixer's output in each layer
-    scorers.json, scorers/     the token scorers' file, and its name
+    caches.json, caches/       the file of the compressed caches' scorers and transforms, and its name
+    scorers.json, scorers/     the same for the scorers of kept tokens
     outputs-N/head-outputs*    the same for the output projections, by KV head, of the menu's mixer N
     scorer-tokens.json, outputs-N.json, fit-N.json    the tokens that each fit has read
     fit-N/, effort.json        mixer N as fitted, which can be as large as the model; the tokens and time so far
@@ -24,6 +25,7 @@ from pydantic import AfterValidator, Field, TypeAdapter
 from regraft.checkpoint.reader import file_tensors
 from regraft.errors import UserError
 from regraft.schema import Strict
+from regraft.selection.cache_menu import CacheMenu
 from regraft.selection.problem import SearchProblem
 
 MARGIN_STEPS = range(-2, 4)
@@ -90,7 +92,7 @@ def check_saved_search(folder: Path, problem: SearchProblem | None = None) -> li
         for path in _entries(folder, pattern):
             _check_entry(path, kind)
             files.append(path)
-    for path in _entries(folder, r"scorers|outputs-\d+/head-outputs"):
+    for path in _entries(folder, r"caches|scorers|outputs-\d+/head-outputs"):
         tensors = _check_tensors(path)
         _check_fitted(tensors, problem)
         files += [path, tensors]
@@ -130,6 +132,8 @@ def _any_table(problem: SearchProblem | None) -> Any:
         return table_of(lambda units, mixers: True)
     menu, fitted = problem.menu, len(problem.menu.fitted_names)
     widths = {len(menu.names) - fitted, *range(1, fitted + 1)}
+    if isinstance(menu, CacheMenu):
+        widths = {len(menu.counts) + 2}
     return table_of(lambda units, mixers: units == len(menu.open_units) and mixers in widths)
 
 
@@ -155,11 +159,12 @@ def _check_fitted(path: Path, problem: SearchProblem | None) -> None:
     if problem is None:
         return
     menu, found = problem.menu, {name: stored.shape for name, stored in tensors.items()}
-    is_scorers = path.parent.name == "scorers"
-    for name in menu.keeping_names[:1] if is_scorers else menu.fitted_names:
+    # These are tensors that a mixer adds to the teacher's, and a file must have all of them.
+    adding = {"caches": menu.stand_ins[:1], "scorers": menu.keeping_names[:1]}
+    for name in adding.get(path.parent.name, menu.fitted_names):
         shapes = menu.architecture(menu.with_mixer(name, menu.open)).shapes()
         added = shapes.keys() - menu.model.architecture.shapes().keys()
-        if found.items() <= shapes.items() and (added <= found.keys() or not is_scorers):
+        if found.items() <= shapes.items() and (added <= found.keys() or path.parent.name not in adding):
             return
     raise _damaged(path, _MISFIT)
 

@@ -3,6 +3,8 @@
 import math
 import pkgutil
 from collections.abc import Sequence
+from itertools import count
+from typing import cast
 
 from transformers import PreTrainedTokenizerBase
 
@@ -23,8 +25,10 @@ from regraft.surgery.heads import by_kv_head, cached_tokens
 from regraft.terminal import say
 
 _FRONTIER_SHARES = (0.05, 0.07, 0.1, 0.15, 0.2, 0.25, 0.3, 0.4, 0.5)
-# --max-kl finds the share to this factor. A step of the speed is smaller still, and one of the KL is within its noise.
+# A bound on the KL finds the share to this factor. So small a step changes the KL by about its noise.
 _SHARE_RESOLUTION = 1.08
+_KL_SLOPE = 2.5  # the KL falls about as this power of the share
+_GUIDED_TRIALS = 4
 
 Named = dict[Layout, str]
 """Layouts, with the name that each has as a candidate."""
@@ -58,23 +62,23 @@ class Search:
     @out_of_memory("Lower --context, or the length of the search's `sample` and `check`.")
     def run(self) -> SearchResult:
         """Find the best layout. Whatever the journal holds already is not computed again."""
-        problem, max_kl = self.problem, self.problem.goal.max_kl
+        problem = self.problem
         others: Named = {}
-        if max_kl is None:
+        if problem.bound is None:
             tables = self._fill(problem)
             finalists = self._finalists(problem, tables)
             if tables and tables[0].text_kl is None:
                 others = self._along_frontier(tables[0])
         else:
-            problem, tables, finalists = self._bisect(max_kl)
+            problem, tables, finalists = self._smallest_within(problem.bound)
 
-        baseline = problem.baseline(finalists)
-        names = dict(finalists)
-        names[baseline] = f"{names[baseline]} = uniform" if baseline in names else "uniform"
+        baseline, names = problem.baseline(finalists), dict(finalists)
+        if baseline is not None:
+            names[baseline] = f"{names[baseline]} = uniform" if baseline in names else "uniform"
+        contenders = list(finalists if self._method.only_ranks and finalists else names)
         names |= {layout: name for layout, name in others.items() if layout not in names}
         measured = self.context.scores("Measuring candidates on held-out text", list(names), held_out=True)
         scores = dict(zip(names, measured, strict=True))
-        contenders = list(finalists) if self._method.only_ranks and finalists else [*finalists, baseline]
         chosen = self._choose({layout: scores[layout] for layout in contenders})
 
         candidates = [self._candidate(layout, names[layout], scores[layout], baseline, chosen) for layout in names]
@@ -123,47 +127,53 @@ class Search:
         layouts = dict.fromkeys(self.problem.solutions(table, budget)[0] for budget in reversed(budgets))
         return {layout: f"frontier {number}" for number, layout in enumerate(layouts, 1)}
 
-    def _bisect(self, max_kl: float) -> tuple[SearchProblem, list[DamageTable], Named]:
-        """Bisect on the share of the KV cache, measuring the finalists at each.
+    def _smallest_within(self, bound: Score) -> tuple[SearchProblem, list[DamageTable], Named]:
+        """Close in on the smallest share of the KV cache that stays within `bound`, measuring the finalists at each.
 
         Returns the problem at the share that was found, the last tables, and every layout that was measured.
         """
         trials: Named = {}
-        too_small, enough = self.problem.smallest_share, 1.0
-        while not trials or enough / too_small > _SHARE_RESOLUTION:
-            share = math.sqrt(too_small * enough)
+        too_small, enough, share = self.problem.smallest_share, 1.0, self.problem.share
+        assert share is not None
+        for trial in count(1):
             problem = self.problem.keeping(share)
             tables = self._fill(problem)
-            layouts = list(self._finalists(problem, tables)) or [problem.baseline()]
-            kl = min(score.kl for score in self.context.scores("Measuring on held-out text", layouts, held_out=True))
-            say(f"Within {share:.1%} of the KV cache, the KL is {kl:.4f}")
+            layouts = list(self._finalists(problem, tables)) or [cast(Layout, problem.baseline())]
+            scores = self.context.scores("Measuring on held-out text", layouts, held_out=True)
+            best = min(scores, key=lambda score: score.over(bound))
+            say(f"Within {share:.1%} of the KV cache, the KL is {best.kl:.4f}, and {best.recall_kl:.4f} on answers")
             for layout in layouts:
                 trials.setdefault(layout, f"trial {len(trials) + 1}")
-            if kl <= max_kl:
-                enough = share
-            else:
-                too_small = share
+
+            excess = best.over(bound)
+            too_small, enough = (too_small, share) if excess <= 1 else (share, enough)
+            if enough / too_small <= _SHARE_RESOLUTION or _SHARE_RESOLUTION**-_KL_SLOPE <= excess <= 1:
+                break
+            # Aim a little inside the bound. Where the slope proves a poor guide, bisect.
+            share *= excess ** (1 / _KL_SLOPE) * _SHARE_RESOLUTION**0.5
+            if trial >= _GUIDED_TRIALS or not too_small < share < enough:
+                share = math.sqrt(too_small * enough)
         return self.problem.keeping(enough if enough < 1 else too_small), tables, trials
 
     def _meets(self, layout: Layout, score: Score) -> bool:
-        max_kl = self.problem.goal.max_kl
-        return self.problem.meets(layout) if max_kl is None else score.kl <= max_kl
+        bound = self.problem.bound
+        return self.problem.meets(layout) if bound is None else score.over(bound) <= 1
 
     def _choose(self, scores: dict[Layout, Score]) -> Layout:
-        """Return the least damaging layout that meets the goal or, under --max-kl, the fastest."""
+        """Return the least damaging layout that meets the goal or, under a bound on the KL, the fastest."""
         max_kl = self.problem.goal.max_kl
         meeting = [layout for layout, score in scores.items() if self._meets(layout, score)]
-        if max_kl is None:
-            return min(meeting or scores, key=lambda layout: scores[layout].damage)
-        if not meeting:
+        if meeting and self.problem.bound is not None:
+            return max(meeting, key=self.problem.speedup)
+        if max_kl is not None:
             lowest = min(score.kl for score in scores.values())
             raise UserError(
                 f"No hybrid has a KL within {max_kl:g}: the lowest is {lowest:.2g}. "
                 "Run again with a larger --max-kl, and the search goes on from here."
             )
-        return max(meeting, key=self.problem.speedup)
+        return min(meeting or scores, key=lambda layout: scores[layout].damage)
 
-    def _candidate(self, layout: Layout, name: str, score: Score, baseline: Layout, chosen: Layout) -> Candidate:
+    def _candidate(self, layout: Layout, name: str, score: Score, baseline: Layout | None, chosen: Layout) -> Candidate:
         architecture, cost = self.menu.architecture(layout), self.problem.cost
         return Candidate(
             name=name,
@@ -189,6 +199,7 @@ class Search:
             layer_scores=[None] * depth,
             candidates=candidates,
             surgery=self.menu.surgery(chosen),
+            floor=None if problem.goal.aims else problem.bound,
             notes=list(problem.notes),
             effort=on_first_rank(lambda: self.context.effort),
         )

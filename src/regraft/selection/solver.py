@@ -73,11 +73,12 @@ def allocate(prices: np.ndarray, damage: np.ndarray, budget: float) -> tuple[Cho
     Also returns λ, the damage for a unit of price of the first change that did not fit. Up to that change the choice
     is the exact minimum of damage + λ · price, so the result is within one change of the best.
     """
-    units, known = np.arange(len(prices)), np.isfinite(damage)
-    chosen = np.lexsort((damage, np.where(known, prices, math.inf)))[:, 0]
+    columns = _worth_their_price(prices, damage)
+    prices, damage = (np.take_along_axis(each, columns, axis=1) for each in (prices, damage))
+    units, chosen = np.arange(len(prices)), np.zeros(len(prices), dtype=int)
     spare, exchange_rate = budget - prices[units, chosen].sum(), 0.0
     if spare < 0:
-        return tuple(chosen.tolist()), math.inf
+        return tuple(columns[units, chosen].tolist()), math.inf
     while True:
         extra, gain = prices - prices[units, chosen, None], damage[units, chosen, None] - damage
         rates = np.where((extra > 0) & (gain > 0), gain / np.maximum(extra, 1), 0)
@@ -86,8 +87,20 @@ def allocate(prices: np.ndarray, damage: np.ndarray, budget: float) -> tuple[Cho
         rates[extra > spare] = 0
         unit, option = np.unravel_index(rates.argmax(), rates.shape)
         if not rates[unit, option]:
-            return tuple(chosen.tolist()), exchange_rate
+            return tuple(columns[units, chosen].tolist()), exchange_rate
         chosen[unit], spare = option, spare - extra[unit, option]
+
+
+def _worth_their_price(prices: np.ndarray, damage: np.ndarray) -> np.ndarray:
+    """Return each row's columns that do less damage than every cheaper one, cheapest first. Short rows repeat one."""
+    order = np.lexsort((damage, np.where(np.isfinite(damage), prices, math.inf)))
+    rows = []
+    for columns, harms, costs in zip(order, damage, prices, strict=True):
+        least = np.minimum.accumulate(harms[columns])
+        is_better = np.append(True, (least[1:] < least[:-1]) & np.isfinite(costs[columns[1:]]))
+        rows.append(columns[is_better])
+    width = max(map(len, rows))
+    return np.array([np.pad(row, (0, width - len(row)), mode="edge") for row in rows])
 
 
 class _Point(NamedTuple):

@@ -89,7 +89,7 @@ def _for_windows(config: TrainingConfig, window: int, student: Architecture) -> 
     if window:
         rows = dict.fromkeys(("length", "batch_tokens"), max(_SHORTEST_ROW, 2 * window))
         defaults["stages"] = tuple(stage.model_copy(update=rows) for stage in config.stages)
-    if _has_windows_by_head(student):
+    if _is_for_long_contexts(student):
         defaults["long_texts"] = _LONG_TEXTS
     return defaults
 
@@ -104,7 +104,7 @@ def _widest_new_window(student: Architecture, teacher: Architecture | None) -> i
     return max(windows(student) - windows(teacher), default=0)
 
 
-def _has_windows_by_head(student: Architecture) -> bool:
+def _is_for_long_contexts(student: Architecture) -> bool:
     """Whether older tokens are ranked, or a window stands beside other mixers. Such hybrids are for long contexts."""
     if any(spec.cache for spec in student.attentions):
         return True

@@ -59,7 +59,7 @@ def _fit(attention: Attention, inputs: Sequence[Tensor], spans: Sequence[Span]) 
     regressions = [Regression(spec.scorer_features, 1, device) for _ in range(spec.head_groups)]
     for number, (hidden, span) in enumerate(zip(inputs, spans, strict=True)):
         heads = attention.project(hidden)
-        tokens, targets = _log_importance(*attention.position(*heads, span), spec.sink_tokens)
+        tokens, targets = log_importance(*attention.position(*heads, span), spec.sink_tokens)
         if targets.shape[1] < 2:
             continue
         for regression, x, y in zip(
@@ -75,7 +75,7 @@ def _fit(attention: Attention, inputs: Sequence[Tensor], spans: Sequence[Span]) 
     return {SCORER: torch.cat([regression.solve(prior)[0] for regression in regressions])}
 
 
-def _log_importance(q: Tensor, k: Tensor, v: Tensor, sinks: int) -> tuple[slice, Tensor]:
+def log_importance(q: Tensor, k: Tensor, v: Tensor, sinks: int) -> tuple[slice, Tensor]:
     """Return the slice of a text's tokens that enough queries follow, and their log importance [G, tokens]."""
     length, distance = k.shape[2], min(_DISTANCE, k.shape[2] // 4)
     # A quarter of the queries are at the very end, where a calibration text has its questions.

@@ -16,6 +16,7 @@ from regraft.execution.weights import Loader
 from regraft.surgery.blueprint import Blueprint
 from regraft.surgery.parts import Part, same_parts
 from regraft.terminal import hushed, say, say_once
+from regraft.training.caches import cache_texts, unfitted_caches, with_fitted_caches
 from regraft.training.config import SCORER_TOKENS, Generated, HeldOut, LogitStage, Stage, TrainingConfig
 from regraft.training.context import TrainingContext
 from regraft.training.end_to_end import train_end_to_end, training_bytes
@@ -46,7 +47,7 @@ def train(
 ) -> tuple[Blueprint, Summary]:
     """Train the student, and keep its new weights in the journal's folder. Every rank makes the same call.
 
-    Token scorers and sink logits that are as surgery left them are fitted before any stage.
+    Compressed caches, token scorers and sink logits that are as surgery left them are fitted before any stage.
     The first stage leaves out the parts that are `fitted` already. `generations` is the file of the teacher's own
     writing, which the config mixes into its data.
     """
@@ -54,6 +55,9 @@ def train(
     stages[0] = [part for part in stages[0] if part.name not in fitted]
     scorer_tokens, limit = 0, min(student.architecture.context_limit, _CALIBRATION_CONTEXT)
     sample = tokenizer, limit, min(SCORER_TOKENS, config.tokens), config.data, config.seed
+    if teacher is not None and unfitted_caches(student):
+        student = with_fitted_caches(loader, student, teacher, texts := cache_texts(*sample), journal)
+        scorer_tokens += sum(map(len, texts))
     if teacher is not None and unfitted_scorers(student):
         student = with_fitted_scorers(loader, student, teacher, texts := scorer_texts(*sample), journal)
         scorer_tokens += sum(map(len, texts))

@@ -106,14 +106,14 @@ class CompressedCache(nn.Module):
         `hidden` is [B, T, D], and `k` and `v` are [B, G, T, d], with `k` rotated.
         """
         inputs = hidden.detach().float()[:, None].expand(-1, k.shape[1], -1, -1)
-        return torch.cat([inputs, _log_norms(k, v)], dim=-1)
+        return torch.cat([inputs, log_norms(k, v)], dim=-1)
 
     def scores(self, hidden: Tensor, k: Tensor, v: Tensor, indices: Tensor) -> Tensor:
         """Return the scores [B, G, T] of the tokens at `indices` [B, T], without a copy of `hidden` for each head."""
         weight = self.scorer.detach().float()
         with torch.autocast(hidden.device.type, enabled=False):
             of_inputs = (hidden.detach().float() @ weight[:, :-2].T).mT
-        of_norms = (_log_norms(k, v) * weight[:, None, -2:]).sum(-1)
+        of_norms = (log_norms(k, v) * weight[:, None, -2:]).sum(-1)
         return of_inputs + of_norms + TIE_BREAK * (indices % self.layout.block)[:, None]
 
     def attend(
@@ -165,6 +165,7 @@ def _fitted(values: Tensor) -> nn.Parameter:
     return nn.Parameter(values.float())
 
 
-def _log_norms(k: Tensor, v: Tensor) -> Tensor:
+def log_norms(k: Tensor, v: Tensor) -> Tensor:
+    """[B, G, T, 2]: what a scorer reads besides the mixer's input."""
     norms = [x.detach().float().norm(dim=-1) for x in (k, v)]
     return torch.stack(norms, dim=-1).clamp(min=SMALLEST_NORM).log()

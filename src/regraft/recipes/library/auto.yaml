@@ -1,6 +1,6 @@
-# The default. Each KV head keeps full attention, or gets a window with kept tokens of whichever size does the least
-# harm for the speed asked. Such a head starts from its teacher's own weights, so little training is needed.
-# With --layers, --mixer or a stock --target, the search takes whole layers, and offers only what the target can hold.
+# The default. Each KV head gets a compressed cache, with whichever counts and bits do the least harm for their bytes.
+# No weight of the teacher changes, so the training runs only under a --tokens above this recipe's own budget.
+# With --layers, --mixer or a stock --target, whole layers get windows instead, and those are always trained.
 generated: {tokens: 4096}
 
 steps:

@@ -10,18 +10,18 @@ from functools import cache
 from typing import cast
 
 import numpy as np
-import torch
 from torch import Tensor
 
 from regraft.execution.weights import resident
 from regraft.mixers.attention.layer import Attention
 from regraft.mixers.attention.spec import AttentionSpec
 from regraft.mixers.layer import Mixer
+from regraft.selection.cache_menu import CacheMenu
 from regraft.selection.context import SearchContext
-from regraft.selection.methods.fisher import Sensitivity, sensitivities
+from regraft.selection.methods.cache_estimates import cache_table
+from regraft.selection.methods.fisher import Sensitivity, damage_by_text
 from regraft.selection.problem import SearchProblem
-from regraft.selection.saved import MARGIN_STEPS, table_of
-from regraft.selection.scorer import ScoredRow
+from regraft.selection.saved import MARGIN_STEPS
 from regraft.selection.solver import DamageTable, allocate
 
 # What a squared change in an answer's margin counts for against the KL on text, at step 0.
@@ -33,6 +33,8 @@ _ROUNDING = 3e-4  # and so is one that bfloat16 alone could make
 def fisher_tables(context: SearchContext, problem: SearchProblem) -> list[DamageTable]:
     """Return a table for each weight of the answers that was measured, best first."""
     menu = context.menu
+    if isinstance(menu, CacheMenu):
+        return [cache_table(context, menu)]
     damage = np.full((2, len(menu.present), 1 + len(menu.names)), math.inf)  # to text, and to answers
     damage[:, :, 0] = 0
     _score_windows(context, damage)
@@ -128,21 +130,7 @@ def _score(
     damage: np.ndarray,
 ) -> None:
     """Fill in the columns of `names`. `score` gives [2, a layer's units, names], summed over one text's tokens."""
-    menu, loader, rows = context.menu, context.loader, context.scoring_rows
-
-    @torch.no_grad()
-    def score_text(job: tuple[int, ScoredRow]) -> list[list[list[float]]]:
-        number, row = job
-        found = sensitivities(context.model, row.to(loader.device), hash((context.seed, number)), loader.streamed)
-        context.effort.scored_tokens += row.input_ids.numel()
-        by_layer = [score(layer, each).cpu() for layer, each in enumerate(found) if layer in menu.open]
-        return torch.cat(by_layer, dim=1).nan_to_num(math.inf, posinf=math.inf).tolist()
-
-    units = menu.open_units
-    jobs = {f"{key} {number}": (number, row) for number, row in enumerate(rows)}
-    kind = table_of(lambda *shape: shape == (len(units), len(names)))
-    where = "layer" if len(units) == len(menu.open) else "KV head"
-    sums = context.each(f"{label} in every {where}", jobs, score_text, kind, "texts")
-    tokens = np.sum([(len(row.text), len(row.answers)) for row in rows], axis=0).clip(min=1)
-    cells = np.ix_(range(2), units, [menu.column(name) for name in names])
-    damage[cells] = np.sum(list(sums.values()), axis=0) / tokens[:, None, None]
+    menu = context.menu
+    sums, tokens = damage_by_text(context, label, key, len(names), score)
+    cells = np.ix_(range(2), menu.open_units, [menu.column(name) for name in names])
+    damage[cells] = sums.sum(0) / tokens.sum(0).clip(min=1)[:, None, None]

@@ -11,15 +11,16 @@ Only the end of a text is scored. The rest goes into the cache, so the backward 
 """
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from regraft.execution.activations import Activations
 from regraft.execution.head import Logits
-from regraft.execution.weights import resident
+from regraft.execution.weights import Loader, resident
 from regraft.kernels.attention import outputs_along, window_expiry
 from regraft.mixers.attention.kept import expiries
 from regraft.mixers.attention.layer import Attention
@@ -27,10 +28,13 @@ from regraft.mixers.attention.spec import AttentionSpec
 from regraft.mixers.layer import Mixer
 from regraft.mixers.span import Span
 from regraft.model import RegraftForCausalLM
+from regraft.selection.context import SearchContext
+from regraft.selection.saved import table_of
 from regraft.selection.scorer import ScoredRow
 
 # Small, so that little of the answers' gradient flows back into the text before them.
 _MARGIN_SCALE = 0.1
+_LARGE_CACHE = 1 / 16  # of the device's memory
 
 
 @dataclass(frozen=True)
@@ -63,7 +67,7 @@ class Sensitivity:
                     by_part += self.gradient @ mixer.output.bias.float()[:, None]
                 return by_part
 
-        return self._damage(torch.stack(list(map(effects, mixers)), dim=-1) - effects(original)[..., None])
+        return self.summed((torch.stack(list(map(effects, mixers)), dim=-1) - effects(original)[..., None]).square())
 
     def of_windows(self, attention: Attention, scorer: Attention, windows: Sequence[AttentionSpec]) -> Tensor:
         """Return the damage [2, KV heads, windows] of each window in each head alone. `scorer` rates kept tokens."""
@@ -71,40 +75,81 @@ class Sensitivity:
         q, k, v = (each[0] for each in attention.position(*heads, span))
         scores = None if scorer.scorer is None else scorer.scorer(*heads)
         expiry = torch.stack([_expiry(spec, scores, span).expand(len(k), -1) for spec in (attention.spec, *windows)])
-        gradient = (self.gradient @ attention.output.weight.float()).unflatten(1, (len(q), -1)).transpose(0, 1)
+        gradient = self.by_head(attention)
         outputs = outputs_along(q[:, -gradient.shape[1] :], k, v, gradient, expiry.permute(1, 2, 0))
         outputs = outputs.unflatten(0, (len(k), -1)).sum(1).transpose(0, 1)  # a KV head's query heads change together
-        return self._damage(outputs[..., 1:] - outputs[..., :1])
+        return self.summed((outputs[..., 1:] - outputs[..., :1]).square())
 
-    def _damage(self, effects: Tensor) -> Tensor:
-        squares = effects.square() / 2
-        return torch.stack([squares[: self.text_tokens].sum(0), squares[self.text_tokens :].sum(0) / _MARGIN_SCALE**2])
+    def by_head(self, attention: Attention) -> Tensor:
+        """Return the gradient at each query head's output, [H, S, d]."""
+        return (
+            (self.gradient @ attention.output.weight.float()).unflatten(1, (attention.spec.heads, -1)).transpose(0, 1)
+        )
+
+    def summed(self, squares: Tensor) -> Tensor:
+        """Turn each token's (g · Δ)², [S, ...], into the damage [2, ...] to the text and to the answers."""
+        text, answers = squares[: self.text_tokens].sum(0), squares[self.text_tokens :].sum(0)
+        return torch.stack([text, answers / _MARGIN_SCALE**2]) / 2
+
+
+def damage_by_text(
+    context: SearchContext, label: str, key: str, width: int, score: Callable[[int, Sensitivity], Tensor]
+) -> tuple[np.ndarray, np.ndarray]:
+    """Return each scoring row's damage [rows, 2, open units, `width`], and the tokens [rows, 2] that it sums over.
+
+    `score` gives one layer's part. The journal keeps each row's under `key`.
+    """
+    menu, loader, rows = context.menu, context.loader, context.scoring_rows
+    recompute = recomputes(loader, context.length)
+
+    @torch.no_grad()
+    def score_text(job: tuple[int, ScoredRow]) -> list[list[list[float]]]:
+        number, row = job
+        found = sensitivities(context.model, row.to(loader.device), hash((context.seed, number)), recompute)
+        context.effort.scored_tokens += row.input_ids.numel()
+        by_layer = [score(layer, each).cpu() for layer, each in enumerate(found) if layer in menu.open]
+        return torch.cat(by_layer, dim=1).nan_to_num(math.inf, posinf=math.inf).tolist()
+
+    units = menu.open_units
+    jobs = {f"{key} {number}": (number, row) for number, row in enumerate(rows)}
+    kind = table_of(lambda *shape: shape == (len(units), width))
+    where = "layer" if len(units) == len(menu.open) else "KV head"
+    sums = context.each(f"{label} in every {where}", jobs, score_text, kind, "texts")
+    return np.array(list(sums.values())), np.array([(len(row.text), len(row.answers)) for row in rows])
+
+
+def recomputes(loader: Loader, context: int) -> bool:
+    """Whether the backward pass runs each block again. Otherwise it holds two more copies of the KV cache."""
+    cache_bytes = loader.base.architecture.cache_bytes(context, loader.dtype.itemsize)
+    return loader.streamed or cache_bytes > _LARGE_CACHE * loader.memory
 
 
 def sensitivities(model: RegraftForCausalLM, row: ScoredRow, seed: int, recompute: bool) -> Iterator[Sensitivity]:
     """Yield each layer's sensitivity. `row` is one document: a run of scored text, and then its answers."""
     ids, start, blocks = row.input_ids, int(row.text[0]), model.blocks
     span, states = row.span(), [block.mixer.new_state() for block in blocks]
+    # All the layers' inputs are larger than the KV cache, so they wait on the host.
     inputs: list[list[Tensor]] = [[] for _ in blocks]
     scored = span.columns(start, ids.shape[1])
     if start:
         context = replace(Activations.embedded(model, [ids[:, :start]], [span.columns(0, start)]), states=states)
         with torch.no_grad():
             for layer, (call,) in context.walk(blocks):
-                inputs[layer].append(call.inputs)
+                inputs[layer].append(call.inputs.cpu())
         scored = replace(scored, past=context.spans[0].totals, longest_past=start)
 
     ending, outputs = replace(Activations.embedded(model, [ids[:, start:]], [scored]), states=states), []
     with torch.enable_grad():
         ending.hidden[0].requires_grad_()
         for layer, (call,) in ending.walk(blocks, recompute):
-            inputs[layer].append(call.inputs.detach())
+            inputs[layer].append(call.inputs.detach().cpu())
             outputs.append(call.output)
         hidden = model.model.head_input(ending.hidden[0][0])
     gradients = torch.autograd.grad(hidden, outputs, _direction(model, hidden.detach(), row, start, seed))
     states.clear()
     for gradient in gradients:
-        yield Sensitivity(torch.cat(inputs.pop(0), dim=1), gradient[0].float(), int(row.text[-1]) + 1 - start)
+        whole = torch.cat(inputs.pop(0), dim=1).to(ids.device)
+        yield Sensitivity(whole, gradient[0].float(), int(row.text[-1]) + 1 - start)
 
 
 def _direction(model: RegraftForCausalLM, hidden: Tensor, row: ScoredRow, start: int, seed: int) -> Tensor:

@@ -1,0 +1,112 @@
+"""The menu of a search for a compressed KV cache: each KV head chooses its counts of tokens and its bits."""
+
+import math
+from collections.abc import Callable, Mapping
+from itertools import combinations_with_replacement, product
+from typing import Any, cast
+
+from regraft.errors import UserError
+from regraft.mixers.attention.cache_spec import CacheHead, CacheSpec
+from regraft.mixers.attention.spec import AttentionSpec
+from regraft.mixers.spec import MixerSpec
+from regraft.plan.cache_layout import LARGEST_BLOCK, STREAMS
+from regraft.schema import parse_config
+from regraft.selection.config import MixerSurgery
+from regraft.selection.menu import Layout, Menu
+from regraft.surgery.architecture import Architecture
+from regraft.surgery.blueprint import Blueprint
+from regraft.surgery.placement import per_layer
+
+Counts = tuple[int, int, int]
+
+# Of a block's tokens. Steps are finest where few are kept, since a token that is kept for ever costs most.
+_SHARES = (0, 1 / 32, 1 / 16, 1 / 8, 3 / 16, 1 / 4, 3 / 8, 1 / 2, 3 / 4, 1)
+_KEY_BITS, _VALUE_BITS = (3, 4, 5, 6, 8), (2, 3, 4, 5, 8)
+_EXACT_SHARE = 1 / 8  # of the context, at most
+_MIDDLE_SHARE = 1 / 4  # of the context, for which the middle stream's tokens live
+
+
+class CacheMenu(Menu):
+    """Every KV head of the `layers` gets a cache. `mixer` may state its `block`, `sinks` and `lifetimes`."""
+
+    def __init__(self, model: Blueprint, mixer: MixerSurgery, layers: Mapping[int, int], full: float, context: int):
+        super().__init__(model, [], layers, full)
+        if not layers:
+            raise UserError(
+                f"{model.location} has no layer of full attention. To change its mixers, use `regraft convert`."
+            )
+        specs = {layer: cast(AttentionSpec, model.architecture.mixers[layer]) for layer in layers}
+        self._frames = {layer: _frame(mixer["cache"], spec, context, full) for layer, spec in specs.items()}
+        levels = sorted({round(share * self._frames[min(layers)].block) for share in _SHARES})
+        self.counts = [cast(Counts, counts[::-1]) for counts in combinations_with_replacement(levels, STREAMS)]
+        """Every choice of `kept`, from nothing up."""
+        self.heads = {
+            "/".join(map(str, kept)) + f" K{keys} V{values}": CacheHead(kept=kept, key_bits=keys, value_bits=values)
+            for kept, keys, values in product(self.counts, _KEY_BITS, _VALUE_BITS)
+        }
+        """By name, the smallest first."""
+        self.open, self.names = sorted(layers), list(self.heads)
+
+        # There are thousands of options, so layers that are alike share theirs.
+        offered = {spec: self._options(layer, spec) for spec, layer in {specs[each]: each for each in layers}.items()}
+        for layer, spec in specs.items():
+            for unit in self.units_of(layer):
+                self.options[unit] = offered[spec]
+
+    @property
+    def stand_ins(self) -> list[str]:
+        return self.names[:1]
+
+    @property
+    def description(self) -> list[str]:
+        frame = self._frames[self.open[0]]
+        return [f"a compressed cache with blocks of {frame.block}"]
+
+    def architecture(self, layout: Layout) -> Architecture:
+        return self.model.apply(self.surgery(layout)).architecture
+
+    def surgery(self, layout: Layout) -> dict[str, Any]:
+        layers: list[MixerSurgery | None] = [None] * self.model.architecture.decoder.num_blocks
+        for layer in self.changed_layers(layout):
+            heads = tuple(self.heads[layout[unit]] for unit in self.units_of(layer))
+            cache = self._frames[layer].model_copy(update={"heads": heads})
+            # A teacher's own window has become the last lifetime.
+            window = {"window_size": None} if self.model.architecture.mixers[layer].bounded else {}
+            layers[layer] = {**window, "cache": cache.model_dump(mode="json")}
+        return per_layer(layers)
+
+    def layout_of(self, surgery: Mapping[str, Any]) -> Layout:
+        layout, names = list(self.present), {head: name for name, head in self.heads.items()}
+        mixers = self.model.apply(surgery).architecture.mixers
+        for layer in self.open:
+            if cache := cast(AttentionSpec, mixers[layer]).cache:
+                for unit, head in zip(self.units_of(layer), cache.heads, strict=True):
+                    layout[unit] = names[head]
+        return tuple(layout)
+
+    def _options(self, layer: int, spec: AttentionSpec) -> dict[str, MixerSpec]:
+        options = dict(self.options[self.units_of(layer)[0]])
+        plain = {"window_size": None, "sink_tokens": 0, "sink_logit": None, "kept_tokens": None, "half_life": None}
+        one_head, frame = spec.of_heads([0]).model_copy(update=plain), self._frames[layer]
+        for name, head in self.heads.items():
+            options[name] = one_head.model_copy(update={"cache": frame.model_copy(update={"heads": (head,)})})
+        return options
+
+
+def _frame(stated: Mapping[str, Any], spec: AttentionSpec, context: int, full: float) -> CacheSpec:
+    """Return a layer's cache with one empty head. Its sizes follow the context, so that the streams all have work."""
+    stated = {key: value for key, value in stated.items() if value is not None}
+    block = stated.get("block", min(_power_of_two(min(context, full) * _EXACT_SHARE, math.floor), LARGEST_BLOCK))
+    middle = _power_of_two(min(context, spec.reach) * _MIDDLE_SHARE / block, round)  # in blocks
+    lifetimes = [block * _power_of_two(middle**0.5, round), block * middle, None]
+    settings: dict[str, Any] = {"block": block, "lifetimes": lifetimes}
+    if spec.window_size is not None:
+        # A query sees up to a block further than a lifetime, and must not see past the teacher's window.
+        longest = max(spec.window_size // block - 1, 1) * block
+        settings |= {"sinks": spec.sink_tokens, "lifetimes": [min(each or longest, longest) for each in lifetimes]}
+    empty = {"kept": [0] * STREAMS, "key_bits": _KEY_BITS[0], "value_bits": _VALUE_BITS[0]}
+    return parse_config(CacheSpec, settings | stated | {"heads": [empty]}, "the search's cache")
+
+
+def _power_of_two(size: float, rounding: Callable[[float], int]) -> int:
+    return 1 << max(rounding(math.log2(size)), 0)
