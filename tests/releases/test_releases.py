@@ -168,11 +168,11 @@ def test_a_default_that_was_stopped_before_its_report_is_only_measured(cases, re
 
 
 @only_second
-def test_the_search_of_a_finished_default_is_reused(restore):
+def test_reusing_a_search_of_kept_tokens_gives_todays_cache_and_says_so(restore, capsys):
     restore("default")
-    report = regraft.retrofit("teacher", "larger", tokens=6400, reuse=OUT, cache=0.6).to_json()
-    assert layer_scores(report) == pytest.approx(layer_scores(report_of(OUT)), rel=1e-3)
-    assert report_of(OUT)["cache_ratio"] < report["cache_ratio"] <= 0.6
+    report = regraft.retrofit("teacher", "larger", tokens=6400, reuse=OUT, cache=0.6)
+    assert "Searching afresh" in capsys.readouterr().err
+    assert report.cache_ratio <= 0.6 and all(label.startswith("cache") for label in report.layers)
 
 
 def test_a_finished_default_is_trained_further_with_the_teacher_that_it_names(restore):

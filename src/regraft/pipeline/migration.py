@@ -27,7 +27,7 @@ from regraft.pipeline.run import Run
 from regraft.pipeline.settings import STUDENT_KEY, TEACHER_KEY, Stored
 from regraft.pipeline.work_folder import GENERATIONS
 from regraft.recipes.schedule import Schedule
-from regraft.selection.config import kind_of
+from regraft.selection.config import is_recurrent, kind_of, window
 from regraft.training.config import DistillStage, OnPolicyStage, SftStage
 
 FORMAT_VERSION = 3
@@ -37,6 +37,17 @@ _USUAL_RATES = {
     "distill": DistillStage.usual_mixer_rate,
     "on_policy": OnPolicyStage.usual_mixer_rate,
     "sft": SftStage.usual_mixer_rate,
+}
+# The defaults of the method `heads` in version 2. A run that was stopped under them ends under them.
+_VERSION_2_HEADS = {
+    "mixers": [window(256), window(64)]
+    + [
+        window(min(slots // 2, 512)) | {"kept_tokens": slots - min(slots // 2, 512), "half_life": slots * times}
+        for slots in (size << doubling for doubling in range(11) for size in (128, 192))
+        for times in (1, 4, 32)
+    ],
+    "sample": {"texts": 1, "probes": 0, "long_probes": 3},
+    "check": {"texts": 0, "probes": 0, "long_probes": 2},
 }
 _STEP_FOLDERS = {"search": "step-1.searching", "distill": "step-1.training"}
 _STAYS_ON_TOP = re.compile(r"settings\.json|lock|written\.json|generations\..*|round-\d+\.json|step-.*|\..*")
@@ -72,6 +83,13 @@ def migrated_search_settings(saved: Stored, path: Path) -> Stored:
     except (LookupError, TypeError, ValueError, AttributeError):
         raise UserError(f"{path} is damaged. Fetch it again.") from None
     return saved | {"format_version": FORMAT_VERSION, "contents": contents, "search": search, "files": {}}
+
+
+def is_outdated_search(saved: Stored) -> bool:
+    """Whether a saved search scored version 2's default windows, where today's default is a compressed cache."""
+    return (
+        "format_version" not in saved and isinstance(saved.get("search"), dict) and _offers_kept_tokens(saved["search"])
+    )
 
 
 def migrate_files(work: Path, command: str, kept_generations: Path | None) -> None:
@@ -117,6 +135,10 @@ def _migrated_settings(old: Stored, asked: Stored, run: Run, work: Path) -> Stor
         for stage in _stages(as_begun):
             if stage["type"] == "align":
                 stage["first_tokens"] = 0
+    for begun, compared, todays in zip_longest(*map(_searches, (as_begun, old, asked)), fillvalue=dict[str, Any]()):
+        if _offers_kept_tokens(begun):
+            begun |= {key: begun[key] or usual for key, usual in _VERSION_2_HEADS.items()}
+            compared |= {key: todays.get(key) for key in ("sample", "check")}
     resolved = _resolved(as_begun, run)
 
     settings = {key: old.get(key) for key in asked}
@@ -156,6 +178,18 @@ def _stages(settings: Stored) -> Iterator[Stored]:
     if isinstance(settings.get("recipe"), dict):
         for step in settings["recipe"]["steps"]:
             yield from step["train"]
+
+
+def _searches(settings: Stored) -> Iterator[Stored]:
+    if "method" in settings:
+        yield settings
+    if isinstance(settings.get("recipe"), dict):
+        yield from (step["search"] for step in settings["recipe"]["steps"] if step["search"])
+
+
+def _offers_kept_tokens(search: Stored) -> bool:
+    """Whether a search of version 2 had the default menu by head."""
+    return search.get("method") == "heads" and not search.get("mixers")
 
 
 def _unstate_usual_rates(old: Stored, asked: Stored) -> None:
@@ -200,7 +234,9 @@ def _shaping_flags(stored: Schedule, today: Schedule, asked: Stored) -> Stored:
 
 
 def _mixer_kinds(schedule: Schedule) -> set[str]:
-    return {kind_of(mixer) for step in schedule.recipe.steps if step.search for mixer in step.search.menu}
+    """Return the kinds of mixer on offer, as `--mixer` names them."""
+    mixers = [mixer for step in schedule.recipe.steps if step.search for mixer in step.search.menu]
+    return {kind_of(mixer) if is_recurrent(mixer) else "window" for mixer in mixers}
 
 
 def _split_version_1_journals(work: Path) -> None:

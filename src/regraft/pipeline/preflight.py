@@ -1,7 +1,7 @@
 """Everything that a run refuses at its start, checked without writing. A dry run stops after this."""
 
 import json
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from transformers import PreTrainedTokenizerBase
@@ -52,8 +52,8 @@ def preflight(run: Run) -> Checked:
     settings = on_first_rank(lambda: _settings(run, tokenizer))
     if run.output is not None and run.output.stopped_settings:
         run = run.resumed(settings["resolved"])
-    if run.reuse is not None:
-        on_first_rank(lambda: check_reuse(run, settings["contents"]))
+    if run.reuse is not None and not on_first_rank(lambda: check_reuse(run, settings["contents"])):
+        run = replace(run, reuse=None)
 
     dtype = DTYPES[settings["resolved"]["dtype"]]
     loader = Loader(run.teacher or run.model, dtype, recipe.hardware.tensor_parallel)

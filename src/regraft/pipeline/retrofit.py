@@ -70,7 +70,7 @@ def retrofit(
 
     checked = preflight(replace(run, model=with_template_options(run.model, template_options or ())))
     if dry_run:
-        return forecast(checked.loader, checked.run.schedule, reuses_scores=reuse is not None)
+        return forecast(checked.loader, checked.run.schedule, reuses_scores=checked.run.reuse is not None)
     runner = Runner(checked)
     with runner.working():
         hybrid = runner.run_steps()

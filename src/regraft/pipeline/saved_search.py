@@ -8,11 +8,13 @@ from regraft.checkpoint.digest import file_digest
 from regraft.checkpoint.location import read_json
 from regraft.checkpoint.writer import write_json
 from regraft.errors import UserError
-from regraft.pipeline.migration import FORMAT_VERSION, migrated_search_settings
+from regraft.pipeline.migration import FORMAT_VERSION, is_outdated_search, migrated_search_settings
 from regraft.pipeline.run import Run
 from regraft.pipeline.settings import TEACHER_KEY, TOKENIZER_KEY, Stored, describe_changes
+from regraft.selection.cache_menu import CacheMenu
 from regraft.selection.saved import check_saved_search
 from regraft.surgery.blueprint import Blueprint
+from regraft.terminal import say
 
 _FOLDER = "search"
 _SETTINGS = f"{_FOLDER}/settings.json"
@@ -25,13 +27,17 @@ def save_search(run: Run, contents: dict[str, Any], journal: Path, out: Path) ->
     write_json(out / _SETTINGS, _settings(run, contents) | {"files": files})
 
 
-def check_reuse(run: Run, contents: dict[str, Any]) -> None:
-    """Refuse a search that is damaged, or whose scores would not be this run's."""
+def check_reuse(run: Run, contents: dict[str, Any]) -> bool:
+    """Refuse a search that is damaged, or made with other settings. Return whether its scores serve this run."""
     assert run.reuse is not None
     if not (run.reuse / _SETTINGS).is_file():
         raise UserError(f"--reuse takes the OUT of a finished retrofit, and {run.reuse} has no {_SETTINGS}.")
     if not run.schedule.reusable:
         raise UserError("--reuse needs a recipe whose only search is of the teacher, in its first step.")
+    problem = run.schedule.problem
+    if problem and isinstance(problem.menu, CacheMenu) and is_outdated_search(read_json(run.reuse / _SETTINGS)):
+        say(f"The search in {run.reuse} is of kept tokens, which a compressed cache has replaced. Searching afresh.")
+        return False
     saved = _read_settings(run.reuse / _SETTINGS)
     files = saved.pop("files")
     if changes := describe_changes(saved, _settings(run, contents)):
@@ -40,10 +46,11 @@ def check_reuse(run: Run, contents: dict[str, Any]) -> None:
             "Change only --speedup, --cache, --max-kl, --batch or the device, or leave out --reuse."
         )
     folder = run.reuse / _FOLDER
-    check_saved_search(folder, run.schedule.problem)
+    check_saved_search(folder, problem)
     for name, digest in files.items():
         if not (folder / name).is_file() or file_digest(folder / name) != digest:
             raise UserError(f"{folder / name} is missing or damaged. Fetch it again, or leave out --reuse.")
+    return True
 
 
 def copy_search(earlier: Path, journal: Path) -> None:

@@ -24,7 +24,6 @@ from regraft.selection.config import SearchConfig, mixer_kind
 from regraft.selection.result import SearchResult
 from regraft.surgery.blueprint import Blueprint, ModelSource, as_blueprint
 from regraft.surgery.parts import deduplicated
-from regraft.training.caches import unfitted_caches
 from regraft.training.scorers import unfitted_scorers
 from regraft.training.sinks import unfitted_sinks
 
@@ -109,7 +108,7 @@ def _search_config(config: Settings | None, **flags: Any) -> SearchConfig:
 
 def _notes_on_weights(hybrid: Blueprint) -> list[str]:
     unfitted = {
-        "caches": unfitted_caches(hybrid),
+        "caches": hybrid.unfitted_caches,
         "token scorers": unfitted_scorers(hybrid),
         "sink logits": unfitted_sinks(hybrid),
     }

@@ -61,7 +61,7 @@ class Sample(Strict):
 _SHORT_SAMPLE = Sample()
 _LONG_SAMPLE = Sample(length=2048, texts=0, probes=3)
 _LONG_CHECK = Sample(length=2048, texts=1, probes=2, long_probes=1)
-_EVERY_KIND = Sample(texts=0, probes=0, long_probes=4)  # passages, tools, examples and documents
+_CACHE_ROWS = Sample(texts=0, probes=0, long_probes=4)  # passages, tools, examples and documents
 _FISHER_PASSES = 2.5  # one forward pass, a short backward pass, and every window from one softmax
 
 
@@ -99,8 +99,8 @@ METHODS = {
     "heads": Method(
         "estimates:fisher_tables",
         menu=(CACHE,),
-        sample=_EVERY_KIND,
-        check=_EVERY_KIND,
+        sample=Sample(texts=1, probes=0, long_probes=3),
+        check=Sample(texts=0, probes=0, long_probes=2),
         options=("whole_layers", "scorer_tokens"),
         by_head=True,
         passes=lambda config, layers: _FISHER_PASSES,
@@ -211,12 +211,16 @@ class SearchConfig(Strict):
         return self.mixers or self.record.menu
 
     @property
+    def offers_cache(self) -> bool:
+        return kind_of(self.menu[0]) == "cache"
+
+    @property
     def scoring_rows(self) -> Sample:
-        return self.sample or self.record.sample
+        return self.sample or (_CACHE_ROWS if self.offers_cache else self.record.sample)
 
     @property
     def checking_rows(self) -> Sample:
-        return self.check or self.record.check
+        return self.check or (_CACHE_ROWS if self.offers_cache else self.record.check)
 
     @property
     def alignment(self) -> int:

@@ -40,10 +40,6 @@ _GOLDEN_RATIO = (5**0.5 - 1) / 2  # its multiples, modulo 1, are spread evenly h
 _TINY = 1e-30
 
 
-def unfitted_caches(student: Blueprint) -> list[str]:
-    return modules_with(student, cache_spec.CACHE_SCORER, 0)
-
-
 def cache_texts(
     tokenizer: PreTrainedTokenizerBase, context: int, tokens: int, data: Sources, seed: int
 ) -> list[list[int]]:
@@ -57,7 +53,8 @@ def with_fitted_caches(
     loader: Loader, student: Blueprint, teacher: Blueprint, texts: Sequence[list[int]], journal: Journal
 ) -> Blueprint:
     """Fit every cache that is as surgery left it. The fit holds for any counts and bits."""
-    fits = dict.fromkeys(unfitted_caches(student), partial(_fit, student.architecture.context_limit))
+    unfitted = modules_with(student, cache_spec.VALUE_MEAN, 0)
+    fits = dict.fromkeys(unfitted, partial(_fit, student.architecture.context_limit))
     batches = [[text] for text in texts]
     return calibrated(loader, student, teacher, fits, batches, journal, "caches", "scorers and quantisers")
 

@@ -16,7 +16,7 @@ from regraft.execution.weights import Loader
 from regraft.surgery.blueprint import Blueprint
 from regraft.surgery.parts import Part, same_parts
 from regraft.terminal import hushed, say, say_once
-from regraft.training.caches import cache_texts, unfitted_caches, with_fitted_caches
+from regraft.training.caches import cache_texts, with_fitted_caches
 from regraft.training.config import SCORER_TOKENS, Generated, HeldOut, LogitStage, Stage, TrainingConfig
 from regraft.training.context import TrainingContext
 from regraft.training.end_to_end import train_end_to_end, training_bytes
@@ -55,7 +55,7 @@ def train(
     stages[0] = [part for part in stages[0] if part.name not in fitted]
     scorer_tokens, limit = 0, min(student.architecture.context_limit, _CALIBRATION_CONTEXT)
     sample = tokenizer, limit, min(SCORER_TOKENS, config.tokens), config.data, config.seed
-    if teacher is not None and unfitted_caches(student):
+    if teacher is not None and student.unfitted_caches:
         student = with_fitted_caches(loader, student, teacher, texts := cache_texts(*sample), journal)
         scorer_tokens += sum(map(len, texts))
     if teacher is not None and unfitted_scorers(student):
