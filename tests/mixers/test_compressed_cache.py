@@ -74,7 +74,9 @@ def assert_same(actual, expected):
 def test_a_layer_follows_the_reference_with_the_scores_of_its_features(exact):
     mixer, hidden, span = exact.blocks[0].mixer, torch.randn(1, 30, 32, dtype=torch.float64), Span.plain(1, 30)
     q, k, v = mixer.position(*mixer.project(hidden), span)
-    scores = (mixer.cache.features(hidden, k, v) * mixer.cache.scorer[:, None]).sum(-1)
+    norms = torch.stack([k.norm(dim=-1), v.norm(dim=-1)], dim=-1).log()
+    features = torch.cat([hidden[:, None].expand(-1, k.shape[1], -1, -1), norms], dim=-1)
+    scores = (features * mixer.cache.scorer[:, None]).sum(-1)
     scores += TIE_BREAK * (torch.arange(30) % 4)
     expected = reference.attend(q[0], k[0], v[0], scores[0], mixer.spec.cache_layout, mixer.cache.transforms)
     assert_same(mixer.features(hidden, span)[0], expected.transpose(0, 1).flatten(1))

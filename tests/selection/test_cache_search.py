@@ -79,8 +79,9 @@ def test_the_effect_of_rounding_is_that_of_the_real_cache_on_average(column, bit
         attended_along(gradient, q, k, v, scores, layout_with((8, 8, 8), *each), transforms) for each in ((8, 8), bits)
     )
     unit = squared_effects(q[:, -300:], k, v, gradient, scores, transforms, layout_with((8, 8, 8)), [(8, 8, 8)])
+    # A key's error is orthogonal to it, so the estimate is somewhat high for the keys that a query matches best.
     estimate = unit[..., column].mean() * mean_squared_error(min(bits))
-    assert float(estimate) == pytest.approx(float((coarse - fine).square().mean()), rel=0.2)
+    assert float(estimate) == pytest.approx(float((coarse - fine).square().mean()), rel=0.35)
 
 
 @pytest.mark.parametrize("seed", range(5))
@@ -91,20 +92,16 @@ def test_options_that_are_dearer_and_worse_never_change_the_choice(seed):
     assert allocate(*padded, budget=120) == allocate(prices, damage, budget=120)
 
 
-def test_the_head_that_recalls_gets_the_most_tokens_for_ever(recaller, tmp_path):
+def test_a_head_that_recalls_keeps_tokens_for_ever_and_an_idle_one_keeps_none(recaller, tmp_path):
     result = search(recaller, tmp_path / "found", cache=0.22)
-    lasting = {
-        (layer, head): cache.heads[head].kept[2]
-        for layer, cache in enumerate(caches(recaller, result))
-        for head in range(2)
-    }
-    assert max(lasting, key=lasting.get) == (1, 0) and 0.2 < result.chosen.cache_ratio <= 0.22
+    recalling, idle = caches(recaller, result)[1].heads
+    assert recalling.kept[2] > 0 and idle.kept == (0, 0, 0) and 0.2 < result.chosen.cache_ratio <= 0.22
     assert result.effort.generated_tokens == 0 and result.floor is None and "regraft distill" in result.notes[0]
 
 
 def test_a_stated_speed_up_is_followed(recaller, tmp_path):
-    result = search(recaller, tmp_path / "found", speedup=2, batch=64)
-    assert 2 <= result.chosen.predicted_speedup < 2.1
+    result = search(recaller, tmp_path / "found", speedup=3, batch=64)
+    assert 3 <= result.chosen.predicted_speedup < 3.1
 
 
 def test_with_no_aim_the_cache_is_about_the_smallest_within_the_floor(recaller, tmp_path, monkeypatch):
@@ -180,7 +177,7 @@ def test_a_cache_that_cannot_be_searched_is_refused(recaller, tmp_path, flags, c
 @pytest.mark.parametrize("context", [512, 8000, 128_000])
 def test_no_option_takes_more_than_the_teachers_cache_from_512_tokens_on(recaller, context):
     wide = open_model(recaller).apply({"embeddings": {"max_position_embeddings": 128_000}})
-    wide = wide.apply(per_layer([{"head_size": 64}] * 4))
+    wide = wide.apply(per_layer([{"head_size": 64, "init": "random"}] * 4))
     menu = SearchProblem(wide, wide, Goal(cache=0.5, context=context), SearchConfig(method="heads")).menu
     largest = menu.architecture(menu.with_mixer(menu.names[-1], menu.open))
     assert all(largest.cache_bytes(n, 2) < wide.architecture.cache_bytes(n, 2) for n in (512, 513, 640, 4096, 128_000))

@@ -35,9 +35,10 @@ from regraft.training.scorers import log_importance
 _KINDS_OF_TEXT = 4
 _SHORTEST_TEXT = 128
 # Shares of a matrix's typical diagonal entry that are added to its diagonal.
-_RIDGE, _NORM_RIDGE, _COST_DAMPING, _COVARIANCE_DAMPING = 0.1, 1e-3, 0.01, 1e-4
+_RIDGE, _COST_DAMPING, _COVARIANCE_DAMPING = 0.1, 0.01, 1e-4
+_LEAST_SPREAD = 0.01  # logs that vary less than this tell tokens apart only by their rounding
 _GOLDEN_RATIO = (5**0.5 - 1) / 2  # its multiples, modulo 1, are spread evenly however many there are
-_TINY = 1e-30
+_TINY = 1e-20
 
 
 def cache_texts(
@@ -114,6 +115,7 @@ class _ScorerFit:
     def __init__(self) -> None:
         self._gram: Tensor | None = None
         self._cross: Tensor | None = None
+        self._tokens = 0
 
     def add(self, hidden: Tensor, norms: Tensor, importance: Tensor) -> None:
         """Add one text: `hidden` [T, D], the logs of its keys' and values' `norms` [G, T, 2], and targets [G, T]."""
@@ -122,7 +124,8 @@ class _ScorerFit:
         # Tokens compete within one text, so each text is centred and scaled on its own.
         x = torch.cat([hidden.float(), *norms], dim=1)
         x, y = x - x.mean(0), importance.T - importance.mean(1)
-        y = y / y.std(0).clamp(min=_TINY)
+        y = y / y.std(0).clamp(min=_LEAST_SPREAD)
+        self._tokens += len(x)
         self._gram = x.T @ x if self._gram is None else self._gram.addmm_(x.T, x)
         self._cross = x.T @ y if self._cross is None else self._cross.addmm_(x.T, y)
 
@@ -137,7 +140,7 @@ class _ScorerFit:
             # A few channels of a hidden state are huge, so the median sets the scale.
             diagonal = gram.diagonal()
             diagonal[:width] += _RIDGE * diagonal[:width].median() + _TINY
-            diagonal[width:] += _NORM_RIDGE * diagonal[width:] + _TINY
+            diagonal[width:] += self._tokens * _LEAST_SPREAD**2
             scorers[head] = torch.linalg.solve(gram, self._cross[own, head].double())
         return scorers
 

@@ -99,17 +99,8 @@ class CompressedCache(nn.Module):
     def transforms(self) -> streams.Transforms:
         return streams.Transforms(*(getattr(self, name).detach() for name in streams.Transforms._fields))
 
-    @staticmethod
-    def features(hidden: Tensor, k: Tensor, v: Tensor) -> Tensor:
-        """Return what the scorer reads, [B, G, T, D + 2] in float32: the mixer's input, log |k| and log |v|.
-
-        `hidden` is [B, T, D], and `k` and `v` are [B, G, T, d], with `k` rotated.
-        """
-        inputs = hidden.detach().float()[:, None].expand(-1, k.shape[1], -1, -1)
-        return torch.cat([inputs, log_norms(k, v)], dim=-1)
-
     def scores(self, hidden: Tensor, k: Tensor, v: Tensor, indices: Tensor) -> Tensor:
-        """Return the scores [B, G, T] of the tokens at `indices` [B, T], without a copy of `hidden` for each head."""
+        """Return the scores [B, G, T] of the tokens at `indices` [B, T]. `k` and `v` are [B, G, T, d], with `k` rotated."""
         weight = self.scorer.detach().float()
         with torch.autocast(hidden.device.type, enabled=False):
             of_inputs = (hidden.detach().float() @ weight[:, :-2].T).mT
