@@ -100,7 +100,7 @@ class CompressedCache(nn.Module):
         return streams.Transforms(*(getattr(self, name).detach() for name in streams.Transforms._fields))
 
     def scores(self, hidden: Tensor, k: Tensor, v: Tensor, indices: Tensor) -> Tensor:
-        """Return the scores [B, G, T] of the tokens at `indices` [B, T]. `k` and `v` are [B, G, T, d], with `k` rotated."""
+        """Return the scores [B, G, T] of the tokens at `indices` [B, T], given their rotated keys [B, G, T, d]."""
         weight = self.scorer.detach().float()
         with torch.autocast(hidden.device.type, enabled=False):
             of_inputs = (hidden.detach().float() @ weight[:, :-2].T).mT
