@@ -22,6 +22,10 @@ _COLUMNS = {
     "ended": ("Replies that end", ".0%"),
     "long": ("Long-context score", ".0%"),
     "long_kept": ("Share kept", ".0%"),
+    "bytes": ("KV cache", ".1%"),
+    "questions": ("Questions", "d"),
+    "same": ("Same reply", ".0%"),
+    "right": ("Right", "d"),
     "cache": ("KV cache", ".0%"),
 }
 

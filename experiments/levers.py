@@ -6,9 +6,9 @@ from typing import Any
 
 import regraft
 from experiments.display import print_table
-from experiments.heads import window
 from experiments.lab import Figures, Lab, Settings, report_of, training_of
 from experiments.recurrent import HALF, RecurrentRecipe
+from regraft.selection.config import window
 
 KL = ("maths", "chat", "prose", "kl")
 _STATE_TOKENS = 200  # a KV head's GDN states take the bytes of about this many tokens' keys and values

@@ -4,7 +4,7 @@ import re
 
 import pytest
 
-from experiments import gsm8k, heads, levers, reasoning
+from experiments import caches, gsm8k, levers, reasoning
 from experiments.lab import Lab
 from tests.tiny import save_tiny_llama
 
@@ -32,16 +32,15 @@ def number(cell):
     return float(re.match(r"[-+]?[\d,.]+", cell)[0].replace(",", ""))
 
 
-def test_each_layout_of_the_heads_experiment_keeps_its_share_and_has_its_own_mixers(make_lab, capsys, monkeypatch):
-    monkeypatch.setattr(heads, "SHARES", [0.4])
-    monkeypatch.setattr(heads, "SLOTS", [128, 192, 256])
-    heads.main(lab := make_lab())
-    rows = tables(capsys.readouterr().out)["At 40% of the KV cache"]
-    assert len(rows) == 4 and all(row["KV cache"] <= 40 and row["KL on text"] > 0 for row in rows.values())
-    configs = {path.parent.name: path.read_text() for path in lab.work.glob("*-0.4/config.json")}
-    assert len(configs) == 4
-    assert not any('"per_head"' in text for name, text in configs.items() if "by-layer" in name)
-    assert not any(re.search(r'"kept_tokens": \d', text) for name, text in configs.items() if "windows" in name)
+def test_the_caches_experiment_loses_less_with_more_bytes_and_draws_it(make_lab, capsys, monkeypatch):
+    monkeypatch.setattr(caches, "SHARES", [0.25, 0.5])
+    monkeypatch.setattr(caches, "TABLE_ROWS", 6)
+    caches.main(lab := make_lab())
+    sizes, table = tables(capsys.readouterr().out).values()
+    small, large, four, eight, _ = sizes.values()
+    assert small["KV cache"] <= 25 < large["KV cache"] <= 50 and (lab.plots / "caches.svg").is_file()
+    assert small["KL on text"] > large["KL on text"] and four["KL on text"] > eight["KL on text"]
+    assert len(table) == 5 and all(row["KL on answers"] > 0 for row in list(table.values())[:4])
 
 
 def test_the_levers_experiment_trains_each_row_from_the_table_before(make_lab, capsys):

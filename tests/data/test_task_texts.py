@@ -73,7 +73,9 @@ def test_a_question_alone_after_the_context_is_the_templates_own_prompt(tokenize
 @pytest.mark.parametrize("seed", range(4))
 def test_each_texts_questions_are_spread_over_its_context_and_leave_no_mark_in_it(tokenizer, seed):
     entries = [Entry(f"Line {number:04}. ", [Question("line", "Which?", (f"{number}",))]) for number in range(999)]
-    context, turns = parts(tokenizer, TaskWriter(tokenizer, 6000, "train", random.Random(seed)).write("lines", entries))
+    context, turns = parts(
+        tokenizer, TaskWriter(tokenizer, 6000, "train", random.Random(seed), 600).write("lines", entries)
+    )
     number = context.count("Line")
     assert "".join(entry.text for entry in entries[:number]).strip() in context
     asked = [0, *sorted(int(expected[0]) for *_, expected in turns), number]
@@ -138,10 +140,10 @@ def test_the_users_own_calls_are_written_in_the_templates_form(shared, tmp_path)
 
 
 def test_the_table_is_dense_and_only_its_rows_are_asked_for(tokenizer):
-    context, turns = parts(tokenizer, table_text(tokenizer, 6000, "held_out", "0"))
+    context, turns = parts(tokenizer, table_text(tokenizer, 6000, "held_out", "0", 60, 600))
     table = re.search(r"(?m)(^[a-z]+: \d{4}\n){60}", context)
     assert len(turns) > 8 and 0.1 < table.start() / len(context) < 0.6
     for prompt, _, (value,) in turns:
         assert f"{re.search(r'of (.+)[?]', prompt)[1]}: {value}\n" in table[0]
     with pytest.raises(ValueError, match="does not fit"):
-        table_text(tokenizer, 1000, "held_out", "0")
+        table_text(tokenizer, 1000, "held_out", "0", 60, 600)

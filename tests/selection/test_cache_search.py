@@ -18,6 +18,7 @@ from regraft.selection import problem as problems
 from regraft.selection.config import SearchConfig
 from regraft.selection.context import SearchContext
 from regraft.selection.methods.cache_damage import squared_effects
+from regraft.selection.methods.cache_estimates import sampled
 from regraft.selection.problem import SearchProblem
 from regraft.selection.result import Score
 from regraft.selection.solver import allocate
@@ -57,6 +58,10 @@ def random_heads(length, queries):
     )
 
 
+def everyone(queries):
+    return torch.ones(queries, 2, dtype=torch.bool)
+
+
 def layout_with(kept, key_bits=8, value_bits=8):
     return CacheLayout(32, (HeadLayout(kept, key_bits, value_bits),) * 2, block=8, sinks=2, lifetimes=(16, 40, None))
 
@@ -67,7 +72,9 @@ def test_the_effect_of_dropping_tokens_is_that_of_the_real_cache(kept):
     whole, thinned = (
         attended_along(gradient, q, k, v, scores, layout_with(each), transforms) for each in ((8, 8, 8), kept)
     )
-    estimate = squared_effects(q[:, -30:], k, v, gradient, scores, transforms, layout_with(kept), [kept])[..., 0]
+    estimate = squared_effects(q[:, -30:], k, v, gradient, scores, transforms, layout_with(kept), [kept], everyone(30))[
+        ..., 0
+    ]
     torch.testing.assert_close(estimate.sqrt(), (thinned - whole).abs(), atol=0.06, rtol=0.02)
     assert estimate.mean() > 1
 
@@ -78,10 +85,21 @@ def test_the_effect_of_rounding_is_that_of_the_real_cache_on_average(column, bit
     fine, coarse = (
         attended_along(gradient, q, k, v, scores, layout_with((8, 8, 8), *each), transforms) for each in ((8, 8), bits)
     )
-    unit = squared_effects(q[:, -300:], k, v, gradient, scores, transforms, layout_with((8, 8, 8)), [(8, 8, 8)])
+    unit = squared_effects(
+        q[:, -300:], k, v, gradient, scores, transforms, layout_with((8, 8, 8)), [(8, 8, 8)], everyone(300)
+    )
     # A key's error is orthogonal to it, so the estimate is somewhat high for the keys that a query matches best.
     estimate = unit[..., column].mean() * mean_squared_error(min(bits))
     assert float(estimate) == pytest.approx(float((coarse - fine).square().mean()), rel=0.35)
+
+
+def test_a_sample_of_queries_stands_for_their_sum_and_always_has_the_largest():
+    generator = torch.Generator().manual_seed(0)
+    sizes = torch.randn(600, 200, generator=generator).mul(2).exp()
+    effects, weights = sizes * torch.rand(600, 200, generator=generator), sampled(sizes, 100)
+    assert float((effects * weights).sum() / effects.sum()) == pytest.approx(1, abs=0.01)
+    assert ((weights > 0).sum(0) - 100).abs().max() <= 2 and (weights.gather(0, sizes.argmax(0)[None]) == 1).all()
+    assert not sampled(torch.zeros(5, 2), 3).any() and sampled(torch.zeros(0, 2), 3).shape == (0, 2)
 
 
 @pytest.mark.parametrize("seed", range(5))

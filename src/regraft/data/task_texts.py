@@ -33,7 +33,12 @@ _READY: Message = {"role": "assistant", "content": "Ready."}
 
 
 def task_texts(
-    tokenizer: PreTrainedTokenizerBase, length: int, split: Split, seed: str, data: Sources = ()
+    tokenizer: PreTrainedTokenizerBase,
+    length: int,
+    split: Split,
+    seed: str,
+    data: Sources = (),
+    question_tokens: int = _QUESTION_TOKENS,
 ) -> Iterator[CalibrationText]:
     """Yield texts of at most `length` tokens for ever. These kinds take turns, the first two only if `data` has them:
 
@@ -64,7 +69,7 @@ def task_texts(
         text = built_in_text(tokenizer, KINDS[lap % len(KINDS)], length, split, generator.getrandbits(32))
         yield "documents", task_entries.document(tokenizer, text, generator)
 
-    writer = TaskWriter(tokenizer, length, split, generator)
+    writer = TaskWriter(tokenizer, length, split, generator, question_tokens)
     for lap in count():
         for kind, entries in one_of_each_kind(lap, split):
             yield (
@@ -78,16 +83,21 @@ class TaskWriter:
     """Writes entries and questions on them as a chat of nearly `length` tokens."""
 
     def __init__(
-        self, tokenizer: PreTrainedTokenizerBase, length: int, split: TextSplit, generator: random.Random
+        self,
+        tokenizer: PreTrainedTokenizerBase,
+        length: int,
+        split: TextSplit,
+        generator: random.Random,
+        question_tokens: int,
     ) -> None:
         self._tokenizer, self._length, self._split, self._generator = tokenizer, length, split, generator
-        self._chat = ChatFormat(tokenizer)
+        self._chat, self._question_tokens = ChatFormat(tokenizer), min(question_tokens, length // 3)
         self._end_of_turn = self._exchange("Hello.", []).rpartition(_READY["content"])[2]
 
     def write(self, kind: str, supply: Iterable[Entry]) -> CalibrationText | None:
         """Use as many entries of `supply` as fit. Return None if no question fits with them."""
         introduction = self._generator.choice(sections("questions").get(f"before {kind}", [""]))
-        room = self._length - min(_QUESTION_TOKENS, self._length // 3)
+        room = self._length - self._question_tokens
         entries, tokens = self._fitted(introduction, iter(supply), room)
         turns = self._turns(entries, self._length - len(tokens))
         if not turns:

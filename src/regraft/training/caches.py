@@ -65,7 +65,7 @@ def transform(covariance: Tensor, cost: Tensor) -> tuple[Tensor, Tensor]:
 
     Encoded vectors have a mean square of 1.
     """
-    covariance, rotation = covariance.double().cpu(), _even_rotation(covariance.shape[-1])
+    covariance, rotation = covariance.double().cpu(), even_rotation(covariance.shape[-1])
     weights, axes = torch.linalg.eigh(_damped(cost.double().cpu(), _COST_DAMPING))
     root = axes * weights[:, None].sqrt() @ axes.mT
     variances, directions = torch.linalg.eigh(_damped(root @ covariance @ root, _COVARIANCE_DAMPING))
@@ -156,7 +156,7 @@ def _scattered(span: Span, block: int, limit: int, text: int) -> Span:
     return Span(torch.where(blocks % 2 == 1, moved, span.positions), ends=span.last_positions)
 
 
-def _even_rotation(size: int) -> Tensor:
+def even_rotation(size: int) -> Tensor:
     """Return a Hadamard matrix, times a DCT for any odd factor of `size`. That mixes only neighbouring rows."""
     odd = size // (size & -size)
     rotation = torch.tensor(CosineRotation((1, odd, odd), "float32").read()[0]).double()

@@ -51,11 +51,13 @@ def squared_effects(
     transforms: Transforms,
     layout: CacheLayout,
     counts: Sequence[Counts],
+    wanted: Tensor,
 ) -> Tensor:
     """Return (g · Δ)² [n, G, counts + 2] for each of a text's last n queries and each KV head.
 
     `q` and `gradient` are [H, n, d], `k` and `v` [G, T, d], and `scores` [G, T]. There is a column for each of
     `counts`, and then one for the keys and one for the values, at ε = 1. Of `layout`, the heads are not read.
+    Where `wanted` [n, G] is false, the result is zero.
     """
     q, k, v, gradient = (each.float() for each in (q, k, v, gradient))
     sizes = torch.tensor(sorted({0, layout.block, *(count for each in counts for count in each)}), device=k.device)
@@ -64,19 +66,19 @@ def squared_effects(
     energies = _encoded_energies(k, v, transforms, layout)
 
     steps = torch.arange(k.shape[1] - q.shape[1], k.shape[1], device=k.device)
-    # Queries of one block see the same blocks at the same ages.
-    runs = (steps // layout.block).unique_consecutive(return_counts=True)[1].tolist()
     q, gradient = (each.unflatten(0, (len(k), -1)) for each in (q, gradient))
-    by_head = []
+    found = k.new_zeros(len(steps), len(k), len(counts) + 2)
     for head in range(len(k)):
         keys = _Keys(k[head], v[head], levels[head], energies[:, head])
         u, w = q[head] @ transforms.key_decoder[head].T, gradient[head] @ transforms.value_decoder[head].T
         gains = torch.stack([u.square().sum(-1) / q.shape[-1], w.square().sum(-1)], dim=-1)
-        parts = zip(
-            steps.split(runs), *(each.split(runs, dim=1) for each in (q[head], gradient[head], gains)), strict=True
-        )
-        by_head.append(torch.cat([_of_queries(*part, keys, layout, chosen, len(sizes)) for part in parts]))
-    return torch.stack(by_head, dim=1)
+        # Queries of one block see the same blocks at the same ages.
+        rows = wanted[:, head].nonzero()[:, 0]
+        runs = (steps[rows] // layout.block).unique_consecutive(return_counts=True)[1].tolist()
+        for run in rows.split(runs) if runs else ():
+            queries = q[head][:, run], gradient[head][:, run], gains[:, run]
+            found[run, head] = _of_queries(steps[run], *queries, keys, layout, chosen, len(sizes))
+    return found
 
 
 def _of_queries(

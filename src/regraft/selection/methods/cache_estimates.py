@@ -8,6 +8,7 @@ import math
 from typing import cast
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from regraft.execution.weights import resident
@@ -22,6 +23,8 @@ from regraft.selection.solver import DamageTable
 # What a squared change in an answer's margin counts for against the KL on text. An uncertain answer's KL is about a
 # tenth of it, and `RECALL_WEIGHT` is a tenth too.
 MARGIN_WEIGHT = 0.01
+_QUERIES = 128  # of a text's end, and as many of its questions, for each KV head
+_RESCALINGS = 8  # each gives the others what the chances that were cut to 1 have lost
 
 
 def cache_table(context: SearchContext, menu: CacheMenu) -> DamageTable:
@@ -56,9 +59,26 @@ def _of_caches(sensitivity: Sensitivity, attention: Attention, counts: list[Coun
     assert cache is not None
     q, k, v = attention.position(*attention.project(hidden), span)
     scores, gradient = cache.scores(hidden, k, v, span.indices)[0], sensitivity.by_head(attention)
-    last = q[0, :, -gradient.shape[1] :]
-    squares = squared_effects(last, k[0], v[0], gradient, scores, cache.transforms, cache.layout, counts)
-    return sensitivity.summed(squares)
+    # A query costs a pass over the whole text, and most have little gradient, so a sample of them stands for the rest.
+    sizes = gradient.square().sum(-1).unflatten(0, (k.shape[1], -1)).sum(1).T
+    weights = torch.cat([sampled(part, _QUERIES) for part in sizes.tensor_split([sensitivity.text_tokens])])
+    last, fitted = q[0, :, -gradient.shape[1] :], (scores, cache.transforms, cache.layout)
+    squares = squared_effects(last, k[0], v[0], gradient, *fitted, counts, wanted=weights > 0)
+    return sensitivity.summed(squares * weights[..., None])
+
+
+def sampled(sizes: Tensor, count: int) -> Tensor:
+    """Pick about `count` of each column's rows, with chances in proportion to their `sizes` [n, G].
+
+    Returns one over the chance for a row that is picked, and otherwise zero, so that weighted sums are unbiased.
+    """
+    chances, tiny = sizes, torch.finfo().tiny
+    for _ in range(_RESCALINGS):
+        chances = (chances / chances.sum(0).clamp(min=tiny) * count).clamp(max=1)
+    # Systematic sampling: a row is picked where the running total of the chances passes another half.
+    totals = chances.double().cumsum(0)
+    is_picked = (totals + 0.5).floor() > (totals - chances + 0.5).floor()
+    return torch.where(is_picked, 1 / chances, 0)
 
 
 def _never_rising(damage: np.ndarray, counts: list[Counts]) -> np.ndarray:
