@@ -298,6 +298,6 @@ def test_a_format_can_be_forced(llama, tiny_llama):
 
 def test_a_newer_format_asks_for_an_upgrade(tiny_llama, tmp_path):
     convert(tiny_llama, tmp_path / "out")
-    edit_config(tmp_path / "out", format_version=3)
+    edit_config(tmp_path / "out", format_version=4)
     with pytest.raises(UserError, match="Upgrade regraft"):
         open_model(tmp_path / "out")

@@ -59,27 +59,28 @@ def _grid(columns: Sequence[Sequence[MixerSpec]]) -> str:
     others = sorted((spec for spec in specs if not is_compressed(spec)), key=lambda spec: (-spec.reach, spec.label))
     counts = Counter(spec.label for spec in others)
     letters = dict(zip(counts, _LETTERS, strict=False))
-    kinds, key = [(letters[label], label, count) for label, count in counts.items()], []
+    kinds = [(letters[label], label, count) for label, count in counts.items()]
     step = int(max(map(_percent, compressed), default=0) / 10) + 1  # so that the largest head has one digit
     if compressed:
         keys, values = bit_ranges([head for spec in compressed if spec.cache for head in spec.cache.heads])
         kinds.append(("0-9", f"cache with keys of {keys} bits and values of {values}", len(compressed)))
-        key = [
+    signs, width = max(len(sign) for sign, _, _ in kinds), max(len(label) for _, label, _ in kinds)
+    legend = [f"{sign:<{signs}}  {label:<{width}}  {n:>4} of {len(specs)} KV heads" for sign, label, n in kinds]
+    if compressed:
+        legend.append(
             f"A digit is a head's share of a 16-bit cache at {_DRAWN_CONTEXT:,} tokens: "
             f"0 is under {step}%, 1 is under {2 * step}%, and so on."
-        ]
+        )
 
     def symbol(spec: MixerSpec) -> str:
         return str(int(_percent(spec) / step)) if is_compressed(spec) else letters[spec.label]
 
-    symbols, labels = (max(len(kind[column]) for kind in kinds) for column in (0, 1))
-    legend = [f"{sign:<{symbols}}  {label:<{labels}}  {n:>4} of {len(specs)} KV heads" for sign, label, n in kinds]
     tens = range(0, len(columns), 10)
     rows = {"layer": [f"{first:<10}" for first in tens]}
     for head in range(max(map(len, columns))):
         cells = "".join(symbol(column[head]) if head < len(column) else " " for column in columns)
         rows[f"KV head {head}"] = [cells[first : first + 10] for first in tens]
-    return "\n".join([*legend, *key, "", *(f"{name:<12}{' '.join(row)}".rstrip() for name, row in rows.items())])
+    return "\n".join([*legend, "", *(f"{name:<12}{' '.join(row)}".rstrip() for name, row in rows.items())])
 
 
 def _percent(spec: AttentionSpec) -> float:

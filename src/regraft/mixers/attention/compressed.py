@@ -140,7 +140,9 @@ class CompressedCache(nn.Module):
 
     def register_parameter(self, name: str, param: nn.Parameter | None) -> None:
         """Freeze what transformers loads. Data parallelism would wait for its gradient, which never comes."""
-        super().register_parameter(name, None if param is None else param.requires_grad_(False))
+        if param is not None:
+            param.requires_grad_(False)
+        super().register_parameter(name, param)
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         """Stay in float32 through `model.half()` and the like. Once rounded, a decoder would not undo its encoder."""
