@@ -31,7 +31,7 @@ def add_pair_products(typing: Any, sums: Any, pair: Any, pairs: Any) -> Any:
 
     def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
         before, number, vector = arguments
-        if not FAST_PAIRS:
+        if "+avx512bf16" not in FEATURES:  # the compiled code is cached, so it may depend only on the CPU
             return before
         number, parts = repeat(builder, number, LANES), []
         for start in range(0, sums.lanes, LANES):
