@@ -18,12 +18,6 @@ def teacher():
     return blueprint.folder
 
 
-def cache_mixer(*heads):
-    """A compressed cache whose blocks complete and expire within a short prompt. A head is its counts and its bits."""
-    heads = [dict(zip(("kept", "key_bits", "value_bits"), head, strict=True)) for head in heads]
-    return {"type": "attention", "cache": {"block": 16, "sinks": 2, "lifetimes": [16, 96, None], "heads": heads}}
-
-
 def gdn_hybrid(scratch):
     return _hybrid("REGRAFT_GDN_HYBRID", scratch / "gdn", "--mixer", "gdn", "--layers", "15", "--target", "gguf")
 

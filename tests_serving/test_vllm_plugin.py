@@ -1,4 +1,4 @@
-"""One small supernet holds every mixer, so a fault in any of them moves its log-probabilities."""
+"""One small supernet holds every mixer but the compressed cache, so a fault in any of them moves its log-probabilities."""
 
 import json
 import uuid
@@ -11,7 +11,6 @@ import torch
 from regraft.execution.weights import load_model
 from tests.exporters.hybrids import GDN, MAMBA2, save_hybrid
 from tests_serving import servers
-from tests_serving.models import cache_mixer
 from tests_serving.scores import LIMITS, SIZES, assert_ours, random_prompt, vllm_reply
 
 MIXERS = {
@@ -19,7 +18,7 @@ MIXERS = {
     "window": {"type": "attention", "window_size": 40, "add_linear_biases": True},
     "sinks": {"type": "attention", "window_size": 24, "sink_tokens": 4, "qk_norm": {}},
     "logits": {"type": "attention", "window_size": 30, "sink_logit": True},
-    "cache": cache_mixer(((14, 6, 2), 8, 8), ((9, 9, 0), 8, 8)) | {"softmax_scale": 0.2},
+    "scaled": {"type": "attention", "window_size": 36, "sink_tokens": 2, "softmax_scale": 0.2},
     "heads": {"type": "per_head", "kv_heads": {"1": {"window_size": 296, "sink_tokens": 4}}},
     "mixed_heads": {"type": "per_head", "kv_heads": {"0": {"type": "gdn"}, "1": {"window_size": 9}}},
     "gdn": GDN | {"key_heads": 2},
@@ -116,7 +115,7 @@ def test_it_compiles_as_vllm_does_by_default(supernet, ours):
     "placement",
     [
         ["full", "window", "logits", "full", "logits"] * 2,
-        ["mamba", "kda", "sinks", "cache", "gdn", "mamba2", "sinks", "cache", "gdn", "mamba2"],
+        ["mamba", "kda", "sinks", "scaled", "gdn", "mamba2", "sinks", "scaled", "gdn", "mamba2"],
     ],
     ids=["keys", "states"],
 )

@@ -49,6 +49,8 @@ def save_hybrid(folder, mixers, family="llama", dtype=torch.float32, tokenizer=N
         noise = torch.randn(weight.shape, generator=generator)
         if weight.ndim == 2 and not name.endswith("A_log"):
             return noise / np.sqrt(weight.shape[1])
+        if name.endswith(("_encoder", "_decoder")):  # a cache's must still nearly undo each other
+            noise /= np.sqrt(weight.shape[2])
         return noise if name.endswith("sink_logits") else weight + 0.2 * noise
 
     weights = teacher / "disturbed.safetensors"
