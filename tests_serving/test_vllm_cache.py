@@ -1,4 +1,4 @@
-"""Models with compressed caches, in every layer as the default has or among other mixers, beside one pass of our own model."""
+"""Models with compressed caches, in every layer or among other mixers, beside one pass of our own model."""
 
 import re
 from concurrent.futures import ThreadPoolExecutor

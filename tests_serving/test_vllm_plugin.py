@@ -1,4 +1,4 @@
-"""One small supernet holds every mixer but the compressed cache, so a fault in any of them moves its log-probabilities."""
+"""One small supernet holds every mixer but the cache, so a fault in any of them moves its log-probabilities."""
 
 import json
 import uuid

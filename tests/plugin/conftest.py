@@ -27,7 +27,7 @@ class EmptyModule(ModuleType):
     def __getattr__(self, name):
         if name.startswith("__"):
             raise AttributeError(name)
-        return WORKING.get(name) or Anything(name, (), {})
+        return WORKING.get(name, Anything(name, (), {}))
 
 
 class EmptyVllm:
@@ -59,6 +59,7 @@ class CacheLayer:
 WORKING = {
     "get_current_vllm_config": one_rank_config,
     "get_tp_group": lambda: SimpleNamespace(world_size=1, rank_in_group=0),
+    "MODELS_CONFIG_MAP": {},
     "set_weight_attrs": lambda *_: None,
     "MambaBase": CacheLayer,
     "AttentionLayerBase": CacheLayer,

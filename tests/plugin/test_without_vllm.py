@@ -166,7 +166,7 @@ def test_compressed_caches_in_shared_slabs_give_one_pass(plugin, monkeypatch, pa
     layers = [module.CachedAttention(layout, 4, 2, 32, f"layer.{n}") for n, layout in enumerate(layouts)]
     context, tables = {}, {}
     config = SimpleNamespace(
-        cache_config=SimpleNamespace(block_size=8, user_specified_block_size=True, enable_prefix_caching=True),
+        cache_config=SimpleNamespace(block_size=8),
         compilation_config=SimpleNamespace(static_forward_context=context),
         model_config=SimpleNamespace(dtype=torch.float32, max_model_len=LENGTH),
     )

@@ -1,6 +1,6 @@
 """Lets vLLM serve our checkpoints. vLLM finds `register` through the entry point, and calls it in every process.
 
-It does so whatever model it serves, so nothing here or in `config` touches vLLM's internal interfaces.
+It does so whatever model it serves, so neither it nor importing `config` touches vLLM's internal interfaces.
 """
 
 

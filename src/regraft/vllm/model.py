@@ -22,7 +22,6 @@ from regraft.mixers.gdn.spec import GdnSpec
 from regraft.mixers.per_head.spec import PerHeadSpec
 from regraft.surgery.architecture import Architecture
 from regraft.vllm.layout import is_served_by_head, lay_out
-from regraft.vllm.pages import Pages
 
 # The mixers import numba, so they are imported late: a CPU worker starts by searching every loaded module, and crashes
 # on llvmlite's.
@@ -73,10 +72,7 @@ class ServedModel(LlamaForCausalLM, HasInnerState, IsHybrid):
     @classmethod
     def get_mamba_specs_from_config(cls, vllm_config: VllmConfig) -> list[MambaSpec]:
         """vLLM asks once the layers are built, and makes its pages as large as the largest state."""
-        if any(
-            isinstance(mixer, AttentionSpec) and mixer.cache
-            for mixer in vllm_config.model_config.hf_config.served.mixers
-        ):
+        if vllm_config.model_config.hf_config.cache_block:
             return [MambaSpec(shapes=(), dtypes=(), block_size=-1)]  # `declare_slabs` has chosen the sizes
         return [
             MambaSpec(shapes=tuple(layer.get_state_shape()), dtypes=layer.get_state_dtype(), block_size=-1)
@@ -86,6 +82,8 @@ class ServedModel(LlamaForCausalLM, HasInnerState, IsHybrid):
 
     @classmethod
     def get_mamba_state_copy_funcs(cls, mamba_types: set[MambaAttentionBackendEnum]) -> dict:
+        from regraft.vllm.pages import Pages
+
         return {
             MambaAttentionBackendEnum.GDN_ATTN: (get_conv_copy_spec, get_temporal_copy_spec),
             Pages.mamba_type: (get_temporal_copy_spec, get_temporal_copy_spec),

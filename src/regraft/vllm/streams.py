@@ -27,8 +27,6 @@ from regraft.plan.cache_layout import STREAMS, CacheLayout
 from regraft.vllm.pages import Pages, ScheduledBatch, Stateful, StepBackend, most_requests
 from regraft.vllm.slabs import EXACT, SlabPlan, plan_slabs
 
-_BLOCK_TOKENS = 256  # in each of vLLM's blocks, unless --block-size is given. Prefixes are shared in such steps.
-
 
 class CachedAttention(Stateful):
     """One call of the operation serves all the requests that are decoding, and one more each chunk of a prompt."""
@@ -99,13 +97,7 @@ def _as_row(x: Tensor) -> Tensor:
 
 def declare_slabs(layers: Sequence[CachedAttention], config: VllmConfig) -> None:
     """Tell vLLM of the caches of `layers`, once all the model's other layers have declared theirs."""
-    cache, block = config.cache_config, layers[0].cache.layout.block
-    tokens = math.lcm(cache.block_size if cache.user_specified_block_size else _BLOCK_TOKENS, block)
-    # vLLM cuts prompts at multiples of its shortest block, and takes the states there to be at the end of theirs.
-    cache.block_size, cache.user_specified_block_size = tokens, True
-    if cache.enable_prefix_caching:
-        cache.mamba_block_size = tokens
-
+    tokens, block = config.cache_config.block_size, layers[0].cache.layout.block
     # vLLM pads a smaller state to our size. It lengthens the blocks of attention, if their size divides ours.
     least, unit = 0, 1
     for other in config.compilation_config.static_forward_context.values():
