@@ -52,25 +52,21 @@ class CachedAttention(Stateful):
         return self(q, k, v, scores[0].T)
 
     def advance(self, step: ScheduledBatch, output: Tensor, *inputs: Tensor) -> None:
-        fixed, dtype = (self.cache.layout, self.cache.transforms), output.dtype
+        layout, transforms = self.cache.layout, self.cache.transforms
         if step.decoding:
             rows = slice(step.decoding)
-            lengths = step.totals[rows].clamp(max=1)
-            output[rows] = streams.attend(
-                *(x[rows].unsqueeze(2) for x in inputs),
-                *fixed,
-                self._stream_cache(step, rows, dtype),
-                past=step.totals[rows] - lengths,
-                longest_past=step.longest - 1,
-                lengths=lengths,
-            ).flatten(1)
-        for request, tokens, span in step.prompts:
+            q, k, v, scores = (x[rows].unsqueeze(2) for x in inputs)
+            cache, lengths = self._stream_cache(step, rows, k.dtype), step.totals[rows].clamp(max=1)
+            past, longest = step.totals[rows] - lengths, step.longest - 1
             mixed = streams.attend(
-                *(_as_row(x[tokens]) for x in inputs),
-                *fixed,
-                self._stream_cache(step, slice(request, request + 1), dtype),
-                past=span.past,
-                longest_past=span.longest_past,
+                q, k, v, scores, layout, transforms, cache, past=past, longest_past=longest, lengths=lengths
+            )
+            output[rows] = mixed.flatten(1)
+        for request, tokens, span in step.prompts:
+            q, k, v, scores = (_as_row(x[tokens]) for x in inputs)
+            cache = self._stream_cache(step, slice(request, request + 1), k.dtype)
+            mixed = streams.attend(
+                q, k, v, scores, layout, transforms, cache, past=span.past, longest_past=span.longest_past
             )
             output[tokens] = mixed[0].transpose(0, 1).flatten(1)
 
@@ -145,8 +141,14 @@ class StreamSlab(nn.Module, AttentionLayerBase):
     def __init__(self, prefix: str, lifetime: float, block: int, plan: SlabPlan, config: VllmConfig) -> None:
         super().__init__()
         self.prefix, self.block = prefix, block
-        sizes = {"block_size": plan.tokens, "num_kv_heads": 1, "state_content_bytes": plan.size // plan.tokens}
-        sizes |= {"head_size": plan.size // plan.tokens // 2, "dtype": torch.uint8}
+        per_token = plan.size // plan.tokens
+        sizes = {
+            "block_size": plan.tokens,
+            "num_kv_heads": 1,
+            "head_size": per_token // 2,
+            "dtype": torch.uint8,
+            "state_content_bytes": per_token,
+        }
         self._spec = FullAttentionSpec(**sizes)
         if lifetime < math.inf:
             self._spec = SlidingWindowSpec(**sizes, sliding_window=int(lifetime) + 1)  # it counts the query's own token
