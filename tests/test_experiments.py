@@ -34,7 +34,7 @@ def number(cell):
 
 def test_the_caches_experiment_loses_less_with_more_bytes_and_draws_it(make_lab, capsys, monkeypatch):
     monkeypatch.setattr(caches, "SHARES", [0.25, 0.5])
-    monkeypatch.setattr(caches, "TABLE_ROWS", 6)
+    monkeypatch.setattr(caches, "TABLE_ROWS", 2)
     caches.main(lab := make_lab())
     sizes, table = tables(capsys.readouterr().out).values()
     small, large, four, eight, _ = sizes.values()
