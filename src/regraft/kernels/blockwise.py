@@ -4,6 +4,7 @@ A block meets only the keys that it can see, so with a bounded cache the cost is
 its weights out again from each query's log-sum-exp, so nothing of size T × S is ever held.
 """
 
+import math
 from collections.abc import Iterator
 from itertools import product
 
@@ -11,6 +12,7 @@ import torch
 from torch import Tensor
 
 _QUERIES_AT_ONCE = 128
+_KEYS_AT_ONCE = 512  # in the backward pass, so that a tile of weights stays in a CPU's cache
 
 
 def forward(
@@ -43,16 +45,24 @@ def backward(
     """
     scale = q.shape[3] ** -0.5
     q, k, v, d_out = _widened(q) * scale, _widened(k), _widened(v), _widened(d_out)
+    # A weight below this log is lost in rounding, and would make denormal numbers, which are slow.
+    least = 2 * math.log(torch.finfo(q.dtype).eps)
     d_q, d_k, d_v = map(torch.zeros_like, (q, k, v))
     for queries, head, seen, hidden in _blocks(q, arrival, expiry):
-        own_q, own_k, own_d_out = q[queries].flatten(0, 1), k[head][seen], d_out[queries].flatten(0, 1)
-        p = torch.addmm(-log_sums[queries].reshape(-1, 1), own_q, own_k.T).exp_()
-        p.view(-1, *hidden.shape).masked_fill_(hidden, 0)
-        d_scores = torch.addmm(-offsets[queries].reshape(-1, 1), own_d_out, v[head][seen].T).mul_(p)
-        d_q[queries] = (d_scores @ own_k).unflatten(0, (-1, len(hidden)))
-        first = int((seen < frozen).sum())
-        d_k[head].index_add_(0, seen[first:], d_scores[:, first:].T @ own_q)
-        d_v[head].index_add_(0, seen[first:], p[:, first:].T @ own_d_out)
+        own_q, own_d_out = q[queries].flatten(0, 1), d_out[queries].flatten(0, 1)
+        own_log_sums, own_offsets = log_sums[queries].reshape(-1, 1), offsets[queries].reshape(-1, 1)
+        own_d_q = torch.zeros_like(own_q)
+        for keys, is_hidden in zip(seen.split(_KEYS_AT_ONCE), hidden.split(_KEYS_AT_ONCE, dim=1), strict=True):
+            own_k = k[head][keys]
+            p = (own_q @ own_k.T).sub_(own_log_sums).clamp_(min=least).exp_()
+            if is_hidden.any():
+                p.view(-1, *is_hidden.shape).masked_fill_(is_hidden, 0)
+            d_scores = (own_d_out @ v[head][keys].T).sub_(own_offsets).mul_(p)
+            own_d_q.addmm_(d_scores, own_k)
+            first = int((keys < frozen).sum())
+            d_k[head].index_add_(0, keys[first:], d_scores[:, first:].T @ own_q)
+            d_v[head].index_add_(0, keys[first:], p[:, first:].T @ own_d_out)
+        d_q[queries] = own_d_q.unflatten(0, (-1, len(hidden)))
     return d_q * scale, d_k, d_v
 
 
