@@ -131,7 +131,7 @@ def test_generations_are_reused_and_other_files_are_left_alone(teacher, tokenize
 def test_a_stopped_run_leaves_no_file_and_resumes_to_the_same_one(teacher, tokenizer, tmp_path, monkeypatch):
     monkeypatch.setattr(generation, "rows_at_once", lambda model, context: 2)
     generate_data(teacher, tokenizer, tmp_path / "unbroken.jsonl", tokens=300)
-    stream, first_round = generation.stream, Journal.beside(tmp_path / "resumed.jsonl", "work").folder / "round-0.json"
+    stream, first_round = generation.stream, tmp_path / "resumed.work/round-0.json"
 
     def stop_after_a_round(*arguments, **options):
         if first_round.exists():

@@ -256,4 +256,4 @@ def test_a_revision_of_a_data_set_is_read_and_fingerprinted(monkeypatch):
     monkeypatch.setattr("huggingface_hub.dataset_info", lambda repository, revision: SimpleNamespace(sha=revision))
     name = "lab/notes@refs/pr/2:main:test"
     assert read_all(name) == ["lab/notes main test refs/pr/2"]
-    assert fingerprint([name]) == {name: ("refs/pr/2", "refs/pr/2")}
+    assert fingerprint([name]) == {name: "refs/pr/2"}

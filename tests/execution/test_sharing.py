@@ -14,6 +14,7 @@ from regraft.evaluation import answering, divergence, recall
 from regraft.execution.ranks import on_first_rank, share, world_size
 from regraft.selection.scorer import Scorer
 from regraft.surgery.blueprint import open_model
+from regraft.training.config import Generated
 from tests.training.cases import ONE_GDN
 from tests.training.processes import launch
 
@@ -53,7 +54,7 @@ def work(teacher, folder):
     for module in (generation, answering):
         patch.object(module, "rows_at_once", lambda model, context: 4).start()
     patch("regraft.pipeline.search.time_against_teacher", lambda *_: (None, [])).start()
-    patch("regraft.pipeline.search._GENERATED_TOKENS", 4096).start()
+    patch("regraft.recipes.schedule._GENERATED_FOR_A_SEARCH", Generated(tokens=4096, share=0)).start()
 
     config = {"sample": ROWS, "check": ROWS, "fit_tokens": 256, "mixers": [{"type": "gdn"}, {"window_size": 16}]}
     found = regraft.search(teacher, folder / "found", method="auto", layers=2, config=config).to_json()

@@ -69,20 +69,29 @@ def test_a_recipe_has_its_own_defaults_for_generated_data(tiny_llama, tmp_path, 
 
 
 @pytest.mark.parametrize(
-    ("goal", "mixer", "recipe", "whole_layers"),
+    ("goal", "mixer", "recipe", "method"),
     [
-        ({}, None, "auto", False),
-        ({"cache": 0.5}, None, "auto", False),
-        ({"target": "vllm"}, None, "auto", False),
-        ({"layers": 2}, None, "auto", True),
-        ({"layers": 2, "target": "gguf"}, None, "auto", True),
-        ({"cache": 0.5}, "window", "auto", True),
-        ({"cache": 0.5}, "gdn", "recurrent", False),
-        ({}, "gdn", "recurrent", True),
-        ({"cache": 0.5, "target": "transformers"}, "gdn", "recurrent", True),
+        ({}, None, "auto", "heads"),
+        ({"cache": 0.5}, None, "auto", "heads"),
+        ({"target": "vllm"}, None, "auto", "heads"),
+        ({"layers": 2}, None, "auto", "auto"),
+        ({"layers": 2, "target": "gguf"}, None, "auto", "auto"),
+        ({"cache": 0.5}, "window", "auto", "auto"),
+        ({"cache": 0.5}, "gdn", "recurrent", "heads"),
+        ({}, "gdn", "recurrent", "swap"),
+        ({"cache": 0.5, "target": "transformers"}, "gdn", "recurrent", "swap"),
     ],
 )
-def test_the_flags_choose_the_recipe_and_its_units(tiny_llama, goal, mixer, recipe, whole_layers):
+def test_the_flags_choose_the_recipe_and_its_method(tiny_llama, goal, mixer, recipe, method):
     schedule = retrofit_schedule(open_model(tiny_llama), Goal(**goal), mixer, None, None)
-    assert (schedule.name, schedule.problem.whole_layers) == (recipe, whole_layers)
-    assert schedule.problem.config.method == ("auto" if "layers" in goal else "heads")
+    assert (schedule.name, schedule.problem.config.method) == (recipe, method)
+    assert schedule.problem.whole_layers == (method != "heads")
+
+
+@pytest.mark.parametrize(
+    ("goal", "tokens", "trains"),
+    [({}, None, False), ({}, 18_432, False), ({}, 50_000, True), ({"layers": 2}, None, True)],
+)
+def test_a_compressed_cache_is_trained_only_on_a_large_budget(tiny_llama, goal, tokens, trains):
+    schedule = retrofit_schedule(open_model(tiny_llama), Goal(**goal), None, None, tokens)
+    assert bool(schedule.recipe.stage_tokens) == bool(schedule.generated_tokens) == trains

@@ -183,6 +183,10 @@ def test_the_fingerprint_follows_the_adapter_and_its_base(adapter, tmp_path):
     assert open_model(adapter).fingerprint() in seen
     for file in (adapter / "adapter_model.safetensors", tmp_path / "base/model.safetensors"):
         os.utime(file, (1, 1))
+        assert open_model(adapter).fingerprint() == seen[-1]
+        content = bytearray(file.read_bytes())
+        content[-4] ^= 1
+        file.write_bytes(content)
         seen.append(open_model(adapter).fingerprint())
     edit_config(adapter, lora_alpha=7)
     assert len({*seen, open_model(adapter).fingerprint()}) == 4
@@ -195,7 +199,7 @@ def test_neither_the_adapter_nor_its_base_may_be_the_output(adapter, tmp_path, o
         lambda: open_model(adapter).write(tmp_path / out, overwrite=True),
         lambda: export(adapter, tmp_path / out, "transformers", overwrite=True),
     ):
-        with pytest.raises(UserError, match="which is an input"):
+        with pytest.raises(UserError, match=r"which is an input|that regraft did not write"):
             write()
 
 

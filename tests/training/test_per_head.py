@@ -84,7 +84,7 @@ def test_without_a_teacher_the_bounded_groups_are_new(student):
 
 
 def test_a_window_beside_full_attention_lengthens_the_rows(teacher):
-    source = open_model(teacher)
+    source = open_model(teacher).apply({"embeddings": {"max_position_embeddings": 4096}})
     windowed = source.apply(per_layer([{"kv_heads": {0: {"window_size": 700}}}]))
     config = with_defaults(given_config(None, (), None, None), None, windowed.architecture, source.architecture, 0)
     assert [stage.length for stage in config.stages] == [1400] * 3 and config.long_texts == 0.7

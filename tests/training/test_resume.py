@@ -90,7 +90,7 @@ def test_changes_are_named_and_cost_no_work(tiny_llama, one_gdn, hybrid, chats, 
     for change, message in [
         ({"config": settings(2e-3)}, r"stages\[0\].mixer_rate was 0.001 and is 0.002"),
         ({"config": settings(more=[stage("sft")])}, r"stages\[1\] was added"),
-        ({"seed": 5, "overwrite": True}, "seed was 0 and is 5"),
+        ({"seed": 5, "overwrite": True}, "seed was not given and is 5"),
         ({"student": hybrid}, "the student has changed"),
     ]:
         with pytest.raises(UserError, match=message):

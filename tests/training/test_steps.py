@@ -177,7 +177,7 @@ def test_a_length_that_was_asked_for_is_kept():
 
 
 def test_the_default_rows_are_longer_than_a_new_window(tiny_llama):
-    teacher = open_model(tiny_llama)
+    teacher = open_model(tiny_llama).apply({"embeddings": {"max_position_embeddings": 4096}})
     student = teacher.apply(per_layer([{"window_size": 700}, {"type": "gdn"}, None, None])).architecture
     default = given_config(None, (), None, None)
     assert with_defaults(default, None, student, student, earlier_rounds=0).stages == default.stages

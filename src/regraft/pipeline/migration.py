@@ -250,7 +250,8 @@ def _split_version_1_journals(work: Path) -> None:
         step = path.name.removesuffix("journal.json").rstrip("-") or "step-1"
         saved, search = read_json(path), journal.within(f"{step}.searching")
         for key, value in saved["entries"].items():
-            search.write(key, [value, 0, 0])  # a result, and the tokens that were scored and trained for it
+            # A job's result now comes with the tokens that were scored and trained for it.
+            search.write(key, value if key == "errors" else [value, 0, 0])
         search.write("effort", saved["effort"])
         path.unlink()
 

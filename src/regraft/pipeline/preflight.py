@@ -19,7 +19,9 @@ from regraft.pipeline.migration import FORMAT_VERSION, migrated_settings
 from regraft.pipeline.run import Run
 from regraft.pipeline.saved_search import check_reuse
 from regraft.pipeline.settings import STUDENT_KEY, TEACHER_KEY, TOKENIZER_KEY, Stored, describe_changes, relocated
+from regraft.recipes.schedule import training_schedule
 from regraft.selection.search import check_task
+from regraft.surgery.parts import deduplicated
 from regraft.training.sharding import check_split
 from regraft.training.streams import Streams
 from regraft.training.trainer import parts_by_stage
@@ -54,6 +56,10 @@ def preflight(run: Run) -> Checked:
         run = run.resumed(settings["resolved"])
     if run.reuse is not None and not on_first_rank(lambda: check_reuse(run, settings["contents"])):
         run = replace(run, reuse=None)
+
+    if run.training is not None and run.teacher is not None:  # this shows which of the student's mixers are new
+        model = deduplicated(run.model, run.teacher)
+        run = replace(run, model=model, schedule=training_schedule(run.training, model))
 
     dtype = DTYPES[settings["resolved"]["dtype"]]
     loader = Loader(run.teacher or run.model, dtype, recipe.hardware.tensor_parallel)

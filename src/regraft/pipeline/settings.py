@@ -50,4 +50,5 @@ def _changes(old: Any, new: Any, key: str) -> Iterator[str]:
     elif isinstance(old, dict) or isinstance(new, dict):
         yield f"{key} was {'added' if old is None else 'removed' if new is None else 'changed'}"
     elif old != new:
-        yield f"{key} was {json.dumps(old)} and is {json.dumps(new)}"
+        before, now = ("not given" if value is None else json.dumps(value) for value in (old, new))
+        yield f"{key} was {before} and is {now}"
