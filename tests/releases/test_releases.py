@@ -95,7 +95,7 @@ def test_the_pickle_in_training_state_of_format_1_runs_nothing(restore):
         ({"tokens": 9000}, "tokens was"),
         ({}, "tokens was"),
         ({"tokens": 6400, "mixer": "kda"}, 'recipe was "auto"'),
-        ({"tokens": 6400, "cache": 0.5}, "cache was null"),
+        ({"tokens": 6400, "cache": 0.5}, "cache was not given"),
         ({"tokens": 6400, "seed": 1}, "seed was 0"),
     ],
 )

@@ -17,6 +17,7 @@ from regraft.selection.config import SearchConfig, is_recurrent, mixer_kind
 from regraft.selection.offers import swept_by_layer
 from regraft.selection.problem import SearchProblem
 from regraft.surgery.blueprint import Blueprint
+from regraft.terminal import say_once
 from regraft.training.config import Generated, HeldOut, LogitStage, TrainingConfig
 from regraft.training.parts import trained_parts
 from regraft.training.placements import check_placements
@@ -119,7 +120,11 @@ def stored_schedule(
         "generated": parse_config(Generated, stored["generated"], origin),
         "held_out": parse_config(HeldOut, stored["held_out"], origin),
     }
-    return _schedule(today.name, today.recipe.model_copy(update=keys), steps, model, teacher, today.goal)
+    goal, mixers = today.goal, [mixer for step in steps if step.search for mixer in step.search.menu]
+    if goal.target == "vllm" and any(mixer.get("kept_tokens") for mixer in mixers):
+        say_once("This stopped run ends with kept tokens, which vLLM no longer serves. For vLLM, start afresh.")
+        goal = goal.model_copy(update={"target": None})
+    return _schedule(today.name, today.recipe.model_copy(update=keys), steps, model, teacher, goal)
 
 
 def _default_recipe(teacher: Blueprint, goal: Goal, mixer: str) -> str:

@@ -30,11 +30,11 @@ def suited_to_target(config: SearchConfig, goal: Goal, model: Blueprint) -> list
             f"{target.title} cannot run {kind_of(mixers[0])} layers. "
             f"Use --mixer {' or '.join(sorted(kinds - {'cache'}))}, or another target than {goal.target}."
         )
-    if not goal.has_stock_target:
-        return allowed
     plain = [mixer for mixer in allowed if not mixer.get("kept_tokens")]
     if not plain:
         raise UserError(f"{target.title} cannot run kept tokens. Offer a plain window, or leave out --target.")
+    if not goal.has_stock_target:
+        return plain
     return [_without_sink_tokens(mixer, target.uses_sink_logits(model.architecture)) for mixer in plain]
 
 
