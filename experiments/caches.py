@@ -34,7 +34,6 @@ from regraft.selection.scorer import calibration_row
 from regraft.surgery.blueprint import Blueprint
 from regraft.training.caches import even_rotation
 
-GRANITE = "ibm-granite/granite-4.0-350m"
 PARTS = ("sizes", "table")
 SHARES = (1 / 8, 1 / 16, 1 / 4, 1 / 2)
 TABLE_ROWS = 60
@@ -193,4 +192,4 @@ def main(lab: Lab) -> None:
 
 
 if __name__ == "__main__":
-    main(Lab(__doc__, teacher=GRANITE, parts=PARTS))
+    main(Lab(__doc__, parts=PARTS))

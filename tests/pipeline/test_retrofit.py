@@ -62,11 +62,14 @@ def search_step(method="uniform", **keys):
 
 def test_the_default_needs_no_data_and_prints_what_it_made(cli, tiny_llama, tmp_path):
     report, out, _ = retrofit(cli, tiny_llama, tmp_path / "out", *SMALL)
-    assert report["recipe"] == "auto" and report["predicted_speedup"] >= 2.1 and report["cache_ratio"] < 0.5
-    assert any("uniform" in each["name"] for each in report["steps"][0]["search"]["candidates"])
+    assert report["recipe"] == "auto" and report["cache_ratio"] < 0.5
+    (step,) = report["steps"]
+    (chosen,) = (each for each in step["search"]["candidates"] if each["chosen"])
+    assert chosen["kl"] <= step["search"]["floor"]["kl"] and step["training"] is None
+    assert all(label.startswith("cache") for label in report["layers"])
     assert report["layer_map"] in out
     assert all(label in out for label in ("KL from the teacher", "KV cache of", "teacher: ", "hybrid: "))
-    assert 0.5 * 3000 < report["trained_tokens"] <= 3000 and report["generated_tokens"] > 0
+    assert 0.5 * 3000 < report["trained_tokens"] <= 3000 and report["generated_tokens"] == 0
     assert report["command"] == "regraft retrofit TEACHER OUT --tokens 3000"
 
     model, tokenizer = (

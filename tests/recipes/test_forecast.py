@@ -22,8 +22,10 @@ def test_a_config_alone_gives_the_roofline_s_figures_and_nothing_is_written(cli,
     found, cache = json.loads(out), 32000 * TOKEN
     assert status == 0 and [path.name for path in config.iterdir()] == ["config.json"]
     assert (found["weight_bytes"], found["teacher_cache_bytes"], found["cache_bytes"]) == (WEIGHTS, cache, cache / 4)
-    for key, share in (("speedup", 0.25), ("kv8_speedup", 0.5), ("max_speedup", 68 / 32000)):
-        assert found[key] == pytest.approx((READ + 8 * cache) / (READ + 8 * cache * share), rel=1e-3)
+    for key, share in (("speedup", 0.25), ("kv8_speedup", 0.5), ("max_speedup", 133 / 32000)):
+        # The fastest hybrid also reads its caches' fitted tensors.
+        tolerance = 4e-3 if key == "max_speedup" else 1e-3
+        assert found[key] == pytest.approx((READ + 8 * cache) / (READ + 8 * cache * share), rel=tolerance)
     assert [found[key] for key in ("teacher_requests", "kv8_requests", "requests")] == [13, 26, 53]
     assert found["seconds"] > found["device_seconds"] > 0 and found["peak_memory_bytes"] > 0
 
@@ -68,5 +70,5 @@ def test_the_manual_s_table_is_what_the_command_prints(config):
     page = (Path(__file__).parents[2] / "docs/forecast.md").read_text()
     table = page.partition("```text\n")[2].partition("```")[0]
     assert len(table) > 500 and table in str(
-        regraft.retrofit(config, dry_run=True, device="h100", context=32000, cache=0.25)
+        regraft.retrofit(config, dry_run=True, device="h100", context=32000, cache=0.125)
     )

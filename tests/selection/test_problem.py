@@ -7,7 +7,7 @@ import torch
 
 from regraft.execution.weights import load_model
 from regraft.perf.goal import Goal
-from regraft.selection.config import SearchConfig
+from regraft.selection.config import WINDOWS, SearchConfig
 from regraft.selection.problem import SearchProblem
 from regraft.selection.solver import DamageTable
 from regraft.surgery.blueprint import open_model
@@ -91,7 +91,8 @@ def test_the_default_menu_follows_the_goal_by_whole_layers(tmp_path, monkeypatch
 
 
 def test_a_layout_is_recovered_from_its_surgery(deep):
-    menu = problem(deep, "heads").menu
+    config = SearchConfig(method="heads", mixers=WINDOWS)
+    menu = SearchProblem(deep, deep, Goal(cache=0.9), config).menu
     for seed in range(4):
         layout = tuple(random.Random(seed).choices(["attention", *menu.names[:3]], k=len(menu.present)))
         assert menu.layout_of(json.loads(json.dumps(menu.surgery(layout)))) == layout
