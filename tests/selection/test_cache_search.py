@@ -6,6 +6,7 @@ import torch
 from transformers import AutoTokenizer
 
 import regraft
+from regraft.data.sources import as_sources
 from regraft.errors import UserError
 from regraft.execution.journal import Journal
 from regraft.execution.weights import Loader, load_model
@@ -62,19 +63,18 @@ def everyone(queries):
     return torch.ones(queries, 2, dtype=torch.bool)
 
 
-def layout_with(kept, key_bits=8, value_bits=8):
-    return CacheLayout(32, (HeadLayout(kept, key_bits, value_bits),) * 2, block=8, sinks=2, lifetimes=(16, 40, None))
+def layout_with(kept, key_bits=8, value_bits=8, last=None):
+    return CacheLayout(32, (HeadLayout(kept, key_bits, value_bits),) * 2, block=8, sinks=2, lifetimes=(16, 40, last))
 
 
-@pytest.mark.parametrize("kept", [(0, 0, 0), (8, 3, 0), (5, 5, 1), (6, 4, 2)])
-def test_the_effect_of_dropping_tokens_is_that_of_the_real_cache(kept):
+@pytest.mark.parametrize(
+    ("kept", "last"), [((0, 0, 0), None), ((8, 3, 0), None), ((5, 5, 1), None), ((6, 4, 2), None), ((6, 6, 6), 48)]
+)
+def test_the_effect_of_dropping_tokens_is_that_of_the_real_cache(kept, last):
     q, k, v, scores, gradient, transforms = random_heads(101, 30)
-    whole, thinned = (
-        attended_along(gradient, q, k, v, scores, layout_with(each), transforms) for each in ((8, 8, 8), kept)
-    )
-    estimate = squared_effects(q[:, -30:], k, v, gradient, scores, transforms, layout_with(kept), [kept], everyone(30))[
-        ..., 0
-    ]
+    layouts = layout_with((8, 8, 8)), layout_with(kept, last=last)
+    whole, thinned = (attended_along(gradient, q, k, v, scores, layout, transforms) for layout in layouts)
+    estimate = squared_effects(q[:, -30:], k, v, gradient, scores, transforms, layouts[1], [kept], everyone(30))[..., 0]
     torch.testing.assert_close(estimate.sqrt(), (thinned - whole).abs(), atol=0.06, rtol=0.02)
     assert estimate.mean() > 1
 
@@ -166,6 +166,24 @@ def test_heads_whose_norms_span_the_layer_still_choose_apart(tmp_path):
     model = save_tiny_family(tmp_path / "olmo", "olmo2")
     result = search(model, tmp_path / "found", cache=0.35)
     assert result.chosen.meets_goal and any(len(set(cache.heads)) > 1 for cache in caches(model, result))
+
+
+def test_the_users_own_texts_displace_no_other_kind(recaller, chats, tmp_path):
+    teacher, tokenizer = open_model(recaller), AutoTokenizer.from_pretrained(recaller)
+    problem = SearchProblem(teacher, teacher, Goal(cache=0.5), SearchConfig(method="heads"))
+    rows = [
+        SearchContext(Loader(teacher), problem, tokenizer, data, data, 0, Journal(tmp_path)).scoring_rows
+        for data in ((), as_sources([chats]))
+    ]
+    assert [len(each) for each in rows] == [4, 5]
+
+
+def test_a_model_that_has_its_caches_already_is_refused(recaller):
+    teacher, config = open_model(recaller), SearchConfig(method="heads")
+    menu = SearchProblem(teacher, teacher, Goal(cache=0.5), config).menu
+    hybrid = teacher.apply(menu.surgery(menu.with_mixer(menu.names[-1], menu.open)))
+    with pytest.raises(UserError, match="no layer of full attention"):
+        SearchProblem(hybrid, hybrid, Goal(cache=0.5), config)
 
 
 def test_a_recipe_may_state_the_block_and_the_lifetimes(recaller):

@@ -47,7 +47,7 @@ def retrofit(
 ) -> None:
     """Turn a model into a faster hybrid.
 
-    It searches, converts, trains and measures.
+    It searches, converts and measures. Windows and recurrent mixers are trained too.
 
     A stopped run resumes when it is run again. For several GPUs: torchrun --nproc-per-node N -m regraft retrofit ...
     """

@@ -79,6 +79,13 @@ def task_texts(
             )
 
 
+def besides_own(texts: Iterator[CalibrationText], number: int) -> Iterator[CalibrationText]:
+    """Yield `number` built-in texts, and any of the user's own that come among them, so that those displace no kind."""
+    while number:
+        yield (text := next(texts))
+        number -= text.kind not in ("own chats", "own documents")
+
+
 class TaskWriter:
     """Writes entries and questions on them as a chat of nearly `length` tokens."""
 

@@ -51,7 +51,8 @@ def preflight(run: Run) -> Checked:
         tokenizer = common_tokenizer(run.model, run.teacher)
         _check_data(run, tokenizer)
 
-    settings = on_first_rank(lambda: _settings(run, tokenizer))
+    resolved = _resolved(run)  # on every rank, since they time the machine together
+    settings = on_first_rank(lambda: _settings(run, tokenizer, resolved))
     if run.output is not None and run.output.stopped_settings:
         run = run.resumed(settings["resolved"])
     if run.reuse is not None and not on_first_rank(lambda: check_reuse(run, settings["contents"])):
@@ -96,7 +97,7 @@ def _check_steps(run: Run, loader: Loader) -> None:
             parts_by_stage(loader, scheduled.student, run.teacher, step.train, step.only_if_better)
 
 
-def _settings(run: Run, tokenizer: PreTrainedTokenizerBase | None) -> Stored:
+def _settings(run: Run, tokenizer: PreTrainedTokenizerBase | None, resolved: dict[str, Any]) -> Stored:
     """Return the run's settings, or those of the stopped run that it resumes. Refuses a stopped run that differs."""
     asked = {
         "format_version": FORMAT_VERSION,
@@ -106,16 +107,16 @@ def _settings(run: Run, tokenizer: PreTrainedTokenizerBase | None) -> Stored:
     }
     asked = json.loads(json.dumps(asked))
     if run.output is None or not run.output.stopped_settings:
-        return asked | {"resolved": _resolved(run)}
+        return asked | {"resolved": resolved}
 
     stopped = relocated(migrated_settings(run.output.stopped_settings, asked, run), asked["contents"])
-    resolved = stopped.pop("resolved", {})
+    as_begun = stopped.pop("resolved", {})
     if changes := describe_changes(stopped, asked):
         raise UserError(
             f"{run.output.work.path} holds a stopped run with other settings: {changes}. "
             "Put them back to resume it, or delete that folder to start afresh."
         )
-    return asked | {"resolved": _resolved(run) | resolved}
+    return asked | {"resolved": resolved | as_begun}
 
 
 def _resolved(run: Run) -> dict[str, Any]:

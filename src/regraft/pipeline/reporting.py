@@ -175,6 +175,10 @@ def _reuse_command(runner: Runner, command: Command) -> str | None:
     schedule, search = runner.run.schedule, runner.steps[0].search
     if not schedule.reusable or schedule.problem is None or search is None or schedule.goal.layers is not None:
         return None
+    # --cache would turn a recurrent search by layer into one by head, and a sweep under --max-kl has rows of its own.
+    method = schedule.problem.config.record
+    if (method.only_ranks and schedule.name.lower() in SHIPPED) or (schedule.goal.max_kl and not method.by_head):
+        return None
     share = search.chosen.cache_ratio
     share = share / 2 if share / 2 > 2 * schedule.problem.smallest_share else (1 + share) / 2
     if share >= 0.99:

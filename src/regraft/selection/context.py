@@ -4,7 +4,6 @@ import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
-from itertools import islice
 from typing import Any
 
 import numpy as np
@@ -15,7 +14,7 @@ from regraft.data.calibration import calibration_texts
 from regraft.data.corpus import Split
 from regraft.data.sources import DataSource
 from regraft.data.stream import TokenStream
-from regraft.data.task_texts import task_texts
+from regraft.data.task_texts import besides_own, task_texts
 from regraft.execution.journal import Journal
 from regraft.execution.ranks import Job, on_first_rank
 from regraft.execution.weights import Loader
@@ -126,7 +125,7 @@ class SearchContext:
         supply = task_texts if isinstance(self.menu, CacheMenu) else calibration_texts
         for size, count in (self.length, sample.long_probes), (length, sample.probes):
             texts = supply(self.tokenizer, size, split, f"{self.seed} {len(rows)}", self._data)
-            rows += map(calibration_row, islice(texts, count))
+            rows += map(calibration_row, besides_own(texts, count))
         if sample.texts:
             stream = TokenStream(self._sources, self.tokenizer, length=length, split=split, seed=self.seed)
             batch = stream.take(sample.texts)

@@ -271,8 +271,11 @@ class SearchProblem:
 
     def _kv_heads(self, model: Blueprint) -> dict[int, int]:
         """Return the layers that can take a compressed cache, with the number of KV heads in each."""
-        layers = {layer: spec for layer, spec in enumerate(model.architecture.mixers) if spec.reach >= self._full_reach}
-        return {layer: spec.head_groups for layer, spec in layers.items() if isinstance(spec, AttentionSpec)}
+        return {
+            layer: spec.head_groups
+            for layer, spec in enumerate(model.architecture.mixers)
+            if isinstance(spec, AttentionSpec) and spec.cache is None and spec.reach >= self._full_reach
+        }
 
     def _convertible(self, model: Blueprint) -> dict[int, int]:
         """Return the layers of full attention that the method can score, with the number of units in each."""

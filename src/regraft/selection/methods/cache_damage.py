@@ -52,12 +52,13 @@ def squared_effects(
     layout: CacheLayout,
     counts: Sequence[Counts],
     wanted: Tensor,
+    window: int | None = None,
 ) -> Tensor:
     """Return (g · Δ)² [n, G, counts + 2] for each of a text's last n queries and each KV head.
 
     `q` and `gradient` are [H, n, d], `k` and `v` [G, T, d], and `scores` [G, T]. There is a column for each of
     `counts`, and then one for the keys and one for the values, at ε = 1. Of `layout`, the heads are not read.
-    Where `wanted` [n, G] is false, the result is zero.
+    Where `wanted` [n, G] is false, the result is zero. `window` is the teacher's own, if it has one.
     """
     q, k, v, gradient = (each.float() for each in (q, k, v, gradient))
     sizes = torch.tensor(sorted({0, layout.block, *(count for each in counts for count in each)}), device=k.device)
@@ -77,7 +78,7 @@ def squared_effects(
         runs = (steps[rows] // layout.block).unique_consecutive(return_counts=True)[1].tolist()
         for run in rows.split(runs) if runs else ():
             queries = q[head][:, run], gradient[head][:, run], gains[:, run]
-            found[run, head] = _of_queries(steps[run], *queries, keys, layout, chosen, len(sizes))
+            found[run, head] = _of_queries(steps[run], *queries, keys, layout, window, chosen, len(sizes))
     return found
 
 
@@ -88,6 +89,7 @@ def _of_queries(
     gains: Tensor,
     keys: _Keys,
     layout: CacheLayout,
+    window: int | None,
     chosen: Tensor,
     levels: int,
 ) -> Tensor:
@@ -95,8 +97,9 @@ def _of_queries(
     p = attention_weights(q, keys.k[None], steps)[0]
     length, places = p.shape[-1], torch.arange(p.shape[-1], device=p.device)
     ages = (steps[0] // layout.block - places // layout.block) * layout.block
-    if (window := layout.lifetimes[-1]) is not None:  # the teacher's own
-        p = p.masked_fill_(ages > window, 0).div_(p.sum(-1, keepdim=True))
+    if window is not None:
+        is_unseen = (places <= steps[:, None] - window) & (places >= layout.sinks)
+        p = p.masked_fill_(is_unseen, 0).div_(p.sum(-1, keepdim=True).clamp(min=torch.finfo().tiny))
     t = gradient @ keys.v[:length].T
     t = t.sub_(torch.linalg.vecdot(p, t)[..., None]).mul_(p)
 
@@ -110,8 +113,9 @@ def _of_queries(
         exact.append(total + (terms[..., start:] * is_recent).sum(-1))
         terms[..., start:].masked_fill_(is_recent, 0)
 
-    bands = sum((ages > lifetime).long() for lifetime in layout.lifetimes[:-1] if lifetime is not None)
-    cells = one_hot(bands * levels + keys.levels[:length], STREAMS * levels).float()
+    # A token that has outlived all three lifetimes is in a fourth band, which no count shows.
+    bands = sum(((ages > life).long() for life in layout.lifetimes if life is not None), torch.zeros_like(ages))
+    cells = one_hot(bands * levels + keys.levels[:length], (STREAMS + 1) * levels)[:, : STREAMS * levels].float()
     shown = []
     for terms, always in zip((p, t), exact, strict=True):
         by_count = (terms @ cells).unflatten(-1, (STREAMS, levels)).cumsum(-1)

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from regraft.execution.weights import resident
 from regraft.mixers.attention.layer import Attention
+from regraft.mixers.attention.spec import AttentionSpec
 from regraft.plan.cache_layout import mean_squared_error
 from regraft.selection.cache_menu import CacheMenu, Counts
 from regraft.selection.context import SearchContext
@@ -33,8 +34,9 @@ def cache_table(context: SearchContext, menu: CacheMenu) -> DamageTable:
 
     def score(layer: int, sensitivity: Sensitivity) -> Tensor:
         attention = cast(Attention, context.loader.mixer(fitted, layer))
+        window = cast(AttentionSpec, menu.model.architecture.mixers[layer]).window_size
         with resident(attention):
-            return _of_caches(sensitivity, attention, menu.counts)
+            return _of_caches(sensitivity, attention, menu.counts, window)
 
     label = f"Scoring {len(menu.names):,} caches"
     sums, tokens = damage_by_text(context, label, "caches", len(menu.counts) + 2, score)
@@ -53,7 +55,7 @@ def cache_table(context: SearchContext, menu: CacheMenu) -> DamageTable:
     return DamageTable("estimate", meaning, damage[0] + MARGIN_WEIGHT * damage[1], text_kl=damage[0])
 
 
-def _of_caches(sensitivity: Sensitivity, attention: Attention, counts: list[Counts]) -> Tensor:
+def _of_caches(sensitivity: Sensitivity, attention: Attention, counts: list[Counts], window: int | None) -> Tensor:
     """Return [2, KV heads, counts + 2]. `attention` has the teacher's weights and a fitted cache."""
     cache, hidden, span = attention.cache, sensitivity.inputs, sensitivity.span
     assert cache is not None
@@ -63,7 +65,7 @@ def _of_caches(sensitivity: Sensitivity, attention: Attention, counts: list[Coun
     sizes = gradient.square().sum(-1).unflatten(0, (k.shape[1], -1)).sum(1).T
     weights = torch.cat([sampled(part, _QUERIES) for part in sizes.tensor_split([sensitivity.text_tokens])])
     last, fitted = q[0, :, -gradient.shape[1] :], (scores, cache.transforms, cache.layout)
-    squares = squared_effects(last, k[0], v[0], gradient, *fitted, counts, wanted=weights > 0)
+    squares = squared_effects(last, k[0], v[0], gradient, *fitted, counts, weights > 0, window)
     return sensitivity.summed(squares * weights[..., None])
 
 
