@@ -38,7 +38,7 @@ LINE = 64  # bytes in a line of the CPU's cache
 
 
 @inlined
-def address_of(array: Array) -> int:
+def address_of(array: Array) -> Any:
     return np.int64(array.ctypes.data)
 
 
@@ -121,7 +121,10 @@ def _shuffle(order: Sequence[int]) -> Any:
     """An instruction that takes these lanes of a vector."""
 
     def define(typing: Any, vector: Any) -> Any:
-        return VectorType(len(order))(vector), lambda context, builder, _, values: pick(builder, *values * 2, order)
+        def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+            return pick(builder, values[0], values[0], order)
+
+        return VectorType(len(order))(vector), emit
 
     return instruction(define)
 
