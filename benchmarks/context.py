@@ -18,13 +18,13 @@ from regraft.execution.weights import load_model
 from regraft.model.device import decoding_dtype, default_device
 from regraft.perf.engines import STEPS, Regraft
 from regraft.perf.timing import race, summary
-from regraft.selection.config import keeping, window
+from regraft.selection.config import window
 from regraft.surgery.blueprint import open_model
 from regraft.surgery.placement import per_layer
 
 BATCH, CONTEXTS = 8, [800, 2400, 8000]
-# The shortest context fills both windows.
-MIXERS = [window(256), keeping(256, 1024), *({"type": kind} for kind in ("gdn", "kda", "mamba", "mamba2"))]
+# The shortest context fills the window.
+MIXERS = [window(256), *({"type": kind} for kind in ("gdn", "kda", "mamba", "mamba2"))]
 ALLOWED_GROWTH = {"step_seconds": 1.15, "cache_bytes": 1.0, "prefill_seconds_per_token": 1.15}
 
 

@@ -16,7 +16,6 @@ import torch
 import regraft
 from regraft.perf.display import format_bench
 from regraft.plan.weight import Weight, encode
-from regraft.selection.config import keeping
 from regraft.surgery.blueprint import Blueprint
 from regraft.surgery.outline import outline
 from regraft.surgery.placement import per_layer
@@ -49,12 +48,12 @@ def random_model(config: Path) -> Blueprint:
     return replace(model, plan=plan)
 
 
-def like_the_default(teacher: Blueprint, context: int) -> Blueprint:
-    """One KV head of every second layer keeps full attention, and the others a fifth of the context."""
-    window, heads = keeping(context // 5, context), teacher.architecture.mixers[0].head_groups
-    by_head = {"type": "per_head", "kv_heads": {f"1..{heads - 1}": window}}
-    depth = teacher.architecture.decoder.num_blocks
-    return teacher.apply(per_layer([by_head if layer % 2 else window for layer in range(depth)]))
+def like_the_default(teacher: Blueprint) -> Blueprint:
+    """A compressed cache of about an eighth of the bytes at 8,000 tokens, in which one KV head keeps most."""
+    mixers = teacher.architecture.mixers
+    heads = [{"kept": [128, 128, 96], "key_bits": 6, "value_bits": 4}]
+    heads += [{"kept": [128, 64, 32], "key_bits": 4, "value_bits": 3}] * (mixers[0].head_groups - 1)
+    return teacher.apply(per_layer([{"cache": {"heads": heads}}] * len(mixers)))
 
 
 if __name__ == "__main__":
@@ -67,7 +66,7 @@ if __name__ == "__main__":
     if not (torch.cuda.is_available() or options.any_device):
         parser.error("torch finds no CUDA GPU.")
     teacher = random_model(options.config)
-    figures = regraft.bench(like_the_default(teacher, options.context), teacher, contexts=[options.context])
+    figures = regraft.bench(like_the_default(teacher), teacher, contexts=[options.context])
     options.out.parent.mkdir(parents=True, exist_ok=True)
     options.out.write_text(json.dumps(figures, indent=2))
     print(format_bench(figures), f"Written to {options.out}", sep="\n")

@@ -44,7 +44,7 @@ def test_the_card_s_command_builds_another_point_with_no_new_search(cli, tiny_ll
     status, _, err = cli(*(tiny_llama if word == "TEACHER" else word for word in command))
     assert status == 0, err
     share, other = float(command[command.index("--cache") + 1]), Path(command[2])
-    assert 0.6 < report_of(other)["cache_ratio"] <= share
+    assert 0.15 < report_of(other)["cache_ratio"] <= share <= 0.2
     assert search_of(other)["effort"]["scored_tokens"] < search_of(finished)["effort"]["scored_tokens"] - 1000
 
 
@@ -91,12 +91,12 @@ def test_max_kl_gives_the_fastest_hybrid_that_was_measured_within_it(cli, tiny_l
     assert status == 2 and "No hybrid has a KL within" in err and not (tmp_path / "out").exists()
 
     (earlier,) = (each for each in report_of(finished)["steps"][0]["search"]["candidates"] if each["chosen"])
-    status, _, err = cli(*command, bound := earlier["kl"] / 2)
+    status, _, err = cli(*command, bound := earlier["kl"] * 4)
     assert status == 0, err
     candidates = report_of(tmp_path / "out")["steps"][0]["search"]["candidates"]
     (chosen,) = (each for each in candidates if each["chosen"])
     faster = [each["kl"] for each in candidates if each["predicted_speedup"] > chosen["predicted_speedup"]]
-    assert chosen["kl"] <= bound < min(faster) and chosen["cache_ratio"] > earlier["cache_ratio"]
+    assert chosen["kl"] <= bound < min(faster) and chosen["cache_ratio"] < earlier["cache_ratio"]
 
 
 @pytest.mark.parametrize("dry_run", [[], ["--dry-run"]], ids=["run", "dry run"])

@@ -16,7 +16,6 @@ from regraft.execution.weights import load_model
 from regraft.selection.result import Effort
 from regraft.selection.scorer import Scorer, packed_row
 from regraft.surgery.blueprint import open_model
-from regraft.training.scorers import unfitted_scorers
 from regraft.training.sinks import unfitted_sinks
 from tests.events import counted, message, stopped_at, update
 from tests.families import save_tiny_family
@@ -235,11 +234,17 @@ def test_the_default_gives_one_hybrid_alone_on_two_ranks_streamed_or_resumed(tin
     by_head(tiny_llama, tmp_path / "streamed")
 
     alone = open_model(tmp_path / "alone")
-    assert any("scorer" in name for name in alone.names) and not unfitted_scorers(alone)
+    assert any("scorer" in name for name in alone.names) and not alone.unfitted_caches
     for other in (open_model(tmp_path / name) for name in ("together", "resumed", "streamed")):
         assert other.architecture == alone.architecture
         for name in alone.names:
-            torch.testing.assert_close(other.read(name), alone.read(name), atol=2e-3, rtol=1e-2)
+            ours, theirs = other.read(name), alone.read(name)
+            # Rounding can turn eigenvectors of like eigenvalues into each other, which these products do not show.
+            if name.endswith("encoder"):
+                ours, theirs = (each @ each.swapaxes(1, 2) for each in (ours, theirs))
+            elif name.endswith("decoder"):
+                ours, theirs = (each.swapaxes(1, 2) @ each for each in (ours, theirs))
+            torch.testing.assert_close(ours, theirs, atol=2e-3, rtol=1e-2)
     ids = torch.arange(500)[None] % 259
     ours, theirs = (load_model(each)(ids).cache.nbytes for each in (alone, tiny_llama))
     assert 0.35 < ours / theirs <= 0.4

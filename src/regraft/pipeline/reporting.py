@@ -171,7 +171,7 @@ def _published(report: Report, teacher: str) -> Report:
 
 
 def _reuse_command(runner: Runner, command: Command) -> str | None:
-    """Suggest half of this hybrid's KV cache or, where that is near the least possible, half of its saving."""
+    """Suggest half of this hybrid's KV cache or, where that is near the least possible, a larger one."""
     schedule, search = runner.run.schedule, runner.steps[0].search
     if not schedule.reusable or schedule.problem is None or search is None or schedule.goal.layers is not None:
         return None
@@ -180,7 +180,7 @@ def _reuse_command(runner: Runner, command: Command) -> str | None:
     if (method.only_ranks and schedule.name.lower() in SHIPPED) or (schedule.goal.max_kl and not method.by_head):
         return None
     share = search.chosen.cache_ratio
-    share = share / 2 if share / 2 > 2 * schedule.problem.smallest_share else (1 + share) / 2
+    share = share / 2 if share / 2 > 2 * schedule.problem.smallest_share else min(2 * share, (1 + share) / 2)
     if share >= 0.99:
         return None
     share = float(f"{share:.2g}")

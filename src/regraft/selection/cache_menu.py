@@ -22,7 +22,8 @@ Counts = tuple[int, int, int]
 # Of a block's tokens. Steps are finest where few are kept, since a token that is kept for ever costs most.
 _SHARES = (0, 1 / 32, 1 / 16, 1 / 8, 3 / 16, 1 / 4, 3 / 8, 1 / 2, 3 / 4, 1)
 _KEY_BITS, _VALUE_BITS = (3, 4, 5, 6, 8), (2, 3, 4, 5, 8)
-_EXACT_SHARE = 1 / 8  # of the context, at most
+# A block is this share of the context, but no shorter than is worth a page and a mean key, where there is room.
+_BLOCK_SHARE, _SHORT_BLOCK, _LARGEST_BLOCK_SHARE = 1 / 32, 16, 1 / 8
 _MIDDLE_SHARE = 1 / 4  # of the context, for which the middle stream's tokens live
 
 
@@ -96,7 +97,9 @@ class CacheMenu(Menu):
 def _frame(stated: Mapping[str, Any], spec: AttentionSpec, context: int, full: float) -> CacheSpec:
     """Return a layer's cache with one empty head. Its sizes follow the context, so that the streams all have work."""
     stated = {key: value for key, value in stated.items() if value is not None}
-    block = stated.get("block", min(_power_of_two(min(context, full) * _EXACT_SHARE, math.floor), LARGEST_BLOCK))
+    seen = min(context, full)
+    usual = min(max(seen * _BLOCK_SHARE, _SHORT_BLOCK), seen * _LARGEST_BLOCK_SHARE, LARGEST_BLOCK)
+    block = stated.get("block", _power_of_two(usual, math.floor))
     middle = _power_of_two(min(context, spec.reach) * _MIDDLE_SHARE / block, round)  # in blocks
     lifetimes = [block * _power_of_two(middle**0.5, round), block * middle, None]
     settings: dict[str, Any] = {"block": block, "lifetimes": lifetimes}
