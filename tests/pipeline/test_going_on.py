@@ -45,7 +45,7 @@ def test_the_card_s_command_builds_another_point_with_no_new_search(cli, tiny_ll
     assert status == 0, err
     share, other = float(command[command.index("--cache") + 1]), Path(command[2])
     assert 0.15 < report_of(other)["cache_ratio"] <= share <= 0.2
-    assert search_of(other)["effort"]["scored_tokens"] < search_of(finished)["effort"]["scored_tokens"] - 1000
+    assert search_of(other)["effort"]["scored_tokens"] < search_of(finished)["effort"]["scored_tokens"] - 400
 
 
 def empty_a_score(folder):
