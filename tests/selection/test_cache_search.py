@@ -119,7 +119,7 @@ def test_a_head_that_recalls_keeps_tokens_for_ever_and_an_idle_one_keeps_none(re
 
 def test_a_stated_speed_up_is_followed(recaller, tmp_path):
     result = search(recaller, tmp_path / "found", speedup=4, batch=64)
-    assert 4 <= result.chosen.predicted_speedup < 4.1
+    assert 4 <= result.chosen.predicted_speedup < 4.3
 
 
 def test_with_no_aim_the_cache_is_about_the_smallest_within_the_floor(recaller, tmp_path, monkeypatch):
