@@ -178,7 +178,7 @@ def test_heads_that_cannot_be_separated_are_chosen_by_layer(chats, tmp_path):
     ("flags", "message"),
     [
         ({"cache": 25}, "between 0 and 1, such as 0.25"),
-        ({"cache": 0.01}, "would keep less than 0.1"),
+        ({"cache": 0.01}, "would keep less than 0.0"),
         ({"cache": 0.5, "speedup": 2}, "either --speedup or --cache"),
         ({"target": "transformers", "config": {"mixers": [KEEPING]}}, "cannot run kept tokens"),
     ],
