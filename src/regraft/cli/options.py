@@ -8,11 +8,15 @@ Model = Annotated[str, Argument(metavar="MODEL", help="A folder, or a Hub id as 
 Layers = Annotated[int | None, Option(min=1, metavar="N", help="How many layers leave full attention.")]
 Speedup = Annotated[
     float | None,
-    Option(metavar="X", help="Decode this many times as fast as the teacher.  [default: a little over 2]"),
+    Option(metavar="X", help="Decode this many times as fast as the teacher."),
 ]
 Cache = Annotated[
     float | None,
-    Option(metavar="SHARE", help="The share of the teacher's KV cache to keep at --context, such as 0.25."),
+    Option(
+        metavar="SHARE",
+        help="The share of the teacher's KV cache to keep at --context, such as 0.125.  "
+        "[default: the least within a quality floor]",
+    ),
 ]
 MaxKl = Annotated[
     float | None,
