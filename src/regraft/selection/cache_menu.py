@@ -5,7 +5,6 @@ from collections.abc import Callable, Mapping
 from itertools import combinations_with_replacement, product
 from typing import Any, cast
 
-from regraft.errors import UserError
 from regraft.mixers.attention.cache_spec import CacheHead, CacheSpec
 from regraft.mixers.attention.spec import AttentionSpec
 from regraft.mixers.spec import MixerSpec
@@ -32,10 +31,6 @@ class CacheMenu(Menu):
 
     def __init__(self, model: Blueprint, mixer: MixerSurgery, layers: Mapping[int, int], full: float, context: int):
         super().__init__(model, [], layers, full)
-        if not layers:
-            raise UserError(
-                f"{model.location} has no layer of full attention. To change its mixers, use `regraft convert`."
-            )
         specs = {layer: cast(AttentionSpec, model.architecture.mixers[layer]) for layer in layers}
         self._frames = {layer: _frame(mixer["cache"], spec, context, full) for layer, spec in specs.items()}
         levels = sorted({round(share * self._frames[min(layers)].block) for share in _SHARES})

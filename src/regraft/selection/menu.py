@@ -49,6 +49,10 @@ class Menu:
         counts = [convertible.get(layer, 1) for layer in range(len(specs))]
         if model.architecture.is_supernet:
             options, present = [dict(spec.choices) for spec in specs], list(model.architecture.main_placement)
+        elif not convertible:
+            raise UserError(
+                f"{model.location} has no layer of full attention. To change its mixers, use `regraft convert`."
+            )
         else:
             units = [_one_unit(spec, count) for spec, count in zip(specs, counts, strict=True)]
             options, present = [{unit.label: unit} for unit in units], [unit.label for unit in units]
@@ -157,10 +161,6 @@ class Menu:
 
     def _offer(self, mixer: MixerSurgery, counts: Mapping[int, int], options: list[dict[str, MixerSpec]]) -> None:
         """Add `mixer` to the options of each layer in `counts`, with the spec that it has in one unit."""
-        if not counts:
-            raise UserError(
-                f"{self.model.location} has no layer of full attention. To change its mixers, use `regraft convert`."
-            )
         grafted = self._grafted({layer: _by_head({0: mixer}, count) for layer, count in counts.items()})
         first = grafted[min(counts)]
         if len(first.choices) > 1 or not first.members[0].bounded:
