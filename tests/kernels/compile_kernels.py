@@ -12,7 +12,11 @@ INTEGERS = "length total page_stride row_stride head_stride page_size"
 def build(kernel, constants, warps=4, **names_by_type):
     """An argument that is no number is a pointer: to fp32, unless it is listed under another type."""
     types = {name: f"*{kind.removeprefix('to_')}" for kind, names in names_by_type.items() for name in names.split()}
-    types |= dict.fromkeys(INTEGERS.split(), "i32") | {"scale": "fp32"} | dict.fromkeys(constants, "constexpr")
+    types |= (
+        dict.fromkeys(INTEGERS.split(), "i32")
+        | {"scale": "fp32", "softcap": "fp32"}
+        | dict.fromkeys(constants, "constexpr")
+    )
     source = ASTSource(kernel, {name: types.get(name, "*fp32") for name in kernel.arg_names}, constants)
     triton.compile(source, target=GPUTarget("cuda", 90, 32), options={"num_warps": warps})
 

@@ -46,9 +46,10 @@ class Case:
     rows: list
     """For each row q [H, T, d], k and v [G, T, d], and scores [G, T]."""
     sink_logits: torch.Tensor | None = None
+    softcap: float | None = None
 
     @classmethod
-    def random(cls, layout, shared, lengths, dtype=torch.float64, device="cpu", sink_logits=False):
+    def random(cls, layout, shared, lengths, dtype=torch.float64, device="cpu", sink_logits=False, softcap=None):
         torch.manual_seed(0)
         groups, rows = len(layout.heads), []
         for length in lengths:
@@ -56,11 +57,11 @@ class Case:
             scores = torch.randint(-3, 3, (groups, length)).float()  # with many ties
             rows.append([*(x.to(device, dtype) for x in (q, k + 1, v)), scores.to(device)])
         logits = torch.randn(groups * shared).to(device) if sink_logits else None
-        return cls(layout, random_transforms(layout, device), rows, logits)
+        return cls(layout, random_transforms(layout, device), rows, logits, softcap)
 
     def expected(self, dtype=torch.float64):
         return [
-            reference.attend(*(x.to(dtype) for x in row), self.layout, self.transforms, self.sink_logits)
+            reference.attend(*(x.to(dtype) for x in row), self.layout, self.transforms, self.sink_logits, self.softcap)
             for row in self.rows
         ]
 
@@ -88,7 +89,11 @@ class Case:
         """Each row's outputs [H, T, d]."""
         outputs = []
         for inputs, options in self.calls(*sizes):
-            options |= {"longest_past": int(options["past"].max()), "sink_logits": self.sink_logits}
+            options |= {
+                "longest_past": int(options["past"].max()),
+                "sink_logits": self.sink_logits,
+                "softcap": self.softcap,
+            }
             out = streams.attend(*inputs, self.layout, self.transforms, cache, **options)
             assert out.isfinite().all()
             outputs.append([row[:, :length] for row, length in zip(out, options["lengths"], strict=True)])

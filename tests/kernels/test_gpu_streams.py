@@ -54,7 +54,10 @@ def last_steps(case, steps):
 
 def decode(case, cache, calls):
     fixed, logits = (case.layout, on_device(case.transforms), cache), on_device(case.sink_logits)
-    outputs = [streams.attend(*inputs, *fixed, sink_logits=logits, **options) for inputs, options in on_device(calls)]
+    outputs = [
+        streams.attend(*inputs, *fixed, sink_logits=logits, softcap=case.softcap, **options)
+        for inputs, options in on_device(calls)
+    ]
     return torch.cat(outputs, dim=2).cpu()
 
 
@@ -62,7 +65,13 @@ def decode(case, cache, calls):
 def test_steps_follow_the_reference_and_write_the_pages_that_prefill_does(name, use_triton):
     """One row completes a block that takes an old one's page and then reads it. The other completes its first."""
     block = LAYOUTS[name][0].block
-    case = Case.random(*LAYOUTS[name], (5 * block + 1, block), torch.float32, sink_logits=name == "mixed heads")
+    case = Case.random(
+        *LAYOUTS[name],
+        (5 * block + 1, block),
+        torch.float32,
+        sink_logits=name == "mixed heads",
+        softcap=2 if name == "finite lifetimes" else None,
+    )
     expected, (cache, calls) = [row[:, -2:] for row in case.expected()], last_steps(case, 2)
     found = on_device(cache)
     for inputs, options in calls:
@@ -91,7 +100,7 @@ def test_whole_blocks_in_16_bits_on_a_servers_rows(dtype, tolerance, use_triton)
 
 
 def test_a_prompt_in_chunks_follows_the_reference(use_triton):
-    case = Case.random(*LAYOUTS["mixed heads"], (37, 11), torch.float32, DEVICE, sink_logits=True)
+    case = Case.random(*LAYOUTS["mixed heads"], (37, 11), torch.float32, DEVICE, sink_logits=True, softcap=2)
     expected = case.expected()
     use_triton()
     assert_rows_close(case.run(case.empty_cache(), (19, 3), 18), expected, 1e-4)

@@ -1,5 +1,6 @@
 """The operation on a written-once cache, against its reference. float64 takes the prefill path in every call."""
 
+import copy
 import math
 
 import pytest
@@ -7,6 +8,7 @@ import torch
 
 from regraft.kernels import streams
 from regraft.kernels.step import Program
+from regraft.kernels.streams import reference
 from regraft.plan.cache_layout import GRID_STEPS
 from tests.kernels.stream_cases import LAYOUTS, Case, assert_rows_close, layout_of
 
@@ -54,6 +56,40 @@ def test_steps_and_updates_leave_the_cache_that_one_pass_does(name):
     for inputs, options in case.calls(*UNEVEN_CALLS):
         streams.update(*inputs[1:], case.layout, case.transforms, updated, **options)
     torch.testing.assert_close([stepped[:4], updated[:4]], [whole[:4]] * 2, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize(("size", "shared", "softcap"), [(16, 2, 1.5), (256, 17, None), (512, 8, 2)])
+def test_soft_caps_wide_heads_and_many_queries_to_a_head(size, shared, softcap):
+    case = Case.random(
+        layout_of(size, ((7, 4, 1), 6, 3)), shared, [30], torch.float32, sink_logits=True, softcap=softcap
+    )
+    assert_rows_close(case.run(case.empty_cache(), 19, 11), case.expected(torch.float32), 3 * STEP_TOLERANCE)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+def test_an_images_tokens_see_each_other_under_a_soft_cap(dtype):
+    case = Case.random(*LAYOUTS["mixed heads"], [75], dtype)
+    leaves, last_seen = [x.requires_grad_() for x in case.rows[0][:3]], torch.arange(75)
+    last_seen[3:6], last_seen[55:70], last_seen[73:] = 5, 69, 74
+    expected = reference.attend(*case.rows[0], case.layout, case.transforms, softcap=2, last_seen=last_seen)
+    padded = [torch.cat([x, x[:, :5]], dim=1)[None] for x in case.rows[0]]
+    into_pads = torch.cat([last_seen[:73], torch.full([7], 79)])[None]
+    options = {"softcap": 2, "last_seen": into_pads, "lengths": torch.tensor([75])}
+    out = streams.attend(*padded, case.layout, case.transforms, **options)[0, :, :75]
+    direction = torch.randn_like(out)
+    both = [(each, *torch.autograd.grad(each, leaves, direction)) for each in (out, expected)]
+    torch.testing.assert_close(*both, rtol=0, atol=1e-4)
+
+
+def test_a_call_that_does_not_store_attends_alike_and_leaves_the_cache():
+    case = Case.random(*LAYOUTS["mixed heads"], LENGTHS, torch.float32)
+    cache = case.empty_cache()
+    for inputs, options in case.calls(7, 1, 15, 1, 1):
+        arguments, before = (*inputs, case.layout, case.transforms, cache), copy.deepcopy(cache)
+        read = streams.attend(*arguments, **options, longest_past=45, store=False)
+        torch.testing.assert_close(cache, before, rtol=0, atol=0)
+        stored = streams.attend(*arguments, **options, longest_past=45)
+        torch.testing.assert_close(read[:2], stored[:2], rtol=0, atol=STEP_TOLERANCE)
 
 
 def test_every_bit_width_on_whole_blocks_of_many_pages():

@@ -4,6 +4,7 @@ Queries are [B, H, T, d]; keys and values are [B, G, S, d], and each of the G gr
 A key's expiry is the first step of the pass that no longer sees it. Under a window, the token at index t sees the one
 at s ≤ t when s > t − window, or when s is one of the first `sinks`.
 A head's sink logit, of `sink_logits` [H], joins its softmax as the score of one more key, whose value is zero.
+A `softcap` c turns each other score x into c · tanh(x / c).
 """
 
 from types import ModuleType
@@ -78,17 +79,19 @@ def attention_until(
     expiry: Tensor,
     sink_logits: Tensor | None = None,
     arrival: Tensor | None = None,
+    softcap: float | None = None,
 ) -> Tensor:
     """Attend to S cached `keys` and `values` and to the T new ones, each until its `expiry` [B, G, S + T].
 
-    A cached key is seen from step 0, or from its `arrival` [B, G, S].
+    A cached key is seen from step 0 and a new one from its own, unless `arrival` [B, G, S + T] names other steps. Those
+    of the new keys must never fall.
     `expiry` may be broadcast. A block of queries meets only the keys that it sees, so a bounded cache costs O(T).
     """
     # The cache is written in place before a backward pass would read it.
     keys, values = (each.to(k.dtype, copy=needs_gradient(q, k, v)) for each in (keys, values))
-    steps = torch.arange(-keys.shape[2], k.shape[2], device=q.device).expand(*k.shape[:2], -1)
-    arrival = steps if arrival is None else torch.cat([arrival, steps[..., keys.shape[2] :]], dim=2)
-    out, log_sums = _ExpiringAttention.apply(q, k, v, keys, values, arrival, expiry.expand_as(arrival))
+    if arrival is None:
+        arrival = torch.arange(-keys.shape[2], k.shape[2], device=q.device).expand(*k.shape[:2], -1)
+    out, log_sums = _ExpiringAttention.apply(softcap, q, k, v, keys, values, arrival, expiry.expand_as(arrival))
     return out if sink_logits is None else out * (log_sums - sink_logits[:, None]).sigmoid()[..., None].to(out.dtype)
 
 
@@ -96,10 +99,11 @@ class _ExpiringAttention(torch.autograd.Function):
     """Gives the output, and the log-sum-exp of each query's scores."""
 
     @staticmethod
-    def forward(ctx: Any, *inputs: Tensor) -> tuple[Tensor, Tensor]:
+    def forward(ctx: Any, softcap: float | None, *inputs: Tensor) -> tuple[Tensor, Tensor]:
         backend = cpu if _suits_cpu_kernel(*inputs[:5]) else _backend(inputs[0])
         with torch.autocast(inputs[0].device.type, enabled=False):
-            out, log_sums = backend.forward(*inputs)
+            out, log_sums = backend.forward(*inputs, softcap)
+        ctx.softcap = softcap
         ctx.save_for_backward(*inputs, out, log_sums)
         return out, log_sums
 
@@ -108,11 +112,13 @@ class _ExpiringAttention(torch.autograd.Function):
     def backward(ctx: Any, d_out: Tensor, d_log_sums: Tensor) -> tuple[Tensor | None, ...]:
         q, k, v, keys, values, arrival, expiry, out, log_sums = ctx.saved_tensors
         k, v, cached = torch.cat([keys, k], dim=2), torch.cat([values, v], dim=2), keys.shape[2]
-        frozen = 0 if any(ctx.needs_input_grad[3:]) else cached
+        frozen = 0 if any(ctx.needs_input_grad[4:]) else cached
         with torch.autocast(q.device.type, enabled=False):
             offsets = torch.linalg.vecdot(d_out.to(log_sums.dtype), out.to(log_sums.dtype)) - d_log_sums
-            d_q, d_k, d_v = _backend(q).backward(q, k, v, arrival, expiry, log_sums, d_out, offsets, frozen)
-        return d_q, d_k[:, :, cached:], d_v[:, :, cached:], d_k[:, :, :cached], d_v[:, :, :cached], None, None
+            d_q, d_k, d_v = _backend(q).backward(
+                q, k, v, arrival, expiry, log_sums, d_out, offsets, frozen, ctx.softcap
+            )
+        return None, d_q, d_k[:, :, cached:], d_v[:, :, cached:], d_k[:, :, :cached], d_v[:, :, :cached], None, None
 
 
 def decode_attention(q: Tensor, k: Tensor, v: Tensor, counts: Tensor, sink_logits: Tensor | None = None) -> Tensor:

@@ -16,13 +16,20 @@ _KEYS_AT_ONCE = 512  # in the backward pass, so that a tile of weights stays in 
 
 
 def forward(
-    q: Tensor, k: Tensor, v: Tensor, keys: Tensor, values: Tensor, arrival: Tensor, expiry: Tensor
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    keys: Tensor,
+    values: Tensor,
+    arrival: Tensor,
+    expiry: Tensor,
+    softcap: float | None,
 ) -> tuple[Tensor, Tensor]:
     """The output [B, H, T, d], and the log-sum-exp of each query's scores [B, H, T]."""
     out, q = torch.empty_like(q), _widened(q) * q.shape[3] ** -0.5
     log_sums, (k, v) = q.new_empty(q.shape[:3]), (_widened(torch.cat(both, 2)) for both in ((keys, k), (values, v)))
     for queries, head, seen, hidden in _blocks(q, arrival, expiry):
-        scores = (q[queries] @ k[head][seen].T).masked_fill_(hidden, -torch.inf)
+        scores = capped(q[queries] @ k[head][seen].T, softcap).masked_fill_(hidden, -torch.inf)
         log_sums[queries] = scores.logsumexp(-1)
         out[queries] = scores.softmax(-1) @ v[head][seen]
     return out, log_sums
@@ -38,6 +45,7 @@ def backward(
     d_out: Tensor,
     offsets: Tensor,
     frozen: int,
+    softcap: float | None,
 ) -> tuple[Tensor, Tensor, Tensor]:
     """The gradients of q, and of all S + T keys `k` and values `v` but the first `frozen`.
 
@@ -54,16 +62,24 @@ def backward(
         own_d_q = torch.zeros_like(own_q)
         for keys, is_hidden in zip(seen.split(_KEYS_AT_ONCE), hidden.split(_KEYS_AT_ONCE, dim=1), strict=True):
             own_k = k[head][keys]
-            p = (own_q @ own_k.T).sub_(own_log_sums).clamp_(min=least).exp_()
+            scores = capped(own_q @ own_k.T, softcap)
+            slopes = 1 - (scores / softcap).square_() if softcap else None
+            p = scores.sub_(own_log_sums).clamp_(min=least).exp_()
             if is_hidden.any():
                 p.view(-1, *is_hidden.shape).masked_fill_(is_hidden, 0)
             d_scores = (own_d_out @ v[head][keys].T).sub_(own_offsets).mul_(p)
+            if slopes is not None:
+                d_scores *= slopes
             own_d_q.addmm_(d_scores, own_k)
             first = int((keys < frozen).sum())
             d_k[head].index_add_(0, keys[first:], d_scores[:, first:].T @ own_q)
             d_v[head].index_add_(0, keys[first:], p[:, first:].T @ own_d_out)
         d_q[queries] = own_d_q.unflatten(0, (-1, len(hidden)))
     return d_q * scale, d_k, d_v
+
+
+def capped(scores: Tensor, softcap: float | None) -> Tensor:
+    return softcap * (scores / softcap).tanh() if softcap else scores
 
 
 def _blocks(

@@ -26,6 +26,7 @@ from regraft.kernels.cpu.simd import (
     store,
     write,
 )
+from regraft.kernels.cpu.softmax import capped
 from regraft.kernels.cpu.tensors import empty
 from regraft.kernels.cpu.threads import Threaded
 from regraft.kernels.cpu.tiles import NOTHING, REGISTER_LANES, ROWS, larger, transpose
@@ -35,7 +36,14 @@ BLOCK = 64  # keys at once
 
 
 def forward(
-    q: Tensor, k: Tensor, v: Tensor, keys: Tensor, values: Tensor, arrival: Tensor, expiry: Tensor
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    keys: Tensor,
+    values: Tensor,
+    arrival: Tensor,
+    expiry: Tensor,
+    softcap: float | None,
 ) -> tuple[Tensor, Tensor]:
     """As `regraft.kernels.blockwise.forward`."""
     batch, heads, length, size = q.shape
@@ -44,13 +52,13 @@ def forward(
     q, k, v = (x if x.stride(-1) == 1 else x.contiguous() for x in (q, k, v))
     in_pairs = FAST_PAIRS and q.dtype == torch.bfloat16 and size % (2 * LANES) == 0
     jobs = batch * k.shape[1] * math.ceil(length / TILE)
-    _forward(jobs, q, k, v, keys, values, arrival, expiry, in_pairs, out, softmax)
+    _forward(jobs, q, k, v, keys, values, arrival, expiry, (softcap or 0.0) * math.sqrt(size), in_pairs, out, softmax)
     return out, softmax[0] / LOG2_E + softmax[1].log()
 
 
 @Threaded
 def _forward(first: int, last: int, arguments: Any) -> None:
-    q, k, v, old_k, old_v, arrival, expiry, in_pairs, out, softmax = arguments[0]
+    q, k, v, old_k, old_v, arrival, expiry, cap, in_pairs, out, softmax = arguments[0]
     (_, groups, length, size), cached = k.shape, old_k.shape[2]
     heads, tiles, width = q.shape[1] // groups, round_up(length, TILE) // TILE, round_up(size, LANES)
     queries, mixed, scales = scratch(heads * width, TILE), scratch(heads * width, TILE), scratch(2 * heads + 1, TILE)
@@ -77,8 +85,10 @@ def _forward(first: int, last: int, arguments: Any) -> None:
         for j in range(len(mixed)):
             store(mixed, (j, 0), zeros)
 
-        count = 0
-        for s in range(-cached, stop):  # the cached slots count up to -1
+        count, end = 0, stop
+        while end < length and arrival[b, g, cached + end] < stop:
+            end += 1
+        for s in range(-cached, end):  # the cached slots count up to -1
             slot = cached + s
             if expiry[b, g, slot] > start and arrival[b, g, slot] < stop:
                 for j in range(0, size, LANES):
@@ -87,7 +97,7 @@ def _forward(first: int, last: int, arguments: Any) -> None:
                 oldest, newest = arrival[b, g, slot] - start, min(expiry[b, g, slot] - 1 - start, TILE)
                 store(penalties, (count, 0), NOTHING * larger(larger(oldest - lanes, lanes - newest), zeros))
                 count += 1
-            if count == BLOCK or s == stop - 1:
+            if count == BLOCK or s == end - 1:
                 if in_pairs:
                     _pair_block(keys, values, count)
                 for h in range(heads):
@@ -96,6 +106,8 @@ def _forward(first: int, last: int, arguments: Any) -> None:
                         accumulate(scores, False, keys, queries[rows], count, size // 2, True)
                     else:
                         accumulate(scores, False, keys, queries[rows], count, size, False)
+                    for n in range(count if cap else 0):
+                        store(scores, (n, 0), capped(load(scores, (n, 0), TILE), cap))
                     shrink = exponentiate(scores, penalties, count, LOG2_E / math.sqrt(size), scales[2 * h :])
                     for j in range(h * width, h * width + size):
                         store(mixed, (j, 0), load(mixed, (j, 0), TILE) * shrink)

@@ -9,6 +9,7 @@ from regraft.kernels.cpu.simd import (
     LANES,
     LOG2_E,
     Array,
+    Vector,
     exp2,
     inlined,
     load,
@@ -37,6 +38,12 @@ def sink_table(sink_logits: Tensor | None, q: Tensor) -> Tensor:
     """[G, H / G, 1], as `merge` takes them, for queries [B, G, H / G, d]."""
     logits = q.new_full(q.shape[1:3], NOTHING, dtype=torch.float32) if sink_logits is None else sink_logits
     return logits.view(q.shape[1], -1, 1)
+
+
+@inlined
+def capped(scores: Vector, cap: float) -> Vector:
+    """cap · tanh(scores / cap)"""
+    return cap - 2 * cap / (exp2(scores * (2 * LOG2_E / cap)) + 1.0)
 
 
 @inlined

@@ -39,12 +39,19 @@ class _Tiles(NamedTuple):
 
 
 def forward(
-    q: Tensor, k: Tensor, v: Tensor, keys: Tensor, values: Tensor, arrival: Tensor, expiry: Tensor
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    keys: Tensor,
+    values: Tensor,
+    arrival: Tensor,
+    expiry: Tensor,
+    softcap: float | None,
 ) -> tuple[Tensor, Tensor]:
     q, tiles = q.contiguous(), _tiles(q, arrival, expiry)
     k, v = (tiles.sort(torch.cat(both, dim=2).to(q.dtype)) for both in ((keys, k), (values, v)))
     out, log_sums = torch.empty_like(q), q.new_empty(q.shape[:3], dtype=torch.float32)
-    _launch(_forward, tiles.met.shape[1], q, q, k, v, *tiles[1:], out, log_sums)
+    _launch(_forward, softcap, tiles.met.shape[1], q, q, k, v, *tiles[1:], out, log_sums)
     return out, log_sums
 
 
@@ -58,13 +65,14 @@ def backward(
     d_out: Tensor,
     offsets: Tensor,
     frozen: int,
+    softcap: float | None,
 ) -> tuple[Tensor, Tensor, Tensor]:
     q, tiles = q.contiguous(), _tiles(q, arrival, expiry)
     k, v = (tiles.sort(x.to(q.dtype)) for x in (k, v))
     d_q, d_k, d_v = map(torch.empty_like, (q, k, v))
     rows = log_sums.contiguous(), d_out.to(q.dtype).contiguous(), offsets.contiguous()
-    _launch(_query_gradients, tiles.met.shape[1], q, q, k, v, *tiles[1:], *rows, d_q)
-    _launch(_key_gradients, tiles.met.shape[2], k, q, k, v, tiles.first, tiles.expiry, *rows, d_k, d_v)
+    _launch(_query_gradients, softcap, tiles.met.shape[1], q, q, k, v, *tiles[1:], *rows, d_q)
+    _launch(_key_gradients, softcap, tiles.met.shape[2], k, q, k, v, tiles.first, tiles.expiry, *rows, d_k, d_v)
     return d_q, tiles.unsort(d_k), tiles.unsort(d_v)
 
 
@@ -89,11 +97,15 @@ def _tiles(q: Tensor, arrival: Tensor, expiry: Tensor) -> _Tiles:
     return _Tiles(order[..., None].expand(-1, -1, -1, size), first, expiry, met, meets.sum(2, dtype=torch.int32))
 
 
-def _launch(kernel: Any, blocks: int, by_head_of: Tensor, q: Tensor, k: Tensor, *tensors: Tensor) -> None:
+def _launch(
+    kernel: Any, softcap: float | None, blocks: int, by_head_of: Tensor, q: Tensor, k: Tensor, *tensors: Tensor
+) -> None:
     (batch, heads, length, size), (_, groups, total, _) = q.shape, k.shape
     sizes = {"SHARED": heads // groups, "SIZE": size, "WIDTH": max(16, triton.next_power_of_2(size)), "TILE": _tile(q)}
     with torch.cuda.device_of(q):
-        kernel[blocks, batch * by_head_of.shape[1]](q, k, *tensors, length, total, size**-0.5, **sizes, num_stages=2)
+        kernel[blocks, batch * by_head_of.shape[1]](
+            q, k, *tensors, length, total, size**-0.5, softcap, **sizes, num_stages=2
+        )
 
 
 @triton.jit
@@ -114,20 +126,31 @@ def _product(left, right):
 
 
 @triton.jit
+def capped(scores, softcap):
+    if softcap is not None:
+        scores = softcap * (2 * tl.sigmoid(2 * scores / softcap) - 1)
+    return scores
+
+
+@triton.jit
 def _visible(steps, first, expiry):
     return (steps[:, None] >= first[None, :]) & (steps[:, None] < expiry[None, :])
 
 
 @triton.jit
-def _score_gradients(queries, keys, values, visible, log_sums, d_out, offsets, scale):
+def _score_gradients(queries, keys, values, visible, log_sums, d_out, offsets, scale, softcap):
     """The weights [queries, keys], and the gradients of the unscaled scores."""
-    p = tl.exp(tl.where(visible, _product(queries, tl.trans(keys)) * scale - log_sums[:, None], _NOTHING))
-    return p, p * (_product(d_out, tl.trans(values)) - offsets[:, None]) * scale
+    scores = capped(_product(queries, tl.trans(keys)) * scale, softcap)
+    p = tl.exp(tl.where(visible, scores - log_sums[:, None], _NOTHING))
+    d_scores = p * (_product(d_out, tl.trans(values)) - offsets[:, None]) * scale
+    if softcap is not None:
+        d_scores *= 1 - scores * scores / (softcap * softcap)
+    return p, d_scores
 
 
 @triton.jit(do_not_specialize=["length", "total"])
 def _forward(
-    q, k, v, first, expiry, met, counts, out, log_sums, length, total, scale,
+    q, k, v, first, expiry, met, counts, out, log_sums, length, total, scale, softcap,
     SHARED: tl.constexpr, SIZE: tl.constexpr, WIDTH: tl.constexpr, TILE: tl.constexpr,
 ):  # fmt: skip
     block, head, lanes = tl.program_id(0), tl.program_id(1).to(tl.int64), tl.arange(0, TILE)
@@ -139,7 +162,8 @@ def _forward(
     for turn in range(tl.load(counts + entry)):
         slots = group * total + tl.load(met + entry * (total // TILE) + turn) * TILE + lanes
         visible = _visible(steps, tl.load(first + slots), tl.load(expiry + slots))
-        scores = tl.where(visible, _product(queries, tl.trans(_load(k, slots, whole, SIZE, WIDTH))) * scale, _NOTHING)
+        scores = _product(queries, tl.trans(_load(k, slots, whole, SIZE, WIDTH))) * scale
+        scores = tl.where(visible, capped(scores, softcap), _NOTHING)
         new_top = tl.maximum(top, tl.max(scores, 1))
         p, shrink = tl.exp(scores - new_top[:, None]), tl.exp(top - new_top)
         mixed = mixed * shrink[:, None] + _product(p, _load(v, slots, whole, SIZE, WIDTH))
@@ -150,7 +174,7 @@ def _forward(
 
 @triton.jit(do_not_specialize=["length", "total"])
 def _query_gradients(
-    q, k, v, first, expiry, met, counts, log_sums, d_out, offsets, d_q, length, total, scale,
+    q, k, v, first, expiry, met, counts, log_sums, d_out, offsets, d_q, length, total, scale, softcap,
     SHARED: tl.constexpr, SIZE: tl.constexpr, WIDTH: tl.constexpr, TILE: tl.constexpr,
 ):  # fmt: skip
     block, head, lanes = tl.program_id(0), tl.program_id(1).to(tl.int64), tl.arange(0, TILE)
@@ -163,14 +187,14 @@ def _query_gradients(
         slots = group * total + tl.load(met + entry * (total // TILE) + turn) * TILE + lanes
         keys, values = _load(k, slots, whole, SIZE, WIDTH), _load(v, slots, whole, SIZE, WIDTH)
         visible = _visible(steps, tl.load(first + slots), tl.load(expiry + slots))
-        _, d_scores = _score_gradients(queries, keys, values, visible, own_sums, d_outs, own_offsets, scale)
+        _, d_scores = _score_gradients(queries, keys, values, visible, own_sums, d_outs, own_offsets, scale, softcap)
         gradient += _product(d_scores, keys)
     _store(d_q, rows, real, gradient, SIZE, WIDTH)
 
 
 @triton.jit(do_not_specialize=["length", "total"])
 def _key_gradients(
-    q, k, v, first, expiry, log_sums, d_out, offsets, d_k, d_v, length, total, scale,
+    q, k, v, first, expiry, log_sums, d_out, offsets, d_k, d_v, length, total, scale, softcap,
     SHARED: tl.constexpr, SIZE: tl.constexpr, WIDTH: tl.constexpr, TILE: tl.constexpr,
 ):  # fmt: skip
     """A program has one tile of keys, and goes through the steps at which any of them lives."""
@@ -186,7 +210,9 @@ def _key_gradients(
             queries, d_outs = _load(q, rows, real, SIZE, WIDTH), _load(d_out, rows, real, SIZE, WIDTH)
             own_sums, own_offsets = tl.load(log_sums + rows, real, 0.0), tl.load(offsets + rows, real, 0.0)
             visible = _visible(steps, own_first, own_expiry)
-            p, d_scores = _score_gradients(queries, keys, values, visible, own_sums, d_outs, own_offsets, scale)
+            p, d_scores = _score_gradients(
+                queries, keys, values, visible, own_sums, d_outs, own_offsets, scale, softcap
+            )
             d_keys += _product(tl.trans(d_scores), queries)
             d_values += _product(tl.trans(p), d_outs)
     _store(d_k, slots, whole, d_keys, SIZE, WIDTH)

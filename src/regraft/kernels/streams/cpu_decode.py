@@ -7,11 +7,11 @@ import torch
 from torch import Tensor
 
 from regraft.kernels.cpu.integers import HEADS_AT_ONCE, LARGEST_SHORT, address_of, keep_rolled, store_shorts
-from regraft.kernels.cpu.simd import LANES, LOG2_E, exp2, load, read, scratch, splat, store, total, write
-from regraft.kernels.cpu.softmax import exponentiate, sink_table, slot_of, weigh
+from regraft.kernels.cpu.simd import LANES, LOG2_E, dot, exp2, load, read, scratch, splat, store, total, write
+from regraft.kernels.cpu.softmax import capped, exponentiate, sink_table, slot_of, weigh
 from regraft.kernels.cpu.tensors import dense, empty
 from regraft.kernels.cpu.threads import Threaded
-from regraft.kernels.cpu.tiles import larger, largest, multiply
+from regraft.kernels.cpu.tiles import NOTHING, larger, largest, multiply
 from regraft.kernels.step.program import Program
 from regraft.kernels.streams.cpu_encode import encode_blocks
 from regraft.kernels.streams.cpu_scan import scan_pages
@@ -35,6 +35,8 @@ def record(
     past: Tensor,
     longest: int,
     sink_logits: Tensor | None = None,
+    softcap: float | None = None,
+    stores: bool = True,
 ) -> Tensor:
     """Store `k` and `v` [B, G·d] with `scores` [B, G] after each row's `past` [B], and attend with `q` [B, H·d].
 
@@ -56,12 +58,29 @@ def record(
     softmax = program.buffer(batch, groups, parts + 1, 2, heads)  # the last part is that of the exact tokens
     mixed, sinks, sizes = out.view(q.shape), sink_table(sink_logits, q), (size, layout.block, layout.sinks)
 
-    program.launch(_begin, jobs, q, k, v, scores, *exact, transforms.key_decoder, sections, *queries, mixed, softmax)
-    program.launch(scan_pages, jobs * parts, *queries, past, *sizes, sections, sums, softmax, *paged)
+    cap = (softcap or 0.0) * LOG2_E
+    program.launch(
+        _begin,
+        jobs,
+        cap,
+        int(stores),
+        q,
+        k,
+        v,
+        scores,
+        *exact,
+        transforms.key_decoder,
+        sections,
+        *queries,
+        mixed,
+        softmax,
+    )
+    program.launch(scan_pages, jobs * parts, *queries, past, *sizes, cap, sections, sums, softmax, *paged)
     program.launch(_merge, jobs, sums, softmax, sinks, transforms.value_decoder, transforms.value_mean, past, mixed)
     # This comes last, because a new page may take the place of one that this step still reads.
     encoders = transforms.key_encoder, transforms.value_encoder, transforms.value_mean
-    program.launch(encode_blocks, jobs, *exact, *encoders, sections, *paged)
+    if stores:
+        program.launch(encode_blocks, jobs, *exact, *encoders, sections, *paged)
     return out
 
 
@@ -77,6 +96,8 @@ def attend(
     lengths: Tensor,
     longest_past: int,
     sink_logits: Tensor | None,
+    softcap: float | None,
+    stores: bool,
 ) -> Tensor:
     """As `regraft.kernels.streams.attend`, by one step for each token."""
     batch, heads, length, size = q.shape
@@ -90,7 +111,19 @@ def attend(
     cache = cache._replace(tables=tuple(table.long().contiguous() for table in cache.tables), rows=rows)
     transforms, logits = Transforms(*map(dense, transforms)), None if sink_logits is None else dense(sink_logits)
     mixed = record(
-        program, queries, keys, values, token_scores, layout, transforms, cache, token_past, longest_past, logits
+        program,
+        queries,
+        keys,
+        values,
+        token_scores,
+        layout,
+        transforms,
+        cache,
+        token_past,
+        longest_past,
+        logits,
+        softcap,
+        stores,
     )
     out = q.new_empty(batch, length, heads * size)
     for step in range(length):
@@ -108,27 +141,54 @@ def _begin(first: int, last: int, arguments: Any) -> None:
     `scaled` gives scores in bits. `shorts` are those queries in the keys' space, in int16.
     A head's `units` are the score for a product of 1 with a key's codes, and its product with the grid's middle.
     """
-    q, k, v, score, keys, values, scores, rows, past, decoder, sections, scaled, shorts, units, out, softmax = (
-        arguments[0]
-    )
+    (
+        cap,
+        stores,
+        q,
+        k,
+        v,
+        score,
+        keys,
+        values,
+        scores,
+        rows,
+        past,
+        decoder,
+        sections,
+        scaled,
+        shorts,
+        units,
+        out,
+        softmax,
+    ) = arguments[0]
     (_, groups, heads, size), slots, block = q.shape, keys.shape[2], scores.shape[2]
-    weights, moved = scratch(heads, slots + LANES), scratch(scaled.shape[2], scaled.shape[3])
+    weights, moved = scratch(heads, slots + 1 + LANES), scratch(scaled.shape[2], scaled.shape[3])
     for job in range(first, last):
         b, g = job // groups, job % groups
         if past[b] < 0:
             continue
-        row, slot, count = rows[b], slot_of(past[b], slots - block, slots), min(past[b] + 1, slots)
-        scores[row, g, past[b] % block] = score[b, g]
+        row, slot, count = rows[b], slot_of(past[b], slots - block, slots), min(past[b], slots)
         for j in range(0, size, LANES):
-            write(keys, (row, g, slot, j), read(k, (b, g, j)))
-            write(values, (row, g, slot, j), read(v, (b, g, j)))
             for h in range(len(moved)):
                 keep_rolled()
                 store(scaled, (b, g, h, j), read(q, (b, g, min(h, heads - 1), j)) * (LOG2_E / math.sqrt(size)))
         multiply(scaled[b, g, :heads, :size], keys[row, g, :count], 0, count, weights)
         for h in range(heads):
-            softmax[b, g, -1, 0, h], softmax[b, g, -1, 1, h] = exponentiate(weights, h, count, 1.0)
+            weights[h, count] = dot(scaled[b, g, h, :size], k[b, g])
+            for s in range(0, count + 1 if cap else 0, LANES):
+                store(weights, (h, s), capped(load(weights, (h, s), LANES), cap))
+            if slot < count:
+                weights[h, slot] = NOTHING  # the token that has just left the window
+            softmax[b, g, -1, 0, h], softmax[b, g, -1, 1, h] = exponentiate(weights, h, count + 1, 1.0)
         weigh(weights, values[row, g, :count], out[b, g])
+        for j in range(0, size, LANES):
+            for h in range(heads):
+                keep_rolled()
+                write(out, (b, g, h, j), read(out, (b, g, h, j)) + weights[h, count] * read(v, (b, g, j)))
+            if stores:
+                write(keys, (row, g, slot, j), read(k, (b, g, j)))
+                write(values, (row, g, slot, j), read(v, (b, g, j)))
+                scores[row, g, past[b] % block] = score[b, g]
 
         multiply(scaled[b, g, :, :size], decoder[g], 0, size, moved[:, :size])
         bits = sections[g, 0, KEY_BITS]

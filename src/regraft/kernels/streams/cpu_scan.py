@@ -34,6 +34,7 @@ from regraft.kernels.cpu.integers import (
     weigh_values,
 )
 from regraft.kernels.cpu.simd import LANES, Array, Vector, exp2, inlined, load, round_up, scratch, splat, store
+from regraft.kernels.cpu.softmax import capped
 from regraft.kernels.cpu.threads import Threaded
 from regraft.kernels.cpu.tiles import NOTHING, larger
 from regraft.kernels.streams.sections import (
@@ -67,8 +68,8 @@ def scan_pages(first: int, last: int, arguments: Any) -> None:
 
     It leaves each one's weighted sum of ẑ in `sums`, and its top score and sum of weights in `softmax`.
     """
-    q, shorts, units, past, size, block, sinks, sections, sums, softmax = arguments[0][:10]
-    pools, tables = arguments[0][10:13], arguments[0][13:]
+    q, shorts, units, past, size, block, sinks, cap, sections, sums, softmax = arguments[0][:11]
+    pools, tables = arguments[0][11:14], arguments[0][14:]
     batch, groups, parts, heads, _ = sums.shape
     pages = np.empty((tables[0].shape[1] + tables[1].shape[1] + tables[2].shape[1], 4), np.int64)
     lists, work = np.empty((2, 2, _ROOM), np.int64), scratch(6, HEADS_AT_ONCE * _ROOM)
@@ -98,7 +99,7 @@ def scan_pages(first: int, last: int, arguments: Any) -> None:
                 keys, queries = address_of(codes), address_of(shorts[b, g, h])
                 for n in range(0, count, KEYS_AT_ONCE):
                     store(scores, (4 * n,), dot_keys(keys + 8 * n, key_bits, size, queries, ahead + 8 * n))
-                _round_weights(work, count, units[b, g], own_softmax, h)
+                _round_weights(work, count, units[b, g], own_softmax, h, cap)
                 values, later_values = keys + codes.strides[0], ahead + codes.strides[0]
                 for j in range(0, size, CHANNELS_AT_ONCE):
                     mixed = weigh_values(values, count, value_bits, j, address_of(weights), later_values)
@@ -217,7 +218,7 @@ def _fill_biases(biases: Array, pages: Array, sections: Array, start: int, stop:
 
 
 @inlined
-def _round_weights(work: Array, count: int, units: Array, softmax: Array, h: int) -> None:
+def _round_weights(work: Array, count: int, units: Array, softmax: Array, h: int, cap: float) -> None:
     """Turn a chunk's integer products into int16 weights, which take in the values' scales, and update `softmax`.
 
     The factors are how much each head's earlier sums shrink, what its weight of 1 is worth, and its weights' total.
@@ -229,6 +230,8 @@ def _round_weights(work: Array, count: int, units: Array, softmax: Array, h: int
         keep_rolled()
         scale = for_each_head(load(key_scales, (n,), 4)) * unit
         score = (load(scores, (4 * n,), LANES) - middle) * scale + load(biases, (4 * n,), LANES)
+        if cap:  # the second term keeps a hidden entry hidden, and is 0 for any other
+            score = capped(score, cap) - larger(NOTHING / 2 - score, splat(0, LANES))
         store(scores, (4 * n,), score)
         top = larger(top, score)
     top, norm, heaviest = _largest_by_head(top), splat(0, LANES), splat(1e-30, LANES)

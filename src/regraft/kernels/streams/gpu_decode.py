@@ -14,6 +14,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from regraft.kernels.gpu.attention import capped
 from regraft.kernels.streams import sections as columns
 from regraft.kernels.streams.gpu_pages import (
     CHUNK,
@@ -43,6 +44,8 @@ def attend(
     past: Tensor,
     lengths: Tensor,
     sink_logits: Tensor | None,
+    softcap: float | None,
+    store: bool,
 ) -> Tensor:
     """As `regraft.kernels.streams.attend`. A row whose length is 0 gives zeros."""
     (batch, heads, _, size), groups = q.shape, len(layout.heads)
@@ -70,15 +73,18 @@ def attend(
     with torch.cuda.device_of(q):
         _begin[batch, groups](
             q, k, v, scores, *(x.stride(0) for x in (q, k, v, scores)), *counts, *exact, key_decoder,
-            moved, parts, log_sums, splits, BLOCK=layout.block, SINKS=layout.sinks, TILE=tile, **by_query,
+            moved, parts, log_sums, splits, softcap,
+            STORE=store, BLOCK=layout.block, SINKS=layout.sinks, TILE=tile, **by_query,
         )  # fmt: skip
         _scan_pages[batch, groups, splits](
-            q, q.stride(0), moved, *counts, *paged, parts, log_sums,
+            q, q.stride(0), moved, *counts, *paged, parts, log_sums, softcap,
             BLOCK=layout.block, TILE=tile, PRODUCTS=products, **by_query,
         )  # fmt: skip
         _merge[batch, groups, width // CHUNK.value](
             parts, log_sums, sink_logits, value_decoder, value_mean, counts[1], out, splits, **by_query
         )
+        if not store:
+            return out
         # This comes last, because a new page may take the place of one that this step still reads.
         encode_blocks[batch, groups, triton.cdiv(layout.block, CHUNK.value)](
             *counts, *exact, *paged, key_encoder, value_encoder, value_mean,
@@ -132,7 +138,7 @@ def _store_part(parts, log_sums, part, top, norm, mixed, SHARED: tl.constexpr, S
 def _begin(
     q, k, v, score, q_stride, k_stride, v_stride, score_stride, past, lengths,
     keys, values, scores, rows, row_stride, head_stride, slot_stride, scores_row_stride, scores_head_stride,
-    decoder, moved, parts, log_sums, splits,
+    decoder, moved, parts, log_sums, splits, softcap, STORE: tl.constexpr,
     BLOCK: tl.constexpr, SINKS: tl.constexpr, TILE: tl.constexpr,
     SHARED: tl.constexpr, ROWS: tl.constexpr, SIZE: tl.constexpr, WIDTH: tl.constexpr,
 ):  # fmt: skip
@@ -143,12 +149,14 @@ def _begin(
     index, group, real = tl.load(past + b).to(tl.int32), b * tl.num_programs(1) + g, channels < SIZE
     row = b if rows is None else tl.load(rows + b).to(tl.int64)
     own = row * row_stride + g * head_stride
-    place = own + tl.where(index < SINKS, index, SINKS + (index - SINKS) % BLOCK) * slot_stride + channels
-    tl.store(keys + place, tl.load(k + b * k_stride + g * SIZE + channels, real), real)
-    tl.store(values + place, tl.load(v + b * v_stride + g * SIZE + channels, real), real)
-    new_score = tl.load(score + b * score_stride + g)
-    tl.store(scores + row * scores_row_stride + g * scores_head_stride + index % BLOCK, new_score)
-    tl.debug_barrier()  # other threads read the new token
+    slot = tl.where(index < SINKS, index, SINKS + (index - SINKS) % BLOCK)
+    key = tl.load(k + b * k_stride + g * SIZE + channels, real, 0.0).to(keys.dtype.element_ty)
+    value = tl.load(v + b * v_stride + g * SIZE + channels, real, 0.0).to(keys.dtype.element_ty)
+    if STORE:
+        tl.store(keys + own + slot * slot_stride + channels, key, real)
+        tl.store(values + own + slot * slot_stride + channels, value, real)
+        new_score = tl.load(score + b * score_stride + g)
+        tl.store(scores + row * scores_row_stride + g * scores_head_stride + index % BLOCK, new_score)
 
     q += b * q_stride + g * SHARED * SIZE
     queries = _load_heads(q, 0, SHARED, ROWS, SIZE, WIDTH).to(keys.dtype.element_ty)
@@ -157,9 +165,11 @@ def _begin(
     for first in range(0, count, TILE):
         slots = first + tl.arange(0, TILE)
         places, held = own + slots[:, None] * slot_stride + channels[None, :], (slots < count)[:, None] & real[None, :]
-        logits = tl.dot(queries, tl.trans(tl.load(keys + places, held, 0.0)), input_precision="ieee") * SIZE**-0.5
-        top, norm, weights, shrink = _extend_softmax(top, norm, logits, slots < count)
-        added = tl.dot(weights.to(queries.dtype), tl.load(values + places, held, 0.0), input_precision="ieee")
+        tile = tl.where((slots == slot)[:, None], key[None, :], tl.load(keys + places, held, 0.0))
+        logits = tl.dot(queries, tl.trans(tile), input_precision="ieee") * SIZE**-0.5
+        top, norm, weights, shrink = _extend_softmax(top, norm, capped(logits, softcap), slots < count)
+        tile = tl.where((slots == slot)[:, None], value[None, :], tl.load(values + places, held, 0.0))
+        added = tl.dot(weights.to(queries.dtype), tile, input_precision="ieee")
         mixed = mixed * shrink[:, None] + added
     _store_part(parts, log_sums, group * (splits + 1) + splits, top, norm, mixed, SHARED, SIZE)
 
@@ -177,7 +187,7 @@ def _begin(
 def _scan_pages(
     q, q_stride, moved, past, lengths, sections, steps, pool0, pool1, pool2, table0, table1, table2,
     page_stride0, page_stride1, page_stride2, table_stride0, table_stride1, table_stride2, width0, width1, width2,
-    parts, log_sums, BLOCK: tl.constexpr, TILE: tl.constexpr, PRODUCTS: tl.constexpr,
+    parts, log_sums, softcap, BLOCK: tl.constexpr, TILE: tl.constexpr, PRODUCTS: tl.constexpr,
     SHARED: tl.constexpr, ROWS: tl.constexpr, SIZE: tl.constexpr, WIDTH: tl.constexpr,
 ):  # fmt: skip
     """Attend to one share of a KV head's live entries. The values are summed as they are stored, and decoded later.
@@ -216,7 +226,7 @@ def _scan_pages(
             homes = find_pages(pools, tables, page_strides, widths, mean_stream, blocks, live) + mean
             means = load_half(homes[:, None] + 2 * channels, seen[:, None] & (channels < SIZE)).to(PRODUCTS)
             logits = logits * (key_step * scales)[None, :] + tl.dot(queries, tl.trans(means), input_precision="ieee")
-            top, norm, weights, shrink = _extend_softmax(top, norm, logits * SIZE**-0.5, seen)
+            top, norm, weights, shrink = _extend_softmax(top, norm, capped(logits * SIZE**-0.5, softcap), seen)
 
             levels = load_levels(pages + tl.load(section + columns.VALUE_CODES), entries, value_bits, seen, SIZE, WIDTH)
             scales = load_half(pages + tl.load(section + columns.VALUE_SCALES) + 2 * entries, seen).to(tl.float32)

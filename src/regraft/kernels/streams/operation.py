@@ -29,6 +29,9 @@ def attend(
     lengths: Tensor | None = None,
     starts: Tensor | None = None,
     sink_logits: Tensor | None = None,
+    softcap: float | None = None,
+    last_seen: Tensor | None = None,
+    store: bool = True,
 ) -> Tensor:
     """Attend by the rule of `regraft.kernels.streams.reference`, and add the tokens to `cache`. Gives [B, H, T, d].
 
@@ -36,6 +39,10 @@ def attend(
     `past` [B] counts the tokens that each row has in the cache, and `longest_past` is at least its maximum.
     `lengths` [B] count each row's real tokens. Pads follow them, are not stored, and give finite outputs of no meaning.
     `starts` [B, T] marks where packed documents begin, and needs `cache` to be None.
+    `softcap` c turns each logit x, but for the `sink_logits` [H], into c · tanh(x / c).
+    `last_seen` [B, T] lets a query also see the later tokens of this call exactly, up to that step, as the tokens of an
+    image see each other. The queries between the two see that token too.
+    With `store` false, the cache is read and left as it was.
     Gradients pass straight through the rounding to `k` and `v`. None reach `scores` or `transforms`.
     """
     if cache is None and past is not None:
@@ -44,15 +51,33 @@ def attend(
         raise ValueError("Packed documents cannot be cached.")
     _check(k, v, scores, layout, transforms, cache)
     past, lengths = _counts(k, past, lengths)
-    if cache is not None and q.shape[2] == 1 and gpu.suits(q) and not needs_gradient(q, k, v):
+    softcap, is_step = float(softcap) if softcap else None, q.shape[2] == 1
+    if cache is not None and is_step and gpu.suits(q) and not needs_gradient(q, k, v):
         from regraft.kernels.streams import gpu_decode
 
-        return gpu_decode.attend(q, k, v, scores, layout, transforms, cache, past, lengths, sink_logits)
-    if cache is not None and longest_past and _suits_cpu_steps(cache, q, k, v, sink_logits):
-        return cpu_decode.attend(q, k, v, scores, layout, transforms, cache, past, lengths, longest_past, sink_logits)
+        return gpu_decode.attend(q, k, v, scores, layout, transforms, cache, past, lengths, sink_logits, softcap, store)
+    can_step = is_step or (store and last_seen is None)
+    if cache is not None and longest_past and can_step and _suits_cpu_steps(cache, q, k, v, sink_logits):
+        return cpu_decode.attend(
+            q, k, v, scores, layout, transforms, cache, past, lengths, longest_past, sink_logits, softcap, store
+        )
     with torch.autocast(q.device.type, enabled=False):
         return prefill.attend(
-            q, k, v, scores, layout, transforms, cache, past, lengths, longest_past, starts, sink_logits
+            q,
+            k,
+            v,
+            scores,
+            layout,
+            transforms,
+            cache,
+            past,
+            lengths,
+            longest_past,
+            starts,
+            sink_logits,
+            softcap,
+            last_seen,
+            store,
         )
 
 

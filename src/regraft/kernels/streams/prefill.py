@@ -62,6 +62,9 @@ def attend(
     longest_past: int,
     starts: Tensor | None,
     sink_logits: Tensor | None,
+    softcap: float | None,
+    last_seen: Tensor | None,
+    store: bool,
 ) -> Tensor:
     length, dtype, transforms = q.shape[2], _attention_dtype(q, k, v), _widened(transforms, k)
     steps = torch.arange(length, device=q.device)
@@ -83,11 +86,12 @@ def attend(
 
     own_expiry = window_expiry(indices, layout.block, layout.sinks, indices - steps, length).minimum(ends)
     expiry = torch.cat([*(each.expiry for each in earlier), own_expiry[:, None].expand(scores.shape)], dim=2)
-    arrival = torch.cat([expiry[..., :0], *(each.arrival for each in earlier)], dim=2)
+    own_arrival = steps if last_seen is None else _first_viewers(last_seen, ends.minimum(lengths[:, None]))[:, None]
+    arrival = torch.cat([*(each.arrival for each in earlier), own_arrival.expand(scores.shape)], dim=2)
     keys = torch.cat([k[:, :, :0].to(dtype), *(each.keys.to(dtype) for each in earlier)], dim=2)
     values = torch.cat([v[:, :, :0].to(dtype), *(each.values.to(dtype) for each in earlier)], dim=2)
-    out = attention_until(q.to(dtype), k.to(dtype), v.to(dtype), keys, values, expiry, sink_logits, arrival)
-    if cache is not None:
+    out = attention_until(q.to(dtype), k.to(dtype), v.to(dtype), keys, values, expiry, sink_logits, arrival, softcap)
+    if cache is not None and store:
         _write(cache, blocks, k, v, scores, layout, past, lengths)
     return out.to(q.dtype)
 
@@ -105,6 +109,12 @@ def update(
     indices = past[:, None] + torch.arange(k.shape[2], device=k.device)
     blocks = _completed_blocks(k, v, scores, layout, _widened(transforms, k), cache, indices, lengths)
     _write(cache, blocks, k, v, scores, layout, past, lengths)
+
+
+def _first_viewers(last_seen: Tensor, ends: Tensor) -> Tensor:
+    """[B, T]: the first step that sees each token. No query sees a pad or another document, which begin at `ends`."""
+    steps = torch.arange(last_seen.shape[1], device=last_seen.device).repeat(len(last_seen), 1)
+    return torch.searchsorted(last_seen.minimum(ends - 1).maximum(steps).cummax(1).values, steps)
 
 
 def _attention_dtype(q: Tensor, k: Tensor, v: Tensor) -> torch.dtype:

@@ -3,6 +3,7 @@
 Indices count a document's tokens from 0, and block b holds those from b · block up to (b + 1) · block.
 The query at t sees the first `sinks` tokens, and those at t − block < s ≤ t, exactly. It sees an older token of block
 b quantised, if the token's rank in its block put it in a stream of lifetime L and t // block − b ≤ L // block.
+With `last_seen`, it also sees those at t < s ≤ last_seen[t] exactly.
 """
 
 import math
@@ -10,6 +11,7 @@ import math
 import torch
 from torch import Tensor
 
+from regraft.kernels.blockwise import capped
 from regraft.kernels.streams.quantiser import Transforms, mean_key, rounded
 from regraft.plan.cache_layout import STREAMS, CacheLayout
 
@@ -22,6 +24,8 @@ def attend(
     layout: CacheLayout,
     transforms: Transforms,
     sink_logits: Tensor | None = None,
+    softcap: float | None = None,
+    last_seen: Tensor | None = None,
 ) -> Tensor:
     """[H, T, d] for one whole document: `q` is [H, T, d], `k` and `v` are [G, T, d], and `scores` are [G, T].
 
@@ -33,7 +37,7 @@ def attend(
         entries = _entries(k[g], v[g], scores[g], layout, g, Transforms(*(x[g].to(q) for x in transforms)))
         for t in range(q.shape[1]):
             seen = []
-            for s in range(t + 1):
+            for s in range(1 + (t if last_seen is None else max(t, int(last_seen[t])))):
                 if s < layout.sinks or s > t - layout.block:
                     seen.append((k[g, s], v[g, s]))
                 elif s in entries:
@@ -41,7 +45,7 @@ def attend(
                     if lifetime is None or t // layout.block - s // layout.block <= lifetime // layout.block:
                         seen.append((key, value))
             keys, values = map(torch.stack, zip(*seen, strict=True))
-            logits = q[heads, t] @ keys.T / math.sqrt(layout.head_size)
+            logits = capped(q[heads, t] @ keys.T / math.sqrt(layout.head_size), softcap)
             log_sums = logits.logsumexp(1)
             if sink_logits is not None:
                 log_sums = log_sums.logaddexp(sink_logits[heads])
