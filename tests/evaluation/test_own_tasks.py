@@ -4,17 +4,12 @@ import pytest
 import torch
 
 import regraft
+from regraft.evaluation import asking
 from regraft.evaluation.answering import Reply
-from regraft.evaluation.tasks import own
-from regraft.evaluation.tasks.marks import contains, is_exactly
-from regraft.evaluation.tasks.own import OwnTask, score_endings
-from tests.data.samples import chat, sums, write_jsonl
+from regraft.evaluation.asking import score_endings
+from tests.data.samples import sums, write_jsonl
 
 WINDOWS = {"decoder": {"layers": {"0..3": {"mixer": {"type": "attention", "window_size": 64}}}}}
-
-
-def load(path, match=None):
-    return OwnTask.load("mine", str(path), match, 100, 8, 0)
 
 
 @pytest.fixture
@@ -33,46 +28,8 @@ def scripted(monkeypatch):
         known = range(8) if len(model.blocks) == 4 else [*range(1, 7), 9]
         return [Reply(f"It is City{at}." if at in known else "No idea", True, [1], 9) for at in range(len(prompts))]
 
-    monkeypatch.setattr(own, "reply_to", reply_to)
+    monkeypatch.setattr(asking, "reply_to", reply_to)
     return asked
-
-
-@pytest.mark.parametrize(
-    ("reply", "answer", "exactly", "contained"),
-    [
-        ("The Eiffel tower.", "eiffel Tower", True, True),
-        ("It is Paris, I think", "Paris", False, True),
-        ("Parisian", "Paris", False, False),
-        ("$1,250.50", "1250.5", True, True),
-        ("17 or 7.5 or -7", "7", False, False),
-        ("C++", "C", False, False),
-        ("答案是北京。", "北京", False, True),
-    ],
-)
-def test_replies_match_by_words_and_numbers(reply, answer, exactly, contained):
-    assert (is_exactly(reply, answer), contains(reply, answer)) == (exactly, contained)
-
-
-@pytest.mark.parametrize(
-    ("name", "content"),
-    [
-        ("a.jsonl", json.dumps({"question": "Why?", "answer": 7})),
-        ("a.jsonl", json.dumps({"messages": chat("Why?", "7")})),
-        ("a.json", json.dumps([{"messages": chat("Why?"), "answers": ["7"]}])),
-        ("a.csv", "\ufeffQuestion;Answer\r\n\r\nWhy?;7\r\n"),
-        ("a.tsv", "prompt\texpected\nWhy?\t7\n"),
-    ],
-)
-def test_every_form_gives_the_same_question(tmp_path, name, content):
-    (tmp_path / name).write_bytes(content.encode())
-    (question,) = load(tmp_path / name).questions
-    assert (question.chat, question.answers) == (chat("Why?"), ["7"])
-
-
-@pytest.mark.parametrize("answer", ["blue", "B", "(b)", 1])
-def test_a_choice_is_named_by_its_text_letter_or_index(tmp_path, answer):
-    task = load(write_jsonl(tmp_path / "a.jsonl", [{"question": "Sky?", "choices": ["red", "blue"], "answer": answer}]))
-    assert (task.match, task.questions[0].answers) == ("choice", ["blue"])
 
 
 def test_choices_are_scored_as_whole_texts_would_be(teacher):
@@ -128,7 +85,7 @@ def test_likelihood_can_count_replies_only(other_llama, tiny_llama, tmp_path):
 @pytest.mark.parametrize(
     ("row", "flags", "message"),
     [
-        ({"question": "Why?"}, [], "line 1"),
+        ({"answer": "7"}, [], "line 1"),
         ({"question": "x" * 600, "answer": "7"}, [], "past the model's limit"),
         ({"question": "Why?", "answer": "7"}, ["--match", "choice"], "no 'choices'"),
         ({"question": "Why?", "choices": ["a", "b"], "answer": "z"}, [], "one of its 2 choices"),

@@ -13,7 +13,7 @@ Figures = dict[str, Any]
 Style = Callable[[float], str]
 
 RECALL_TITLES = {"pass_key": "pass key", "several_keys": "several keys"}
-_MATCHES = {"exact": "exact match", "contains": "containment", "choice": "choice"}
+_MATCHES = {"auto": "the answer given", "exact": "exact match", "contains": "containment", "choice": "choice"}
 _WHOLE_PERCENT, _PERCENT = "{:.0%}".format, "{:.1%}".format
 
 

@@ -12,6 +12,7 @@ from regraft.data.chat import TRACE_TOKENS, ChatFormat
 from regraft.data.corpus import Split
 from regraft.data.sources import DataSource, Sources, accounting_for, as_sources, check_sources, check_unseen
 from regraft.errors import UserError, check_seed, out_of_memory
+from regraft.evaluation.asking import ask
 from regraft.evaluation.likelihood import check_replies, measure_likelihood
 from regraft.evaluation.long.suite import measure_long_suite
 from regraft.evaluation.metrics import Figures
@@ -19,8 +20,8 @@ from regraft.evaluation.recall import measure_recall
 from regraft.evaluation.replies import measure_replies
 from regraft.evaluation.scoring import NO_MEMO, Memo
 from regraft.evaluation.sizes import Sizes, lengths_up_to
+from regraft.evaluation.task_figures import task_figures
 from regraft.evaluation.task_list import DEFAULT_TASKS, TaskList, split_long_lengths
-from regraft.evaluation.tasks.results import task_figures
 from regraft.evaluation.verdict import check_threshold, verdict
 from regraft.evaluation.windows import mark_inside_windows
 from regraft.execution.weights import Loader
@@ -191,8 +192,8 @@ class _Evaluation:
         if "long" in self.tasks.built_in and sizes.long_suite.questions:
             results |= measure_long_suite(model, teacher, tokenizer, sizes.long_suite, self.seed, memo.within("long"))
         for task in self.tasks.scored:
-            ours = task.run(model, tokenizer)
-            theirs = None if teacher is None else memo.once(("task", task.name), task.run, teacher, tokenizer)
+            ours = ask(task, model, tokenizer)
+            theirs = None if teacher is None else memo.once(("task", task.name), ask, task, teacher, tokenizer)
             results.setdefault("tasks", {})[task.name] = task_figures(task, ours, theirs)
         for harness_task in self.tasks.harness_tasks:
             found = harness_task.compare(model, teacher, tokenizer, memo.within("lm-eval"))

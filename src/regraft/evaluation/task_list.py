@@ -10,8 +10,8 @@ from transformers import PreTrainedTokenizerBase
 from regraft.errors import UserError, suggest
 from regraft.evaluation import harness
 from regraft.evaluation.sizes import Sizes
-from regraft.evaluation.tasks import BENCHMARKS, Task, load_task
-from regraft.evaluation.tasks.own import MATCHES, OwnTask
+from regraft.evaluation.tasks import BENCHMARKS, ChoiceTask, Task, load_own_task, load_task
+from regraft.evaluation.tasks.own import MATCHES, check_lengths
 
 DEFAULT_TASKS = ("likelihood", "recall", "generation", "long")
 
@@ -19,7 +19,7 @@ DEFAULT_TASKS = ("likelihood", "recall", "generation", "long")
 @dataclass(frozen=True)
 class TaskList:
     built_in: set[str]
-    scored: list[Task | OwnTask]
+    scored: list[Task | ChoiceTask]
     harness_tasks: list[harness.HarnessTask]
 
     @classmethod
@@ -53,12 +53,13 @@ class TaskList:
                 options = {"limit": sizes.questions, "shots": sizes.shots or 0, "answer_tokens": sizes.answer_tokens}
                 tasks._add(load_task(spec, **options, seed=seed))
             elif name and source:
-                own = OwnTask.load(given.strip(), source, match, sizes.questions, sizes.answer_tokens, seed)
-                own.check(tokenizer, limit)
+                options = {"limit": sizes.questions, "reply_tokens": sizes.answer_tokens, "seed": seed}
+                own = load_own_task(given.strip(), source, tokenizer, match=match, **options)
+                check_lengths(own, tokenizer, limit)
                 tasks._add(own)
             else:
                 raise UserError(f"Unknown task '{spec}'. {_hint(name, spec)}")
-        if match and not any(isinstance(task, OwnTask) for task in tasks.scored):
+        if match and not any(isinstance(task, Task) and task.match for task in tasks.scored):
             raise UserError("--match is for a task of your own. Add --task NAME=FILE.")
         if chat_template and not tasks.harness_tasks:
             raise UserError(f"--chat-template is for lm-eval. Add --task {harness.PREFIX}NAME.")
@@ -72,7 +73,7 @@ class TaskList:
     def decodes(self) -> bool:
         return self.has_scores or "generation" in self.built_in
 
-    def _add(self, task: Task | OwnTask) -> None:
+    def _add(self, task: Task | ChoiceTask) -> None:
         if any(other.name == task.name for other in self.scored):
             raise UserError(f"The task {task.name} is given twice. Put its files in one folder, or run twice.")
         self.scored.append(task)

@@ -1,6 +1,9 @@
-"""Tasks with right answers: multiple choice, problems that a model works out in writing, and a user's own."""
+"""Tasks: the benchmarks and a user's own. They give questions and mark replies, and run no model."""
 
-from regraft.evaluation.tasks.catalogue import BENCHMARKS, Task, load_task
-from regraft.evaluation.tasks.marks import Marks
+from regraft.evaluation.tasks.catalogue import BENCHMARKS, load_task
+from regraft.evaluation.tasks.choices import ChoiceTask
+from regraft.evaluation.tasks.marking import same_reply
+from regraft.evaluation.tasks.own import load_own_task
+from regraft.evaluation.tasks.questions import Question, Task
 
-__all__ = ["BENCHMARKS", "Marks", "Task", "load_task"]
+__all__ = ["BENCHMARKS", "ChoiceTask", "Question", "Task", "load_own_task", "load_task", "same_reply"]

@@ -15,9 +15,8 @@ from regraft.data.readers.rows import Row, all_rows
 from regraft.errors import UserError, suggest
 from regraft.evaluation.tasks import forms
 from regraft.evaluation.tasks.choices import ChoiceQuestion, ChoiceTask
-from regraft.evaluation.tasks.problems import ProblemTask
-
-Task = ChoiceTask | ProblemTask
+from regraft.evaluation.tasks.problems import problem_task
+from regraft.evaluation.tasks.questions import Task
 
 _SCORED_SPLITS = ("test", "validation", "valid", "val")
 
@@ -40,7 +39,9 @@ BENCHMARKS = {
 }
 
 
-def load_task(spec: str, *, limit: int = 200, shots: int = 0, answer_tokens: int = 512, seed: int = 0) -> Task:
+def load_task(
+    spec: str, *, limit: int = 200, shots: int = 0, answer_tokens: int = 512, seed: int = 0
+) -> Task | ChoiceTask:
     """`spec` is a benchmark's name, for its copy on the Hub, or `name=source`: a file, a folder or another data set.
 
     The task has `limit` questions drawn at random, or all if there are no more.
@@ -61,7 +62,7 @@ def load_task(spec: str, *, limit: int = 200, shots: int = 0, answer_tokens: int
     questions = random.Random(seed).sample(questions, min(limit, len(questions)))
     if isinstance(questions[0], ChoiceQuestion):
         return ChoiceTask(name, questions, solved, shots)
-    return ProblemTask(name, questions, solved, shots, answer_tokens)
+    return problem_task(name, questions, solved[:shots], answer_tokens)
 
 
 def scored_rows(source: str, read: Callable[[Path], Iterator[Row]], scored: str = "test") -> Iterator[Row]:

@@ -2,16 +2,12 @@
 
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass
 from fractions import Fraction
+from functools import partial
 from typing import NamedTuple
 
-from transformers import PreTrainedTokenizerBase
-
 from regraft.data.documents import Message, after_trace
-from regraft.evaluation.answering import answer
-from regraft.evaluation.tasks.marks import Marks
-from regraft.model import RegraftForCausalLM
+from regraft.evaluation.tasks.questions import Question, Task
 
 _REQUEST = "Work it out step by step, and put the final answer in \\boxed{}."
 _NUMBER = re.compile(r"(?:(?<![\w)])-)?\$?\d+(?:,\d{3})*(?:\.\d+)?(?:/\d+)?")
@@ -38,24 +34,22 @@ class Problem(NamedTuple):
     working: str = ""
 
 
-@dataclass(frozen=True)
-class ProblemTask:
-    name: str
-    questions: Sequence[Problem]
-    solved: Sequence[Problem]
-    shots: int
-    answer_tokens: int
+def problem_task(name: str, problems: Sequence[Problem], solved: Sequence[Problem], reply_tokens: int) -> Task:
+    """Ask each problem after the `solved` ones, which stand as earlier turns."""
+    examples: list[Message] = []
+    for example in solved:
+        working = f"{example.working}\nThe answer is \\boxed{{{example.result}}}."
+        examples += [asked(example), {"role": "assistant", "content": working}]
 
-    def run(self, model: RegraftForCausalLM, tokenizer: PreTrainedTokenizerBase) -> Marks:
-        examples: list[Message] = []
-        for example in self.solved[: self.shots]:
-            working = f"{example.working}\nThe answer is \\boxed{{{example.result}}}."
-            examples += [asked(example), {"role": "assistant", "content": working}]
-        chats = [[*examples, asked(problem)] for problem in self.questions]
-        replies = answer(model, tokenizer, chats, self.answer_tokens, self.name)
-        pairs = zip(replies, self.questions, strict=True)
-        correct = [same_answer(final_answer(reply.text), problem.result) for reply, problem in pairs]
-        return Marks(correct, max(reply.text_length for reply in replies), ended=[reply.ended for reply in replies])
+    def question(row: int, problem: Problem) -> Question:
+        messages, marker = [*examples, asked(problem)], partial(_solves, problem.result)
+        return Question(row, name, problem.question, messages, answers=[problem.result], marker=marker)
+
+    return Task(name, [question(*each) for each in enumerate(problems, 1)], reply_tokens, shots=len(solved))
+
+
+def _solves(result: str, reply: str) -> bool:
+    return same_answer(final_answer(reply), result)
 
 
 def final_answer(reply: str) -> str:

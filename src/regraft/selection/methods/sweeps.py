@@ -8,8 +8,8 @@ import torch
 from torch import Tensor, nn
 
 from regraft.errors import UserError
-from regraft.evaluation.tasks import Task, load_task
-from regraft.evaluation.tasks.choices import ChoiceTask
+from regraft.evaluation.asking import ask
+from regraft.evaluation.tasks import ChoiceTask, load_task
 from regraft.selection.context import SearchContext
 from regraft.selection.problem import SearchProblem
 from regraft.selection.result import Score
@@ -40,7 +40,7 @@ def leave_one_out(context: SearchContext, problem: SearchProblem) -> list[Damage
         if task is None:
             return context.scorer.score({layer: block}).damage
         with hushed():
-            loss = task.run(student, context.tokenizer).loss or 0.0
+            loss = ask(task, student, context.tokenizer).loss or 0.0
         return math.inf if math.isnan(loss) else loss
 
     measure = "KL" if task is None else f"loss on {task.name}"
@@ -83,7 +83,7 @@ def mmr(context: SearchContext, problem: SearchProblem) -> list[DamageTable]:
     return _tables(context, meaning, _sweep(context, f"Training {name} in each layer alone", harm))
 
 
-def ranking_task(spec: str, seed: int) -> Task:
+def ranking_task(spec: str, seed: int) -> ChoiceTask:
     task = load_task(spec, limit=_TASK_QUESTIONS, seed=seed)
     if not isinstance(task, ChoiceTask):
         raise UserError(f"Layers can be ranked by a multiple-choice task, such as mmlu, but not by {task.name}.")

@@ -7,8 +7,8 @@ import pytest
 import torch
 
 from regraft.errors import UserError
-from regraft.evaluation.answering import Reply
-from regraft.evaluation.tasks import load_task, problems
+from regraft.evaluation.asking import ask
+from regraft.evaluation.tasks import load_task
 from regraft.evaluation.tasks.choices import ChoiceQuestion, ChoiceTask
 from regraft.evaluation.tasks.problems import final_answer, same_answer
 from tests.data.samples import write_jsonl
@@ -30,13 +30,19 @@ def test_the_real_files_are_read_whole(shared, spec, count):
 
 
 def test_real_solutions_are_marked_right_and_their_neighbours_wrong(shared):
-    for spec in (f"math500={shared}/data/math500", f"gsm8k={shared}/data/gsm8k/train.jsonl"):
+    for name, files in {
+        "math500": [*shared.glob("data/math500/*.jsonl")],
+        "gsm8k": [shared / "data/gsm8k/train.jsonl"],
+    }.items():
+        spec = f"{name}={files[0]}"
         asked = load_task(spec, limit=500).questions
-        written = [one.working if "math500" in spec else f"{one.working}\n#### {one.result}" for one in asked]
-        assert all(same_answer(final_answer(text), one.result) for text, one in zip(written, asked, strict=True))
-        assert (
-            sum(same_answer(final_answer(text), one.result) for text, one in zip(written[1:], asked, strict=False)) < 15
-        )
+        rows = [json.loads(line) for path in files for line in path.read_text().splitlines()]
+        solutions = {
+            (row.get("problem") or row["question"]).strip(): row.get("solution", row["answer"]) for row in rows
+        }
+        written = [solutions[one.text] for one in asked]
+        assert all(one.marker(text) for text, one in zip(written, asked, strict=True))
+        assert sum(one.marker(text) for text, one in zip(written[1:], asked, strict=False)) < 15
 
 
 @pytest.mark.parametrize(
@@ -98,20 +104,17 @@ def test_rows_in_the_hubs_forms(tmp_path, name, row, expected):
     assert load_task(f"{name}={tmp_path}").questions == [expected]
 
 
-def test_a_data_set_gives_questions_from_one_split_and_examples_from_another(tmp_path, monkeypatch, student, tokenizer):
+def test_a_data_set_gives_questions_from_one_split_and_examples_from_another(tmp_path, monkeypatch):
     monkeypatch.setattr("datasets.config.HF_DATASETS_CACHE", tmp_path / "cache")
     write_jsonl(tmp_path / "a.jsonl", [{"question": "1+1?", "answer": "<<1+1=2>>Two.\n#### 2"}])
     write_jsonl(tmp_path / "b.jsonl", [{"question": f"{n}+0?", "answer": f"#### {n}"} for n in (3, 4)])
     files = [{"split": "train", "path": "a.jsonl"}, {"split": "test", "path": "b.jsonl"}]
     card = json.dumps([{"config_name": "main", "data_files": files}])
     (tmp_path / "README.md").write_text(f"---\nconfigs: {card}\n---")
-    task, seen = load_task(f"gsm8k={tmp_path}:main", shots=1), []
-    monkeypatch.setattr(
-        problems, "answer", lambda _, __, chats, *rest: seen.extend(chats) or [Reply("4", True, [])] * 2
-    )
-    assert task.run(student, tokenizer).correct == [problem.result == "4" for problem in task.questions]
-    assert [len(chat) for chat in seen] == [3, 3]
-    assert seen[0][1]["content"] == "Two.\nThe answer is \\boxed{2}."
+    questions = load_task(f"gsm8k={tmp_path}:main", shots=1).questions
+    assert {each.text: each.marker("4") for each in questions} == {"3+0?": False, "4+0?": True}
+    assert [len(each.messages) for each in questions] == [3, 3]
+    assert questions[0].messages[1]["content"] == "Two.\nThe answer is \\boxed{2}."
     with pytest.raises(UserError, match="2 examples from its 'train' split"):
         load_task(f"gsm8k={tmp_path}:main", shots=2)
 
@@ -148,8 +151,7 @@ def test_a_choice_is_made_by_likelihood_per_character_after_the_subjects_example
     best = max(range(3), key=lambda index: totals[index] / len(choices[index]))
     assert best != totals.index(max(totals))
     solved = [ChoiceQuestion("Other:", ["a", "b"], 0, "law"), ChoiceQuestion("First:", ["a", "b"], 1, "art")]
-    marks = ChoiceTask("quiz", [ChoiceQuestion("Second:", choices, right, "art") for right in range(3)], solved, 1).run(
-        teacher, tokenizer
-    )
+    task = ChoiceTask("quiz", [ChoiceQuestion("Second:", choices, right, "art") for right in range(3)], solved, 1)
+    marks = ask(task, teacher, tokenizer)
     assert marks.correct == [index == best for index in range(3)]
     assert marks.loss == pytest.approx(math.log(sum(map(math.exp, totals))) - sum(totals) / 3, rel=1e-4)

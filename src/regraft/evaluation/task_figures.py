@@ -2,20 +2,19 @@
 
 from typing import Any
 
+from regraft.evaluation.asking import Marks
 from regraft.evaluation.estimates import clustered_ratio, difference, side_by_side
-from regraft.evaluation.tasks.catalogue import Task
-from regraft.evaluation.tasks.marks import Marks
-from regraft.evaluation.tasks.own import OwnTask
+from regraft.evaluation.tasks import ChoiceTask, Task
 
 
-def task_figures(task: Task | OwnTask, ours: Marks, theirs: Marks | None) -> dict[str, Any]:
+def task_figures(task: Task | ChoiceTask, ours: Marks, theirs: Marks | None) -> dict[str, Any]:
     figures: dict[str, Any] = {"questions": len(ours.correct), "shots": task.shots, "longest_text": ours.longest_text}
     figures |= side_by_side("accuracy", ours.correct, None if theirs is None else theirs.correct)
-    if ours.ended:
+    if isinstance(task, Task) and not task.match:
         figures |= side_by_side("ended", ours.ended, None if theirs is None else theirs.ended)
     if theirs is not None:
         figures |= _paired(ours.correct, theirs.correct)
-    if isinstance(task, OwnTask):
+    if isinstance(task, Task) and task.match:
         figures |= {"match": task.match, "replies": _replies(task, ours, theirs)}
     return figures
 
@@ -29,12 +28,12 @@ def _paired(ours: list[bool], theirs: list[bool]) -> dict[str, Any]:
     return {"difference": difference(ours, theirs).to_json(), "kept": kept, **changes}
 
 
-def _replies(task: OwnTask, ours: Marks, theirs: Marks | None) -> list[dict[str, Any]]:
+def _replies(task: Task, ours: Marks, theirs: Marks | None) -> list[dict[str, Any]]:
     def marked(prefix: str, marks: Marks | None, at: int) -> dict[str, Any]:
         return {} if marks is None else {f"{prefix}reply": marks.replies[at], f"{prefix}correct": marks.correct[at]}
 
     return [
-        {"row": each.row, "question": each.question, "answers": each.answers}
+        {"row": each.row, "question": each.text, "answers": each.answers}
         | marked("", ours, at)
         | marked("teacher_", theirs, at)
         for at, each in enumerate(task.questions)

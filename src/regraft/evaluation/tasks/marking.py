@@ -1,12 +1,13 @@
-"""A model's marks on a task, and whether a reply gives an answer.
+"""Whether a reply gives an answer.
 
 A reply and an answer are compared as words and numbers, whatever their case and punctuation.
 """
 
 import re
 import unicodedata
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable
+
+from regraft.data.documents import after_trace
 
 # Thai, Lao, kana and Chinese characters are written without spaces, so each stands for a word.
 _UNSPACED = r"\u0e00-\u0eff\u3041-\u30fa\u30fc\u3400-\u9fff"
@@ -21,15 +22,9 @@ _IGNORED = ("P", "Sc", "Sk", "Cf")  # Unicode's punctuation, currency signs, bac
 _ARTICLES = ("a", "an", "the")
 
 
-@dataclass(frozen=True)
-class Marks:
-    correct: list[bool]
-    longest_text: int  # in tokens, of a prompt with its reply
-    # For multiple choice, the mean of -log p(right choice | one of the choices). It moves smoothly, so it can rank
-    # models that a few hundred right and wrong answers cannot.
-    loss: float | None = None
-    replies: Sequence[str] = ()  # to a user's own questions
-    ended: Sequence[bool] = ()  # whether each worked solution stopped by itself, within its budget of tokens
+def same_reply(reply: str, other: str) -> bool:
+    """Whether two replies give the same answer, after any reasoning trace."""
+    return is_exactly(after_trace(reply), after_trace(other))
 
 
 def is_exactly(reply: str, answer: str) -> bool:
