@@ -8,10 +8,9 @@ from pathlib import Path
 from experiments.lab import Figures, Lab
 from regraft.data.generation_files import write_rows
 from regraft.evaluation.answering import answer
-from regraft.evaluation.tasks import load_task
-from regraft.evaluation.tasks.marks import Marks
-from regraft.evaluation.tasks.problems import ProblemTask, asked
-from regraft.evaluation.tasks.results import task_figures
+from regraft.evaluation.asking import Marks, ask
+from regraft.evaluation.task_figures import task_figures
+from regraft.evaluation.tasks import Task, load_task
 from regraft.execution.weights import load_model
 from regraft.surgery.blueprint import ModelSource
 
@@ -31,7 +30,7 @@ class Gsm8k:
         self._unsolved = training.questions[HELD_OUT_PROBLEMS:]
 
     @cached_property
-    def test(self) -> ProblemTask:
+    def test(self) -> Task:
         return replace(self._task("test", TEST_PROBLEMS), name="test")
 
     def solutions(self, tokens: int) -> tuple[Path, int]:
@@ -44,19 +43,19 @@ class Gsm8k:
         write_rows(path := lab.work / f"solutions-{len(rows)}.jsonl", rows)
         return path, sum(row["tokens"] for row in rows)
 
-    def score(self, name: str, make: Maker, task: ProblemTask, against: str = "teacher") -> Figures:
+    def score(self, name: str, make: Maker, task: Task, against: str = "teacher") -> Figures:
         """As `regraft eval` gives it. `against` is the teacher, or the name of a model that has been scored."""
         ours = self._marks(name, make, task)
         return task_figures(task, ours, self._marks(against, lambda: self._lab.source, task))
 
-    def _marks(self, name: str, make: Maker, task: ProblemTask) -> Marks:
+    def _marks(self, name: str, make: Maker, task: Task) -> Marks:
         def run() -> Figures:
-            return asdict(task.run(load_model(make()), self._lab.tokenizer))
+            return asdict(ask(task, load_model(make()), self._lab.tokenizer))
 
         return Marks(**self._lab.once(f"{name} on {task.name} problems", run))
 
     def _solve(self, start: int) -> list[Figures]:
-        lab, chats = self._lab, [[asked(problem)] for problem in self._unsolved[start : start + _SOLVED_AT_ONCE]]
+        lab, chats = self._lab, [problem.messages for problem in self._unsolved[start : start + _SOLVED_AT_ONCE]]
         replies = answer(lab.teacher, lab.tokenizer, chats, ANSWER_TOKENS, "Solving training problems")
         return [
             {
@@ -67,5 +66,5 @@ class Gsm8k:
             for chat, reply in zip(chats, replies, strict=True)
         ]
 
-    def _task(self, split: str, limit: int) -> ProblemTask:
+    def _task(self, split: str, limit: int) -> Task:
         return load_task(f"gsm8k={self._lab.data}/gsm8k/{split}.jsonl", limit=limit, answer_tokens=ANSWER_TOKENS)
