@@ -106,7 +106,7 @@ def ambiguous_adapter(location: Location) -> UserError:
     )
 
 
-class Overlay(Folder):
+class AdaptedFolder(Folder):
     """An adapter's side files laid over its base's, in a temporary folder. A tokenizer comes whole from one of them."""
 
     def __init__(self, adapter: Location, base: Location) -> None:

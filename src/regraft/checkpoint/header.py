@@ -12,6 +12,7 @@ from regraft.plan.weight import RAW_DTYPES, Shape
 WEIGHTS_FILE = "model.safetensors"
 INDEX_FILE = "model.safetensors.index.json"
 ADAPTER_CONFIG = "adapter_config.json"
+OVERLAY_CONFIG = "overlay.json"
 MAX_HEADER_BYTES = 100_000_000  # the format's own limit
 
 _CODES = {"float64": "F64", "float32": "F32", "float16": "F16", "bfloat16": "BF16"}

@@ -11,12 +11,12 @@ import huggingface_hub as hub
 from huggingface_hub import errors
 from huggingface_hub.utils import build_hf_headers, disable_progress_bars, hf_raise_for_status, http_backoff, httpx
 
-from regraft.checkpoint.header import ADAPTER_CONFIG, MAX_HEADER_BYTES, Entry, parse_header
+from regraft.checkpoint.header import ADAPTER_CONFIG, MAX_HEADER_BYTES, OVERLAY_CONFIG, Entry, parse_header
 from regraft.checkpoint.location import Folder, Unreachable
 from regraft.checkpoint.side_files import SIDE_FILES
 from regraft.errors import UserError
 
-_CONFIGS = ["config.json", ADAPTER_CONFIG]
+_CONFIGS = ["config.json", ADAPTER_CONFIG, OVERLAY_CONFIG]
 _FAILURES = (
     httpx.HTTPError,
     errors.LocalEntryNotFoundError,

@@ -36,6 +36,12 @@ def write_weights(folder: Path, plan: Mapping[str, Weight], max_shard_size: int 
         write_json(folder / INDEX_FILE, {"metadata": {"total_size": sum(sizes.values())}, "weight_map": homes})
 
 
+def write_tensors(path: Path, plan: Mapping[str, Weight]) -> None:
+    """Write a few small tensors as one safetensors file."""
+    for _ in _write_shard(path, plan):
+        pass
+
+
 def check_space(folder: Path, size: int) -> None:
     """Fail as a full disk would, but before `size` bytes are written into `folder`."""
     free = shutil.disk_usage(folder).free

@@ -13,9 +13,8 @@ from torch import Tensor
 
 from regraft.data.batches import IGNORED, Batch, Piece
 from regraft.errors import UserError
-from regraft.execution.activations import Activations
 from regraft.execution.head import Logits
-from regraft.model import RegraftForCausalLM
+from regraft.model.decoder import Decoder
 
 _TOKENS_AT_ONCE = 4096
 
@@ -48,19 +47,19 @@ class Memo:
 NO_MEMO = Memo(None)
 
 
-def common_limit(*models: RegraftForCausalLM | None) -> int:
+def common_limit(*models: Decoder | None) -> int:
     """The longest context that all of `models` can take."""
-    return min(model.config.max_position_embeddings for model in models if model is not None)
+    return min(model.architecture.context_limit for model in models if model is not None)
 
 
 @torch.no_grad()
-def scored_logits(model: RegraftForCausalLM, batch: Batch, vocabulary: int) -> Logits:
+def scored_logits(model: Decoder, batch: Batch, vocabulary: int) -> Logits:
     """The model's logits at the positions that have a target, row after row."""
     batch = batch.to(model.device)
     used = slice(None), slice(int(batch.real.sum(1).max()))
     batch = Batch(*(tensor[used] for tensor in vars(batch).values()))
-    last = Activations.embedded(model, [batch.input_ids], [batch.span()]).through(model.blocks)
-    hidden = finite(model.model.head_input(last.hidden.pop()[batch.targets != IGNORED]))
+    hidden = model.head_inputs(batch.input_ids, batch.real, position_ids=batch.position_ids)
+    hidden = finite(hidden[batch.targets != IGNORED])
     return Logits.of(model, hidden, vocabulary)
 
 
@@ -70,7 +69,7 @@ def finite(hidden: Tensor) -> Tensor:
     return hidden
 
 
-def score_spans(model: RegraftForCausalLM, spans: Sequence[tuple[Sequence[int], range]]) -> tuple[Tensor, Tensor]:
+def score_spans(model: Decoder, spans: Sequence[tuple[Sequence[int], range]]) -> tuple[Tensor, Tensor]:
     """Return the log-probability of a range of each sequence, and whether greedy decoding would write all of it.
 
     Sequences that differ at most in their last token share a row, so the letters of a question cost one pass.
@@ -97,14 +96,14 @@ def score_spans(model: RegraftForCausalLM, spans: Sequence[tuple[Sequence[int], 
 
 
 def _look_up(
-    model: RegraftForCausalLM, inputs: Sequence[Sequence[int]], rows: Tensor, positions: Tensor, wanted: Tensor
+    model: Decoder, inputs: Sequence[Sequence[int]], rows: Tensor, positions: Tensor, wanted: Tensor
 ) -> tuple[Tensor, Tensor]:
     """Return the log-probability of `wanted[i]`, and the likeliest token, after `inputs[rows[i]][positions[i]]`."""
     batch = Batch.from_rows([[Piece.scoring_last(tokens, 0)] for tokens in inputs])
     batch.targets[rows, positions] = 0  # any token will do to mark a position as scored
     ranks = (batch.targets != IGNORED).flatten().cumsum(0).view_as(batch.targets)[rows, positions] - 1
     log_probs, likeliest = torch.empty(len(wanted)), torch.empty_like(wanted)
-    for chunk in scored_logits(model, batch, model.config.vocab_size).log_probabilities():
+    for chunk in scored_logits(model, batch, model.architecture.vocab_size).log_probabilities():
         here = (ranks >= 0) & (ranks < len(chunk))
         log_probs[here] = chunk[ranks[here], wanted[here]].cpu()
         likeliest[here] = chunk.argmax(-1).cpu()[ranks[here]]

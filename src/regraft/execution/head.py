@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from regraft.execution.weights import resident
-from regraft.model import RegraftForCausalLM
+from regraft.model.decoder import Decoder
 
 # Logits in a chunk: enough rows that reading the head does not dominate. A CPU's 32 MB are the most that glibc reuses.
 CHUNK_LOGITS = {"cpu": 2**23, "cuda": 2**27}
@@ -27,20 +27,28 @@ class Logits:
     """[N, D]"""
     head: Tensor
     """[V, D]"""
+    bias: Tensor | None = None
+    cap: float | None = None
 
     @classmethod
-    def of(cls, model: RegraftForCausalLM, hidden: Tensor, vocabulary: int) -> Self:
+    def of(cls, model: Decoder, hidden: Tensor, vocabulary: int) -> Self:
         """`hidden` is the head's input. Heads that are padded to different sizes are compared on what they share."""
         with resident(model.lm_head):
-            head = model.lm_head.weight
-        return cls(hidden, head if len(head) == vocabulary else head[:vocabulary])
+            head, bias = model.lm_head.weight, model.lm_head.bias
+        shared = head if len(head) == vocabulary else head[:vocabulary]
+        return cls(hidden, shared, None if bias is None else bias[:vocabulary], model.logit_cap)
 
     def chunks(self) -> list[slice]:
         rows = max(1, CHUNK_LOGITS.get(self.hidden.device.type, CHUNK_LOGITS["cpu"]) // len(self.head))
         return [slice(start, start + rows) for start in range(0, len(self.hidden), rows)]
 
     def __getitem__(self, chunk: slice) -> Tensor:
-        hidden = self.hidden[chunk]
+        logits = self._product(self.hidden[chunk])
+        if self.bias is not None:
+            logits += self.bias
+        return logits if self.cap is None else self.cap * (logits / self.cap).tanh()
+
+    def _product(self, hidden: Tensor) -> Tensor:
         if self.head.dtype == torch.float32:
             return hidden.float() @ self.head.T
         if self.head.is_cuda:

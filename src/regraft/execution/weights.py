@@ -16,6 +16,7 @@ from regraft.errors import UserError
 from regraft.execution.ranks import Ranks, join_ranks, world_size
 from regraft.model import RegraftConfig, RegraftForCausalLM
 from regraft.model.causal_lm import FP32_PARAMETERS
+from regraft.model.decoder import Decoder
 from regraft.model.device import compute_dtype, decoding_dtype, default_device, device_memory, release_freed_memory
 from regraft.plan.weight import Weight
 from regraft.surgery.architecture import EMBEDDING, HEAD
@@ -66,6 +67,10 @@ class Loader:
             self.fill(model.get_submodule(name), blueprint, name)
         model.config.dtype = self.dtype
         return model
+
+    def decoder(self, blueprint: Blueprint, placement: str | Sequence[str] | None = None) -> Decoder:
+        """Build any blueprint's model, for work that needs none of its blocks."""
+        return self.model(blueprint, placement)
 
     def mixer(self, blueprint: Blueprint, layer: int) -> nn.Module:
         with torch.device("meta"):

@@ -8,7 +8,6 @@ and all other work is counted in such passes. A hybrid's pass counts as a teache
 around each pass. `benchmarks/retrofit.py` compares the estimates with a real run.
 """
 
-import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -24,8 +23,6 @@ from regraft.recipes.schedule import Schedule, Scheduled
 from regraft.selection.config import Sample
 from regraft.selection.methods.fisher import recomputes
 from regraft.selection.problem import SearchProblem
-from regraft.surgery.architecture import Architecture
-from regraft.surgery.blocks import Moe
 from regraft.training.config import AlignStage, LogitStage, OnPolicyStage, Stage
 from regraft.training.end_to_end import training_bytes
 from regraft.training.parts import trained_parts
@@ -65,7 +62,7 @@ def run_seconds(loader: Loader, work: list[Work], peak_flops: float | None = Non
     teacher = loader.base.architecture
     members = [member for mixer in teacher.mixers for member in mixer.members]
     attention = [spec for spec in members if isinstance(spec, AttentionSpec)]
-    in_products = 2 * _active_parameters(teacher) * sum(each.tokens * each.passes for each in work)
+    in_products = 2 * teacher.active_parameters * sum(each.tokens * each.passes for each in work)
     in_attention = sum(  # a token sees half of its text on average, or else its whole window
         each.tokens * each.passes * 2 * spec.heads * spec.head_size * min(each.length, 2 * spec.slots)
         for each in work
@@ -165,7 +162,7 @@ def _activation_bytes(loader: Loader, tokens: int, recomputed: bool) -> float:
     """
     teacher = loader.base.architecture
     depth, hidden = len(teacher.mixers), teacher.hidden_size
-    width = 1.5 * (_active_parameters(teacher) - teacher.vocab_size * hidden) / hidden
+    width = 1.5 * (teacher.active_parameters - teacher.vocab_size * hidden) / hidden
     return tokens * loader.dtype.itemsize * (width / depth + depth * hidden if recomputed else width)
 
 
@@ -174,11 +171,3 @@ def _weight_bytes(loader: Loader) -> float:
     teacher = loader.base.architecture
     largest = max(teacher.parameters / len(teacher.mixers), teacher.vocab_size * teacher.hidden_size)
     return 2 * largest * loader.dtype.itemsize if loader.streamed else loader.base_bytes
-
-
-def _active_parameters(teacher: Architecture) -> float:
-    """Count the parameters that multiply each token: those of the layers, less idle experts, and of the head."""
-    hidden = teacher.hidden_size
-    in_layers = sum(map(math.prod, teacher.decoder.shapes(hidden).values()))
-    routed = [block.mlp for block in teacher.decoder.layers if isinstance(block.mlp, Moe)]
-    return in_layers - sum(mlp.idle_parameters(hidden, 1) for mlp in routed) + teacher.vocab_size * hidden

@@ -4,7 +4,7 @@ import copy
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
-from typing import Any
+from typing import Any, Self
 
 import torch
 from torch import Tensor
@@ -14,7 +14,7 @@ from regraft.errors import UserError
 from regraft.mixers.layer import Mixer
 from regraft.mixers.span import Span
 from regraft.mixers.state import MixerState, RecurrentState, copied
-from regraft.model.rollback import History
+from regraft.model.rollback import History, fork
 
 
 class HybridCache(Cache):
@@ -95,6 +95,9 @@ class HybridCache(Cache):
         for state in self.states:
             state.compact(rows)
         return rows
+
+    def fork(self) -> Self:
+        return fork(self)
 
     def restore(self, earlier: "HybridCache") -> None:
         """Go back to a `fork` of this cache, which can be restored again later."""

@@ -21,6 +21,7 @@ from regraft.model.backbone import Backbone
 from regraft.model.blocks import Block
 from regraft.model.cache import HybridCache
 from regraft.model.config import RegraftConfig
+from regraft.model.decoder import DecoderCache
 from regraft.model.stepping import decode
 
 # Decays compound over thousands of tokens, and bf16 keeps under three digits of them. A compressed cache's decoders
@@ -39,6 +40,8 @@ class RegraftForCausalLM(TeacherAdapters, PreTrainedModel, GenerationMixin):
     _keep_in_fp32_modules_strict = FP32_PARAMETERS
     _supports_sdpa = True
     supports_gradient_checkpointing = True
+    pads_anywhere = True
+    logit_cap: float | None = None
 
     def __init__(self, config: RegraftConfig, placement: str | Sequence[str] | None = None) -> None:
         # The mixers choose their own kernels. Any implementation that a script or a config.json asks for is accepted,
@@ -126,6 +129,26 @@ class RegraftForCausalLM(TeacherAdapters, PreTrainedModel, GenerationMixin):
         logits = self.lm_head(outputs.last_hidden_state[:, kept].contiguous())
         loss = None if labels is None else self.loss_function(logits, labels, logits.shape[-1], **loss_options)
         return CausalLMOutputWithPast(loss, logits, outputs.cache, outputs.hidden_states)
+
+    # With these three, it is a `Decoder`.
+
+    def new_cache(self) -> HybridCache:
+        return HybridCache()
+
+    def head_inputs(
+        self,
+        input_ids: Tensor,
+        attention_mask: Tensor | None = None,
+        *,
+        cache: DecoderCache | None = None,
+        position_ids: Tensor | None = None,
+    ) -> Tensor:
+        return self.model(input_ids, attention_mask, position_ids, cache).last_hidden_state
+
+    def last_logits(
+        self, input_ids: Tensor, attention_mask: Tensor | None = None, *, cache: DecoderCache, count: int = 1
+    ) -> Tensor:
+        return self(input_ids, attention_mask, cache=cache, logits_to_keep=count).logits
 
     def save_pretrained(self, save_directory: str | Path, *args: Any, **kwargs: Any) -> None:
         if len(args) < 2 and kwargs.get("state_dict") is None:

@@ -12,6 +12,7 @@ from regraft.mixers.attention.spec import AttentionSpec
 from regraft.schema import Document
 from regraft.surgery.architecture import Architecture
 from regraft.surgery.families.rope import RopeParameters
+from regraft.surgery.teacher import TEACHER_KEY
 
 # The queries and values, as PEFT has it for Llama. GDN and Mamba make theirs in one projection with others.
 LORA_TARGETS = ["q_proj", "v_proj", "in_proj_qkvz", "in_proj"]
@@ -36,7 +37,8 @@ class RegraftConfig(PreTrainedConfig):
 
     def __init__(self, **keys: Any) -> None:
         # In a file, only the RoPE settings under `decoder` count.
-        super().__init__(**{key: value for key, value in keys.items() if key not in _ROPE_KEYS})
+        # A loaded model may be trained before it is saved, and then no longer has its teacher's weights.
+        super().__init__(**{key: value for key, value in keys.items() if key not in (*_ROPE_KEYS, TEACHER_KEY)})
         self.use_cache = keys.get("use_cache", True)  # the base class drops it, as a setting of generation
 
     @classmethod

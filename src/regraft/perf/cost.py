@@ -1,11 +1,9 @@
 """What a layout costs to run. A decode step's cost is the time to read its weights and its KV cache."""
 
-import math
 from dataclasses import dataclass
 
 from regraft.mixers.spec import MixerSpec
-from regraft.surgery.architecture import EMBEDDING, Architecture
-from regraft.surgery.blocks import Moe
+from regraft.surgery.architecture import Architecture
 
 
 @dataclass(frozen=True)
@@ -25,11 +23,7 @@ class Cost:
 
     def of_rest(self, architecture: Architecture) -> int:
         """Return the cost of the MLPs, the norms and the head. A step reads only the experts that are picked."""
-        shapes = architecture.shapes()
-        read = [shape for name, shape in shapes.items() if name.startswith("model.decoder.") and ".mixer." not in name]
-        routed = [block.mlp for block in architecture.decoder.layers if isinstance(block.mlp, Moe)]
-        idle = sum(mlp.idle_parameters(architecture.hidden_size, self.batch) for mlp in routed)
-        return round(self.weight_cost * self.itemsize * (sum(map(math.prod, [*read, shapes[EMBEDDING]])) - idle))
+        return round(self.weight_cost * self.itemsize * architecture.weights_beside_mixers(self.batch))
 
     def of_model(self, architecture: Architecture) -> int:
         return self.of_rest(architecture) + sum(map(self.of_mixer, architecture.mixers))

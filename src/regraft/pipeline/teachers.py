@@ -12,9 +12,10 @@ from regraft.checkpoint.output import cache_folder, write_whole
 from regraft.errors import UserError
 from regraft.pipeline.saved_search import searched_teacher
 from regraft.report.record import Report
-from regraft.report.teacher import TEACHER, is_hub_id
+from regraft.report.teacher import TEACHER
 from regraft.surgery.blueprint import Blueprint, open_model
 from regraft.surgery.parts import deduplicated, parts_of, same_parts
+from regraft.surgery.teacher import is_hub_id
 
 
 def published_name(teacher: Blueprint) -> str:

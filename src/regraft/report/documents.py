@@ -19,9 +19,10 @@ from regraft.report.overview import TESTS_NOTHING, aim, headlines, ledger
 from regraft.report.record import Report, duration, percent
 from regraft.report.replies import long_replies
 from regraft.report.serving import serving
-from regraft.report.teacher import TEACHER, Licence, is_hub_id, teacher_licence
+from regraft.report.teacher import TEACHER, Licence, teacher_licence
 from regraft.report.verdict import verdict
 from regraft.surgery.architecture import Architecture
+from regraft.surgery.teacher import is_hub_id
 from regraft.terminal import printable
 
 # Marks of emphasis, code, links, HTML, tables and maths, and the places where a bare address becomes a link.

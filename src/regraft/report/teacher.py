@@ -1,7 +1,6 @@
 """What a model card says of its teacher: whether it is on the Hub, and the licence that its own card states."""
 
 import re
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import yaml
@@ -28,11 +27,6 @@ class Licence(NamedTuple):
         """The Hub calls a licence that it does not know "other", and has its name under a second key."""
         stated = self.metadata.get("license_name") or self.metadata.get("license")
         return ", ".join(stated) if isinstance(stated, list) else stated
-
-
-def is_hub_id(source: str) -> bool:
-    """Whether `source` names a model on the Hub. As when a model is opened, a folder of that name comes first."""
-    return bool(re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?(@.+)?", source)) and not Path(source).exists()
 
 
 def teacher_licence(teacher: str) -> Licence:

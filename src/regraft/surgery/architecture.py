@@ -12,7 +12,7 @@ from regraft.mixers.attention.spec import AttentionSpec
 from regraft.mixers.spec import MixerSpec
 from regraft.plan.weight import Shape
 from regraft.schema import Count, Invalid, Positive, Size, Strict, parse_config, under
-from regraft.surgery.blocks import BlockSequence, Normalization, prefixed
+from regraft.surgery.blocks import Block, BlockSequence, Moe, Normalization, prefixed
 from regraft.surgery.fields import VERSION_1, unknown_settings
 from regraft.surgery.placement import layer_map
 from regraft.surgery.vision import VisionEncoder
@@ -141,6 +141,43 @@ class Architecture(Strict):
     @property
     def parameters(self) -> int:
         return sum(map(math.prod, self.shapes().values()))
+
+    @property
+    def weight_bits(self) -> float | None:
+        """The bits of a quantised weight, with its share of the scales. None if the weights are not quantised."""
+        return None
+
+    @property
+    def active_parameters(self) -> float:
+        """The parameters that multiply each token."""
+        return self.weights_read(1)
+
+    def weights_read(self, batch: int) -> float:
+        """Return the parameters that a decode step of `batch` rows reads."""
+        own = (mixer.main.shapes(self.hidden_size).values() for mixer in self.mixers)
+        return self.weights_beside_mixers(batch) + sum(math.prod(shape) for shapes in own for shape in shapes)
+
+    def weights_beside_mixers(self, batch: int) -> float:
+        """Return what a decode step reads of the MLPs, norms and head. It reads only the experts that are picked."""
+        shapes = self.decoder.shapes(self.hidden_size)
+        in_layers = sum(math.prod(shape) for name, shape in shapes.items() if ".mixer." not in name)
+        routed = [block.mlp for block in self.decoder.layers if isinstance(block.mlp, Moe)]
+        idle = sum(mlp.idle_parameters(self.hidden_size, batch) for mlp in routed)
+        return in_layers - idle + self.vocab_size * self.hidden_size
+
+    def only_caches_differ(self, source: "Architecture") -> bool:
+        """Whether this is `source` with other compressed caches. A cache takes the place of a layer's window."""
+
+        def comparable(block: Block, ours: Block) -> Block:
+            if isinstance(block.mixer, AttentionSpec) and isinstance(ours.mixer, AttentionSpec) and ours.mixer.cache:
+                plain = block.mixer.model_copy(update={"cache": None, "window_size": None})
+                return block.model_copy(update={"mixer": plain})
+            return block
+
+        if dict(self) | {"decoder": None} != dict(source) | {"decoder": None} or len(self.mixers) != len(source.mixers):
+            return False
+        pairs = zip(self.decoder.layers, source.decoder.layers, strict=True)
+        return all(comparable(ours, ours) == comparable(theirs, ours) for ours, theirs in pairs)
 
     def cache_bytes(self, context: int, itemsize: int) -> int:
         """Return the size of the cache for one sequence of `context` tokens."""

@@ -23,7 +23,7 @@ from regraft.checkpoint.side_files import (
     write_shim,
 )
 from regraft.checkpoint.writer import MAX_SHARD_SIZE, write_json, write_weights
-from regraft.mixers.attention.cache_spec import CACHE_SCORER, VALUE_MEAN
+from regraft.mixers.attention.cache_spec import CACHE_SCORER, CACHE_TENSORS, VALUE_MEAN
 from regraft.mixers.attention.spec import SCORER, AttentionSpec
 from regraft.mixers.per_head.spec import PerHeadSpec
 from regraft.mixers.spec import MixerSpec
@@ -37,6 +37,7 @@ from regraft.surgery.architecture import EMBEDDING, Architecture
 from regraft.surgery.blocks import within
 from regraft.surgery.operation import operate
 from regraft.surgery.source import read_source
+from regraft.surgery.teacher import TEACHER_KEY, Teacher
 
 
 @dataclass(frozen=True, repr=False)
@@ -46,6 +47,8 @@ class Blueprint:
     architecture: Architecture
     plan: Mapping[str, Weight]
     location: Location
+    teacher: Teacher | None = None
+    """The model that it was made from, as long as it differs from that by no more than compressed caches."""
     chat_templates: Mapping[str, str] | None = None
     """Templates, by name, that replace those at `location`. `with_template_options` sets them."""
     token_ids: Mapping[str, Any] = field(default_factory=dict)
@@ -120,7 +123,13 @@ class Blueprint:
         for key in TOKEN_IDS:
             if getattr(architecture, key) != getattr(self.architecture, key):
                 token_ids[key] = getattr(architecture, key)
-        return replace(self, architecture=architecture, plan=plan, token_ids=token_ids)
+        return self.changed(architecture, plan, token_ids=token_ids)
+
+    def changed(self, architecture: Architecture, plan: Mapping[str, Weight], **others: Any) -> "Blueprint":
+        """Return the model with this architecture and plan. It keeps its `teacher` if only caches have changed."""
+        same_weights = _beside_caches(plan) == _beside_caches(self.plan)
+        teacher = self.teacher if same_weights and architecture.only_caches_differ(self.architecture) else None
+        return replace(self, architecture=architecture, plan=plan, teacher=teacher, **others)
 
     def layer_map(self) -> str:
         """Return, as text, which mixer each layer has."""
@@ -164,9 +173,15 @@ class Blueprint:
         if self.token_ids:
             write_json(folder / GENERATION_CONFIG, without_local_settings(self.generation_config))
         write_weights(folder, self.plan, max_shard_size)
-        write_json(folder / "config.json", config or self.architecture.to_config() | {"dtype": self.dtype})
+        write_json(folder / "config.json", config or self._config())
         if config is None:
             write_shim(folder)
+
+    def _config(self) -> dict[str, Any]:
+        config = self.architecture.to_config() | {"dtype": self.dtype}
+        if self.teacher and any(spec.cache for spec in self.architecture.attentions):
+            config[TEACHER_KEY] = self.teacher.model_dump(exclude_none=True)
+        return config
 
     def _stored(self) -> Iterator[Stored]:
         return (leaf for weight in self.plan.values() for leaf in weight.leaves() if isinstance(leaf, Stored))
@@ -177,6 +192,10 @@ def describe_unfitted(layers: Sequence[int]) -> str:
         f"The cache is not fitted in layers [{format_ranges(layers)}]: it keeps each block's latest tokens, and rounds "
         "them less well. `regraft distill` fits it."
     )
+
+
+def _beside_caches(plan: Mapping[str, Weight]) -> dict[str, Weight]:
+    return {name: weight for name, weight in plan.items() if not name.endswith(CACHE_TENSORS)}
 
 
 def _effective(spec: MixerSpec, weights: Mapping[str, Weight]) -> MixerSpec:

@@ -7,26 +7,29 @@ from typing import Any
 
 import numpy as np
 
-from regraft.checkpoint.adapter import ADAPTER_WEIGHTS, Overlay, locate_base, read_adapter
+from regraft.checkpoint.adapter import ADAPTER_WEIGHTS, AdaptedFolder, locate_base, read_adapter
 from regraft.checkpoint.header import WEIGHTS_FILE
 from regraft.checkpoint.location import Location, read_json
 from regraft.checkpoint.reader import Stored, stored_tensors
 from regraft.errors import UserError
 from regraft.plan.initialiser import filled
 from regraft.plan.weight import RAW_DTYPES, Weight
-from regraft.schema import Document
+from regraft.schema import Document, parse_config
 from regraft.surgery.adapter import includes_adapter, merge_adapter
-from regraft.surgery.architecture import EMBEDDING, HEAD, Architecture
+from regraft.surgery.architecture import EMBEDDING, HEAD, MODEL_TYPE, Architecture
 from regraft.surgery.families import FAMILIES
 from regraft.surgery.families.family import NameMap, listed, name_map, our_name, unwrapped
 from regraft.surgery.formats import OWN_SCHEMAS, detect_format, read_architecture
+from regraft.surgery.teacher import TEACHER_KEY, Teacher
 from regraft.terminal import say_once
 
 _OTHER_HEADS = re.compile(r"(v_head|value_head|score)\.")
 
 
-def read_source(location: Location, format: str | None) -> tuple[Architecture, dict[str, Weight], Location]:
-    """Return the model's architecture, its plan with any adapter merged in, and where its side files are."""
+def read_source(
+    location: Location, format: str | None
+) -> tuple[Architecture, dict[str, Weight], Location, Teacher | None]:
+    """Return the model's architecture, its plan with any adapter merged in, its side files' place and its teacher."""
     adapter = read_adapter(location)
     base = locate_base(location, adapter) if adapter else location
     config, format = read_config(base, format)
@@ -50,7 +53,8 @@ def read_source(location: Location, format: str | None) -> tuple[Architecture, d
     # Extra tensors and missing biases are allowed only where transformers shows what they should mean.
     strict = format != detect_format(config) or format in OWN_SCHEMAS
     plan = _checked(architecture, family.rearranged(architecture, found), names, base, strict)
-    return architecture, plan, location if base is location else Overlay(location, base)
+    side_files = location if base is location else AdaptedFolder(location, base)
+    return architecture, plan, side_files, _teacher(location, config, format, adapted=adapter is not None)
 
 
 def read_config(location: Location, format: str | None) -> tuple[dict[str, Any], str]:
@@ -63,6 +67,15 @@ def read_config(location: Location, format: str | None) -> tuple[dict[str, Any],
         known = ", ".join(FAMILIES)
         raise UserError(f"{location} has model_type '{config.get('model_type')}', and regraft reads only {known}.")
     return config, format
+
+
+def _teacher(location: Location, config: Mapping[str, Any], format: str, adapted: bool) -> Teacher | None:
+    """A source is its own teacher. One of our checkpoints names its teacher only if it has that model's weights."""
+    if format != MODEL_TYPE:
+        return Teacher.at(location, config)
+    if adapted or not config.get(TEACHER_KEY):
+        return None
+    return parse_config(Teacher, config[TEACHER_KEY], f"{location}/config.json")
 
 
 def _weights_file(named: object, location: Location) -> str:

@@ -49,7 +49,7 @@ class TrainingState:
         plan = dict(self.model(self.position.best_files).plan)
         for name, weight in self.student.plan.items():
             plan[name] = plan[name] if name.endswith(FP32_PARAMETERS) else cast(plan[name], weight.dtype)
-        return replace(self.student, plan=plan)
+        return self.student.changed(self.student.architecture, plan)
 
     def extras(self, part: str, device: torch.device) -> dict[str, Tensor]:
         """What this stage has saved beside a part's weights."""
