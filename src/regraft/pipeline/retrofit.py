@@ -19,7 +19,7 @@ from regraft.surgery.blueprint import open_model
 from regraft.surgery.outline import outline
 
 if TYPE_CHECKING:
-    from regraft.forecast import Forecast
+    from regraft.forecasting import Forecast
     from regraft.report.record import Report
 
 
@@ -62,7 +62,7 @@ def retrofit(
     run = _resolve(source, output, data, flags, dry_run)
 
     # Only now is torch loaded, so that most mistakes are told at once.
-    from regraft.forecast import forecast
+    from regraft.forecasting import forecast
     from regraft.model.template_options import with_template_options
     from regraft.pipeline.preflight import preflight
     from regraft.pipeline.reporting import write_report

@@ -6,8 +6,8 @@ import numpy as np
 
 from regraft.checkpoint.sizes import format_size
 from regraft.execution.weights import Loader
-from regraft.forecast.effort import peak_bytes, run_seconds, run_work
-from regraft.forecast.result import Capacity, Forecast, Workload
+from regraft.forecasting.effort import peak_bytes, run_seconds, run_work
+from regraft.forecasting.result import Capacity, Forecast, Workload
 from regraft.perf.cost import Cost
 from regraft.perf.devices import serving_device
 from regraft.recipes.schedule import Schedule
