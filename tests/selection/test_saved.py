@@ -16,6 +16,7 @@ from regraft.execution.journal import Journal
 from regraft.execution.weights import Loader
 from regraft.perf.goal import Goal
 from regraft.selection.config import SearchConfig
+from regraft.selection.context import SearchContext
 from regraft.selection.problem import SearchProblem
 from regraft.selection.saved import check_saved_search
 from regraft.selection.search import Search
@@ -34,7 +35,8 @@ def new_search(tiny_llama, chats):
         config = SearchConfig(method=method, mixers=mixers, sample=ROWS, check=ROWS, fit_tokens=256)
         config = config.scaled(0.05) if method == "heads" else config
         problem = SearchProblem(teacher, teacher, Goal(cache=0.4, context=256, weight_cost=1), config)
-        return Search(Loader(teacher), problem, tokenizer, as_sources([chats]), (), 0, Journal(folder))
+        context = SearchContext(Loader(teacher), problem, tokenizer, as_sources([chats]), (), 0, Journal(folder))
+        return Search(problem, context)
 
     return new
 

@@ -21,6 +21,7 @@ from regraft.pipeline.work_folder import GENERATIONS
 from regraft.recipes.recipe import Step
 from regraft.recipes.schedule import Scheduled
 from regraft.report.record import StepReport
+from regraft.selection.context import SearchContext
 from regraft.selection.problem import SearchProblem
 from regraft.selection.result import Effort, Score, SearchResult
 from regraft.selection.search import Search
@@ -167,7 +168,8 @@ class Runner:
         journal, run = self.journal.within(f"{name}.searching"), self.run
         if (reuse := run.reuse) is not None:
             on_first_rank(lambda: copy_search(reuse, journal.folder))
-        search = Search(self.loader, problem, self.tokenizer, self.sources, run.data, run.seed, journal)
+        context = SearchContext(self.loader, problem, self.tokenizer, self.sources, run.data, run.seed, journal)
+        search = Search(problem, context)
         say(f"Searching by {problem.config.method}")
         result = SearchResult(**self.journal.once(f"{name}-search", lambda: search.run().to_json()))
         search.release()

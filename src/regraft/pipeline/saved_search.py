@@ -11,7 +11,6 @@ from regraft.errors import UserError
 from regraft.pipeline.migration import FORMAT_VERSION, is_outdated_search, migrated_search_settings
 from regraft.pipeline.run import Run
 from regraft.pipeline.settings import TEACHER_KEY, TOKENIZER_KEY, Stored, describe_changes
-from regraft.selection.cache_menu import CacheMenu
 from regraft.selection.saved import check_saved_search
 from regraft.surgery.blueprint import Blueprint
 from regraft.terminal import say
@@ -35,7 +34,8 @@ def check_reuse(run: Run, contents: dict[str, Any]) -> bool:
     if not run.schedule.reusable:
         raise UserError("--reuse needs a recipe whose only search is of the teacher, in its first step.")
     problem = run.schedule.problem
-    if problem and isinstance(problem.menu, CacheMenu) and is_outdated_search(read_json(run.reuse / _SETTINGS)):
+    has_default_menu = problem is not None and problem.config.offers_cache and not problem.whole_layers
+    if has_default_menu and is_outdated_search(read_json(run.reuse / _SETTINGS)):
         say(f"The search in {run.reuse} is of kept tokens, which a compressed cache has replaced. Searching afresh.")
         return False
     saved = _read_settings(run.reuse / _SETTINGS)

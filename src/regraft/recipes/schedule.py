@@ -12,7 +12,6 @@ from regraft.perf.goal import Goal
 from regraft.recipes.budget import scaled_recipe
 from regraft.recipes.recipe import SHIPPED, Recipe, Step, load_recipe
 from regraft.schema import parse_config
-from regraft.selection.cache_menu import CacheMenu
 from regraft.selection.config import SearchConfig, is_recurrent, mixer_kind
 from regraft.selection.offers import swept_by_layer
 from regraft.selection.problem import SearchProblem
@@ -160,7 +159,7 @@ def _wants_whole_layers(search: SearchConfig, goal: Goal, mixer: str) -> bool:
 
 def _without_needless_training(schedule: Schedule) -> Schedule:
     """A compressed cache changes none of the teacher's weights, and the usual budget does not improve on those."""
-    if schedule.problem is None or not isinstance(schedule.problem.menu, CacheMenu):
+    if schedule.problem is None or schedule.problem.menu.needs_training:
         return schedule
     steps = [replace(each, step=Step(search=each.step.search)) for each in schedule.steps]
     recipe = schedule.recipe.model_copy(update={"steps": tuple(each.step for each in steps)})

@@ -5,6 +5,7 @@ from collections.abc import Callable, Mapping
 from itertools import combinations_with_replacement, product
 from typing import Any, cast
 
+from regraft.exporters.runtimes import Target
 from regraft.mixers.attention.cache_spec import CacheHead, CacheSpec
 from regraft.mixers.attention.spec import AttentionSpec
 from regraft.mixers.spec import MixerSpec
@@ -24,10 +25,14 @@ _KEY_BITS, _VALUE_BITS = (3, 4, 5, 6, 8), (2, 3, 4, 5, 8)
 # A block is this share of the context, but no shorter than is worth a page and a mean key, where there is room.
 _BLOCK_SHARE, _SHORT_BLOCK, _LARGEST_BLOCK_SHARE = 1 / 32, 16, 1 / 8
 _MIDDLE_SHARE = 1 / 4  # of the context, for which the middle stream's tokens live
+_USUAL_SHARE = 0.125
 
 
 class CacheMenu(Menu):
     """Every KV head of the `layers` gets a cache. `mixer` may state its `block`, `sinks` and `lifetimes`."""
+
+    may_keep_attention = False  # a layer's heads all have a cache, or none has
+    needs_training = False
 
     def __init__(self, model: Blueprint, mixer: MixerSurgery, layers: Mapping[int, int], full: float, context: int):
         super().__init__(model, [], layers, full)
@@ -57,6 +62,20 @@ class CacheMenu(Menu):
     def description(self) -> list[str]:
         frame = self._frames[self.open[0]]
         return [f"a compressed cache with blocks of {frame.block}"]
+
+    @property
+    def usual_share(self) -> float:
+        return _USUAL_SHARE
+
+    @property
+    def table_widths(self) -> set[int]:
+        return {len(self.counts) + 2}
+
+    def cheapest(self, price: Callable[[MixerSpec], int]) -> Layout:
+        return self.with_mixer(self.names[0], self.open)
+
+    def mixes(self, target: Target) -> list[list[str]]:
+        return [self.names]
 
     def architecture(self, layout: Layout) -> Architecture:
         return self.model.apply(self.surgery(layout)).architecture

@@ -2,17 +2,18 @@
 
 import math
 from bisect import bisect_left, bisect_right
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import suppress
 from functools import cached_property
 from itertools import product
 from typing import Any
 
 from regraft.errors import UserError
+from regraft.exporters.runtimes import Target
 from regraft.mixers.attention.spec import AttentionSpec
 from regraft.mixers.spec import MixerSpec
 from regraft.plan.ranges import format_ranges, parse_ranges
-from regraft.selection.config import MixerSurgery, needs_fit
+from regraft.selection.config import MixerSurgery, kind_of, needs_fit
 from regraft.surgery.architecture import Architecture
 from regraft.surgery.blueprint import Blueprint
 from regraft.surgery.placement import per_layer
@@ -21,6 +22,7 @@ Layout = tuple[str, ...]
 """The name of each unit's mixer."""
 
 _LONG_WINDOW = 4096
+_USUAL_SHARE = 0.25
 
 
 def full_reach(teacher: Architecture, context: int) -> float:
@@ -38,6 +40,11 @@ class Menu:
     A supernet's layers choose among their own mixers. In any other model, the layers in `convertible` keep their
     attention or take one of `mixers`, and `convertible` has the number of units in each. `full` is the `full_reach`.
     """
+
+    may_keep_attention = True
+    """Whether an open unit may stay as it is."""
+    needs_training = True
+    """Whether the usual budget of training improves on the search's own fit."""
 
     def __init__(
         self, model: Blueprint, mixers: Sequence[MixerSurgery], convertible: Mapping[int, int], full: float
@@ -94,6 +101,17 @@ class Menu:
         """What is offered, in words."""
         return self.names
 
+    @property
+    def usual_share(self) -> float:
+        """About the share of the KV cache that stays within the quality floor. The search for it begins here."""
+        return _USUAL_SHARE
+
+    @property
+    def table_widths(self) -> set[int]:
+        """The widths that a journal's table may have: all the plain windows, or the fitted mixers that could win."""
+        fitted = len(self.fitted_names)
+        return {len(self.names) - fitted, *range(1, fitted + 1)}
+
     @cached_property
     def _columns(self) -> dict[str, int]:
         return {name: column for column, name in enumerate(self.names, 1)}
@@ -116,6 +134,18 @@ class Menu:
         """Return the present layout, with `name` in those of `layers` that offer it."""
         units = zip(self._layers, self.options, self.present, strict=True)
         return tuple(name if layer in layers and name in specs else now for layer, specs, now in units)
+
+    def cheapest(self, price: Callable[[MixerSpec], int]) -> Layout:
+        return tuple(min(specs, key=lambda name: price(specs[name])) for specs in self.options)
+
+    def mixes(self, target: Target) -> list[list[str]]:
+        """Return the largest sets of `names` that the target can hold in one model."""
+        specs = {name: spec for options in self.options for name, spec in options.items()}
+        kinds = {name: kind_of({"type": specs[name].type}) for name in self.names}
+        sets = [[name for name in kinds if kinds[name] in mix] for mix in target.mixes]
+        if target.one_window_size:
+            sets = [[name] for names in sets for name in names]
+        return [names for names in sets if names]
 
     # A table of prices or damage has a row for each unit. Column 0 is its present mixer, and `names` follow.
 

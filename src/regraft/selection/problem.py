@@ -3,7 +3,7 @@
 import copy
 import math
 from collections import Counter
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from dataclasses import replace
 from functools import cached_property
 from typing import Self
@@ -28,7 +28,6 @@ from regraft.surgery.blueprint import Blueprint
 
 # With no aim, a compressed cache is the smallest that stays within these KLs. docs/results.md has the answers kept.
 QUALITY_FLOOR = Score(kl=0.01, recall_kl=0.01)
-_USUAL_SHARE = 0.125  # where the search for that begins
 # The default aim for other mixers. It stays above Apriel-H1's 2.1 times where the cost model is a little off.
 DEFAULT_SPEEDUP = 2.25
 # The most that a search by head keeps by default, even where the device would reach that speed-up with more.
@@ -138,7 +137,7 @@ class SearchProblem:
     @property
     def measured_layouts(self) -> int:
         """About how many hybrids are run over `config.checking_rows`."""
-        if isinstance(self.menu, CacheMenu):
+        if not self.menu.may_keep_attention:  # there is no baseline, and one table
             return _KL_TRIALS if self.bound else 1
         if self.bound:
             return _FINALISTS + _KL_TRIALS
@@ -172,7 +171,7 @@ class SearchProblem:
                 if id(offered) not in rows:  # units share their options
                     rows[id(offered)] = [self.price(offered.get(name, offered[now])) for name in (now, *menu.names)]
             prices = np.array([rows[id(offered)] for offered in menu.options], dtype=float)
-            if isinstance(menu, CacheMenu):  # a layer's heads all have a cache, or none has
+            if not menu.may_keep_attention:
                 prices[menu.open_units, 0] = math.inf
             self._price_tables[is_speed] = prices
         return self._price_tables[is_speed]
@@ -200,7 +199,7 @@ class SearchProblem:
         """Return the few best layouts within `budget`, by default the goal's. Any that the target refuses come last."""
         prices, budget = self.prices(), self.budget if budget is None else budget
         layouts: dict[Layout, tuple[float, float]] = {}
-        for names in map(set, self._mixes()):
+        for names in map(set, [self.menu.names] if self.target is None else self.menu.mixes(self.target)):
             allowed = np.array([True, *(name in names for name in self.menu.names)])
             within_mix = replace(table, damage=np.where(allowed, table.damage, math.inf))
             for choice in solve(within_mix, prices, budget, exactly=self.counts_layers)[:_FINALISTS]:
@@ -212,7 +211,7 @@ class SearchProblem:
 
     @property
     def fastest(self) -> Layout:
-        return self._cheapest(self.cost.of_mixer)
+        return self.menu.cheapest(self.cost.of_mixer)
 
     @cached_property
     def smallest_share(self) -> float:
@@ -236,7 +235,7 @@ class SearchProblem:
 
     def baseline(self, rivals: Iterable[Layout] = ()) -> Layout | None:
         """Return evenly spaced layers, with the mixer that `rivals` use most among those without kept tokens."""
-        if isinstance(self.menu, CacheMenu):  # it has no layers of full attention to space
+        if not self.menu.may_keep_attention:
             return None
         menu, used = self.menu, Counter(name for layout in rivals for name in layout)
         plain = [name for name in menu.names if name not in menu.keeping_names] or menu.names
@@ -244,25 +243,9 @@ class SearchProblem:
         servable = [name for name in plain if self.servable(layouts[name])]
         return layouts[max(servable, key=lambda name: (self.meets(layouts[name]), used[name]))]
 
-    def _mixes(self) -> list[list[str]]:
-        """Return the largest sets of the menu's mixers that the target can hold in one model."""
-        if self.target is None or isinstance(self.menu, CacheMenu):
-            return [self.menu.names]
-        specs = {name: spec for options in self.menu.options for name, spec in options.items()}
-        kinds = {name: kind_of({"type": specs[name].type}) for name in self.menu.names}
-        sets = [[name for name in kinds if kinds[name] in mix] for mix in self.target.mixes]
-        if self.target.one_window_size:
-            sets = [[name] for names in sets for name in names]
-        return [names for names in sets if names]
-
     @property
     def _smallest(self) -> Layout:
-        return self._cheapest(lambda spec: self._cache_bytes([spec]))
-
-    def _cheapest(self, price: Callable[[MixerSpec], int]) -> Layout:
-        if isinstance(self.menu, CacheMenu):
-            return self.menu.with_mixer(self.menu.names[0], self.menu.open)
-        return tuple(min(specs, key=lambda name: price(specs[name])) for specs in self.menu.options)
+        return self.menu.cheapest(lambda spec: self._cache_bytes([spec]))
 
     def _cache_bytes(self, specs: Iterable[MixerSpec]) -> int:
         return sum(spec.cache_bytes(round(_PROMPT_SHARE * self.context), self._itemsize) for spec in specs)
@@ -292,7 +275,7 @@ class SearchProblem:
     def _reachable(self, goal: Goal) -> Goal:
         """Refuse a goal that no layout meets. Return it with the default aim filled in, and set `share` and `bound`."""
         if goal.layers is not None:
-            most = self.menu.converted(self._cheapest(self.price))
+            most = self.menu.converted(self.menu.cheapest(self.price))
             if goal.layers > most:
                 raise UserError(
                     f"--layers is {goal.layers}, but this model has only {most} that can leave full attention."
@@ -303,13 +286,12 @@ class SearchProblem:
                 f"At {self.context:,} tokens, no hybrid with {self._menu_in_words()} would keep less than "
                 f"{self.smallest_share:.3f} of the KV cache. Ask for more, or for a larger --context."
             )
-        is_cache = isinstance(self.menu, CacheMenu)
         if goal.max_kl is not None:
             self.bound = Score(kl=goal.max_kl, recall_kl=math.inf)
-        elif is_cache and not goal.aims:
+        elif not self.menu.may_keep_attention and not goal.aims:
             self.bound = QUALITY_FLOOR
         if self.bound is not None:  # a guess, until the search has measured
-            self.share = max(_USUAL_SHARE if is_cache else DEFAULT_CACHE, self.smallest_share)
+            self.share = max(self.menu.usual_share, self.smallest_share)
         if self.share is not None:
             return goal
         speedup = self._reachable_speedup(goal)

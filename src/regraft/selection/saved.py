@@ -25,7 +25,6 @@ from pydantic import AfterValidator, Field, TypeAdapter
 from regraft.checkpoint.reader import file_tensors
 from regraft.errors import UserError
 from regraft.schema import Strict
-from regraft.selection.cache_menu import CacheMenu
 from regraft.selection.problem import SearchProblem
 
 MARGIN_STEPS = range(-2, 4)
@@ -127,14 +126,10 @@ def _check_entry(path: Path, kind: Any) -> Any:
 
 
 def _any_table(problem: SearchProblem | None) -> Any:
-    """One table has all the plain windows. Another has those of the fitted mixers that could win."""
     if problem is None:
         return table_of(lambda units, mixers: True)
-    menu, fitted = problem.menu, len(problem.menu.fitted_names)
-    widths = {len(menu.names) - fitted, *range(1, fitted + 1)}
-    if isinstance(menu, CacheMenu):
-        widths = {len(menu.counts) + 2}
-    return table_of(lambda units, mixers: units == len(menu.open_units) and mixers in widths)
+    menu = problem.menu
+    return table_of(lambda units, mixers: units == len(menu.open_units) and mixers in menu.table_widths)
 
 
 def _check_tensors(entry: Path) -> Path:

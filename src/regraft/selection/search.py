@@ -6,13 +6,8 @@ from collections.abc import Sequence
 from itertools import count
 from typing import cast
 
-from transformers import PreTrainedTokenizerBase
-
-from regraft.data.sources import DataSource
 from regraft.errors import UserError, out_of_memory
-from regraft.execution.journal import Journal
 from regraft.execution.ranks import on_first_rank
-from regraft.execution.weights import Loader
 from regraft.selection.config import SearchConfig
 from regraft.selection.context import SearchContext
 from regraft.selection.menu import Layout
@@ -41,23 +36,11 @@ def check_task(config: SearchConfig, seed: int) -> None:
 
 
 class Search:
-    """`loader.base` is the teacher. `sources` are the user's `data` and the teacher's generations.
+    """Every rank makes the same calls."""
 
-    Every rank makes the same calls.
-    """
-
-    def __init__(
-        self,
-        loader: Loader,
-        problem: SearchProblem,
-        tokenizer: PreTrainedTokenizerBase,
-        sources: Sequence[DataSource],
-        data: Sequence[DataSource],
-        seed: int,
-        journal: Journal,
-    ) -> None:
-        self.problem, self.menu, self._method = problem, problem.menu, problem.config.record
-        self.context = SearchContext(loader, problem, tokenizer, sources, data, seed, journal)
+    def __init__(self, problem: SearchProblem, context: SearchContext) -> None:
+        self.problem, self.context = problem, context
+        self.menu, self._method = problem.menu, problem.config.record
 
     @out_of_memory("Lower --context, or the length of the search's `sample` and `check`.")
     def run(self) -> SearchResult:
