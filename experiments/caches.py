@@ -32,7 +32,7 @@ from regraft.selection.methods.cache_estimates import cache_table
 from regraft.selection.problem import SearchProblem
 from regraft.selection.scorer import calibration_row
 from regraft.surgery.blueprint import Blueprint
-from regraft.training.caches import even_rotation
+from regraft.training.cache_fit import even_rotation
 
 PARTS = ("sizes", "table")
 SHARES = (1 / 8, 1 / 16, 1 / 4, 1 / 2)

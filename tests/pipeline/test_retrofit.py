@@ -284,7 +284,7 @@ def test_the_mixers_that_the_search_measured_are_those_that_are_written(cli, tin
     (chosen,) = (each for each in report["steps"][0]["search"]["candidates"] if each["chosen"])
     stream = TokenStream([chats], AutoTokenizer.from_pretrained(tiny_llama), length=128, split="held_out", seed=0)
     rows = [packed_row(stream.take(1))]
-    score = Scorer(load_model(tmp_path / "out"), load_model(tiny_llama), rows, Effort()).score({})
+    score = Scorer(load_model(tiny_llama), rows, Effort()).score(load_model(tmp_path / "out"))
     assert score.kl == pytest.approx(chosen["kl"], rel=1e-5)
 
 

@@ -14,7 +14,8 @@ from regraft.selection.result import Effort
 from regraft.selection.scorer import ScoredRow, Scorer
 from regraft.surgery.blueprint import open_model
 from regraft.surgery.placement import per_layer
-from regraft.training.caches import cache_texts, transform, with_fitted_caches
+from regraft.training.cache_fit import transform
+from regraft.training.caches import cache_texts, with_fitted_caches
 
 
 def cache(kept, key_bits=8):
@@ -55,9 +56,9 @@ def test_a_fitted_scorer_keeps_the_tokens_that_a_head_looks_for(recaller, tmp_pa
     student = teacher.apply(per_layer([None, cache([5, 5, 5]), None, None]))
     ids = torch.tensor([tokenizer("The 7171 it is." + " And so on, and on." * 20).input_ids])
     row = ScoredRow(ids, torch.arange(ids.shape[1])[None], torch.arange(300, 350), torch.arange(0))
-    scorer = Scorer(load_model(teacher), load_model(teacher), [row], Effort())
+    scorer = Scorer(load_model(teacher), [row], Effort())
     students = student, fitted(student, teacher, tokenizer, tmp_path)
-    before, after = (scorer.score({1: load_model(each).blocks[1]}).kl for each in students)
+    before, after = (scorer.score(load_model(each)).kl for each in students)
     assert after < before / 10
 
 

@@ -53,9 +53,9 @@ def test_the_estimate_is_near_the_measured_kl_of_each_head(recaller, mixer):
         for layer, each in enumerate(fisher.sensitivities(model, row, seed, recompute=seed % 2)):
             other = changed.blocks[layer].mixer
             estimates[layer] += each.of_windows(model.blocks[layer].mixer, other, [other.spec])[0, :, 0] / 299 / 8
-    scorer = Scorer(model, model, [row], Effort())
+    scorer = Scorer(model, [row], Effort())
     for layer, head in product([2, 3], range(2)):  # small errors, which no later layer averages over the tokens
-        measured = scorer.score({layer: load_model(teacher.apply(in_one_head(layer, head, mixer))).blocks[layer]}).kl
+        measured = scorer.score(load_model(teacher.apply(in_one_head(layer, head, mixer)))).kl
         assert 0.75 * measured < estimates[layer, head] < 1.25 * measured
 
 
@@ -72,7 +72,7 @@ def test_the_estimate_is_near_the_measured_kl_of_a_layer_with_sink_logits(recall
     for seed in range(8):
         *_, last = fisher.sensitivities(model, row, seed, recompute=False)
         estimate += float(last.of_mixers(model.blocks[3].mixer, [changed.mixer], 1)[0, 0, 0]) / 299 / 8
-    assert estimate == pytest.approx(Scorer(model, model, [row], Effort()).score({3: changed}).kl, rel=0.25)
+    assert estimate == pytest.approx(Scorer(model, [row], Effort()).score_swapped(model, {3: changed}).kl, rel=0.25)
 
 
 def test_a_stock_target_gets_whole_layers_with_sink_logits(recaller, chats, tmp_path):
@@ -89,8 +89,8 @@ def test_a_fitted_scorer_keeps_the_tokens_that_a_head_looks_for(recaller, tmp_pa
     assert unfitted_scorers(student) and not unfitted_scorers(fitted)
     ids = torch.tensor([tokenizer("The number is 7171." + " And so on, and on." * 20).input_ids])
     row = ScoredRow(ids, torch.arange(ids.shape[1])[None], torch.arange(300, 350), torch.arange(0))
-    scorer = Scorer(load_model(teacher), load_model(teacher), [row], Effort())
-    before, after = (scorer.score({1: load_model(each).blocks[1]}).kl for each in (student, fitted))
+    scorer = Scorer(load_model(teacher), [row], Effort())
+    before, after = (scorer.score(load_model(each)).kl for each in (student, fitted))
     assert after < before / 10
 
 

@@ -4,7 +4,7 @@ import gc
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import partial
-from typing import Any
+from typing import Any, cast
 from weakref import WeakValueDictionary
 
 import torch
@@ -14,6 +14,8 @@ from transformers import GenerationConfig
 from regraft.checkpoint.sizes import format_size
 from regraft.errors import UserError
 from regraft.execution.ranks import Ranks, join_ranks, world_size
+from regraft.mixers.attention.compressed import CompressedCache
+from regraft.mixers.attention.spec import AttentionSpec
 from regraft.model import RegraftConfig, RegraftForCausalLM
 from regraft.model.causal_lm import FP32_PARAMETERS
 from regraft.model.decoder import Decoder
@@ -76,6 +78,16 @@ class Loader:
         with torch.device("meta"):
             empty = blueprint.architecture.mixers[layer].build(blueprint.architecture.hidden_size)
         return self.fill(empty.eval(), blueprint, mixer_name(layer))
+
+    def cache(self, blueprint: Blueprint, layer: int) -> CompressedCache:
+        """Build one layer's compressed cache. It is small, so it is never streamed."""
+        layout = cast(AttentionSpec, blueprint.architecture.mixers[layer]).cache_layout
+        assert layout is not None
+        with torch.device("meta"):
+            cache = CompressedCache(layout, blueprint.architecture.hidden_size)
+        home = f"{mixer_name(layer)}.cache"
+        assign(cache, {key: self._parameter(blueprint, home, key) for key, _ in cache.named_parameters()})
+        return cache
 
     def fill(self, module: nn.Module, blueprint: Blueprint, name: str) -> nn.Module:
         """Give an empty module the frozen weights of the blueprint's module `name`."""

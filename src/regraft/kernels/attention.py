@@ -8,7 +8,7 @@ A `softcap` c turns each other score x into c · tanh(x / c).
 """
 
 from types import ModuleType
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -137,13 +137,30 @@ def decode_attention(q: Tensor, k: Tensor, v: Tensor, counts: Tensor, sink_logit
     return ((scores - log_sums).exp().to(v.dtype) @ v).reshape(q.shape)
 
 
-def attention_weights(q: Tensor, k: Tensor, steps: Tensor) -> Tensor:
+class Softmax(NamedTuple):
+    """How a layer's softmax differs from the plain one."""
+
+    cap: float | None = None
+    """A logit x becomes cap · tanh(x / cap)."""
+    sink_logits: Tensor | None = None
+    """[H]: one more logit for each head, whose value is zero."""
+
+
+PLAIN_SOFTMAX = Softmax()
+
+
+def attention_weights(q: Tensor, k: Tensor, steps: Tensor, softmax: Softmax = PLAIN_SOFTMAX) -> Tensor:
     """The fp32 softmax weights [G, H / G, n, steps[-1] + 1] of one row's queries [H, n, d] at ascending `steps`."""
     first, stop = int(steps[0]), int(steps[-1]) + 1
     queries = q.float().reshape(len(k), -1, q.shape[2]) * q.shape[2] ** -0.5
     scores = (queries @ k[:, :stop].float().mT).unflatten(1, (-1, len(steps)))
+    if softmax.cap is not None:
+        scores = scores.div_(softmax.cap).tanh_().mul_(softmax.cap)
     scores[..., first:].masked_fill_(torch.arange(first, stop, device=q.device) > steps[:, None], -torch.inf)
-    return scores.softmax(-1)
+    if softmax.sink_logits is None:
+        return scores.softmax(-1)
+    sinks = softmax.sink_logits.float().view(len(k), -1, 1, 1)
+    return (scores - scores.logsumexp(-1, keepdim=True).logaddexp(sinks)).exp_()
 
 
 def outputs_along(q: Tensor, k: Tensor, v: Tensor, directions: Tensor, expiry: Tensor) -> Tensor:

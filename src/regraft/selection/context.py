@@ -86,11 +86,11 @@ class SearchContext:
 
     @cached_property
     def scorer(self) -> Scorer:
-        return Scorer(self.model, self.loader.model(self.loader.base), self.scoring_rows, self.effort)
+        return Scorer(self.loader.decoder(self.loader.base), self.scoring_rows, self.effort)
 
     @cached_property
     def _held_out_scorer(self) -> Scorer:
-        return Scorer(self.model, self.loader.model(self.loader.base), self.checking_rows, self.effort)
+        return Scorer(self.loader.decoder(self.loader.base), self.checking_rows, self.effort)
 
     def scores(self, label: str, layouts: Sequence[Layout], held_out: bool = False) -> list[Score]:
         """Measure each layout, on the scoring rows or on the held-out ones."""
@@ -102,15 +102,17 @@ class SearchContext:
 
         def score(layout: Layout) -> dict[str, float]:
             scorer = self._held_out_scorer if held_out else self.scorer
-            return scorer.score(self.swapped(self.student(layout), layout)).model_dump()
+            if self.menu.changed_layers(layout) == self.menu.open:  # so no work can be shared with another layout
+                return scorer.score(self.loader.decoder(self.student(layout))).model_dump()
+            return scorer.score_swapped(self.model, self.swapped(self.student(layout), layout)).model_dump()
 
         found = self.each(label, dict(zip(keys, layouts, strict=True)), score, SavedScore)
         return [Score(**found[key]) for key in keys]
 
     def validate(self, student: Blueprint) -> Score:
         """Score any model on the held-out rows."""
-        models, rows = (self.loader.model(student), self.loader.model(self.loader.base)), self.checking_rows
-        return on_first_rank(lambda: Scorer(*models, rows, Effort(), self._held_out_reference).score({}))
+        scorer = Scorer(self.loader.decoder(self.loader.base), self.checking_rows, Effort(), self._held_out_reference)
+        return on_first_rank(lambda: scorer.score(self.loader.decoder(student)))
 
     def release(self) -> None:
         """Free every model. The teacher's outputs on the held-out rows are kept for `validate`."""

@@ -1,7 +1,7 @@
-"""How far a model falls from its teacher on a fixed sample, when some of its layers are swapped."""
+"""How far a model falls from its teacher on a fixed sample, as a whole or with some of its layers swapped."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -14,6 +14,7 @@ from regraft.execution.head import Logits, compare_logits
 from regraft.mixers.span import Span
 from regraft.model import RegraftForCausalLM
 from regraft.model.blocks import Block
+from regraft.model.decoder import Decoder
 from regraft.selection.result import Effort, Score
 
 # The tokens of text that are scored in a row. More would make the head, or a backward pass, cost as much as the layers.
@@ -26,6 +27,11 @@ class ScoredRow:
     position_ids: Tensor
     text: Tensor  # the columns at which text is scored
     answers: Tensor  # the columns that predict an answer
+
+    @property
+    def text_tokens(self) -> int:
+        """The tokens from the first scored one of the text to its last."""
+        return int(self.text[-1] - self.text[0]) + 1
 
     def span(self) -> Span:
         return Span.packed(self.position_ids)
@@ -58,49 +64,53 @@ def document_rows(batch: Batch) -> list[ScoredRow]:
 
 
 class Scorer:
-    """Layers before the first swapped one are not run again, so a sweep from first to last costs half as much."""
+    """Compares models with the teacher on `rows`. `effort` counts the tokens."""
 
     def __init__(
-        self,
-        model: RegraftForCausalLM,
-        teacher: RegraftForCausalLM,
-        rows: Sequence[ScoredRow],
-        effort: Effort,
-        reference: Tensor | None = None,
+        self, teacher: Decoder, rows: Sequence[ScoredRow], effort: Effort, reference: Tensor | None = None
     ) -> None:
         self.reference = reference
         """The teacher's head inputs on the rows, once they are known."""
-        self.model, self.teacher, self.effort = model, teacher, effort
-        self.rows = [row.to(model.device) for row in rows]
+        self.teacher, self.effort = teacher, effort
+        self.rows = [row.to(teacher.device) for row in rows]
         self._unchanged: Activations | None = None
 
     @torch.no_grad()
-    def score(self, swapped: Mapping[int, Block]) -> Score:
-        """Score the model, with the blocks in `swapped` standing in for its own at those layers."""
-        blocks = [swapped.get(layer, block) for layer, block in enumerate(self.model.blocks)]
+    def score(self, model: Decoder) -> Score:
+        return self._compare(model, self._head_inputs(model))
+
+    @torch.no_grad()
+    def score_swapped(self, model: RegraftForCausalLM, swapped: Mapping[int, Block]) -> Score:
+        """Score `model`, with the blocks in `swapped` standing in for its own at those layers.
+
+        The layers before the first swap are run once for a whole sweep, so every call must pass the same model.
+        """
+        blocks = [swapped.get(layer, block) for layer, block in enumerate(model.blocks)]
         first = min(swapped, default=len(blocks))
-        if self.reference is None:
-            self.reference = self._head_inputs(self.teacher, self._embedded(self.teacher).through(self.teacher.blocks))
         if self._unchanged is None or self._unchanged.depth > first:
-            self._unchanged = self._embedded(self.model)
-        hidden = self._head_inputs(self.model, self._unchanged.through(blocks[:first]).fork().through(blocks))
-        vocabulary = min(model.architecture.vocab_size for model in (self.model, self.teacher))
-        theirs, ours = Logits.of(self.teacher, self.reference, vocabulary), Logits.of(self.model, hidden, vocabulary)
+            ids, spans = [row.input_ids for row in self.rows], [row.span() for row in self.rows]
+            self._unchanged = Activations.embedded(model, ids, spans)
+        last = self._unchanged.through(blocks[:first]).fork().through(blocks)
+        return self._compare(model, model.model.head_input(self._scored(last.hidden)))
+
+    def _compare(self, model: Decoder, hidden: Tensor) -> Score:
+        if self.reference is None:
+            self.reference = self._head_inputs(self.teacher)
+        vocabulary = min(each.architecture.vocab_size for each in (model, self.teacher))
+        theirs, ours = Logits.of(self.teacher, self.reference, vocabulary), Logits.of(model, hidden, vocabulary)
         kl = compare_logits(ours, theirs)["kl"]
         kl = kl.nan_to_num(nan=100.0).clamp(0, 100)  # a swap that overflows ranks last
         parts = kl.split([len(columns) for row in self.rows for columns in (row.text, row.answers)])
         self.effort.scored_tokens += sum(row.input_ids.numel() for row in self.rows)
         return Score(kl=_mean(parts[::2]), recall_kl=_mean(parts[1::2]))
 
-    def _embedded(self, model: RegraftForCausalLM) -> Activations:
-        return Activations.embedded(model, [row.input_ids for row in self.rows], [row.span() for row in self.rows])
+    def _head_inputs(self, model: Decoder) -> Tensor:
+        return self._scored(model.head_inputs(row.input_ids, position_ids=row.position_ids) for row in self.rows)
 
-    def _head_inputs(self, model: RegraftForCausalLM, last: Activations) -> Tensor:
-        """Return the head's inputs at each row's text and then at its answers."""
-        rows = zip(last.hidden, self.rows, strict=True)
-        return model.model.head_input(
-            torch.cat([hidden[0, torch.cat([row.text, row.answers])] for hidden, row in rows])
-        )
+    def _scored(self, hidden: Iterable[Tensor]) -> Tensor:
+        """Take each row's hidden states [1, T, D] at its text and then at its answers."""
+        rows = zip(hidden, self.rows, strict=True)
+        return torch.cat([each[0, torch.cat([row.text, row.answers])] for each, row in rows])
 
 
 def _mean(parts: Sequence[Tensor]) -> float:

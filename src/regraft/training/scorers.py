@@ -15,7 +15,7 @@ from regraft.data.calibration import calibration_texts
 from regraft.data.sources import Sources
 from regraft.execution.journal import Journal
 from regraft.execution.weights import Loader
-from regraft.kernels.attention import attention_weights
+from regraft.kernels.attention import PLAIN_SOFTMAX, Softmax, attention_weights
 from regraft.kernels.reference import SMALLEST_NORM
 from regraft.mixers.attention.kept import TokenScorer
 from regraft.mixers.attention.layer import Attention
@@ -75,7 +75,9 @@ def _fit(attention: Attention, inputs: Sequence[Tensor], spans: Sequence[Span]) 
     return {SCORER: torch.cat([regression.solve(prior)[0] for regression in regressions])}
 
 
-def log_importance(q: Tensor, k: Tensor, v: Tensor, sinks: int) -> tuple[slice, Tensor]:
+def log_importance(
+    q: Tensor, k: Tensor, v: Tensor, sinks: int, softmax: Softmax = PLAIN_SOFTMAX
+) -> tuple[slice, Tensor]:
     """Return the slice of a text's tokens that enough queries follow, and their log importance [G, tokens]."""
     length, distance = k.shape[2], min(_DISTANCE, k.shape[2] // 4)
     # A quarter of the queries are at the very end, where a calibration text has its questions.
@@ -83,7 +85,7 @@ def log_importance(q: Tensor, k: Tensor, v: Tensor, sinks: int) -> tuple[slice, 
     queries = torch.cat([spread, torch.linspace(length * 15 // 16, length - 1, _QUERIES // 4)]).long().unique()
     squares, counts = k.new_zeros(k.shape[1], length, dtype=torch.float32), k.new_zeros(length, dtype=torch.float32)
     for block in queries.to(k.device).split(_QUERIES_AT_ONCE):
-        weights = attention_weights(q[0, :, block], k[0], block)
+        weights = attention_weights(q[0, :, block], k[0], block, softmax)
         distant = torch.arange(seen := weights.shape[3], device=k.device) <= block[:, None] - distance
         squares[:, :seen] += (weights.square_().sum(1) * distant).sum(1)
         counts[:seen] += distant.sum(0)

@@ -23,7 +23,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import one_hot, pad
 
-from regraft.kernels.attention import attention_weights
+from regraft.kernels.attention import PLAIN_SOFTMAX, Softmax, attention_weights
 from regraft.kernels.streams import Transforms
 from regraft.kernels.streams.quantiser import best_first, mean_key
 from regraft.plan.cache_layout import STREAMS, CacheLayout
@@ -31,7 +31,7 @@ from regraft.selection.cache_menu import Counts
 
 
 class _Keys(NamedTuple):
-    """One KV head's tokens."""
+    """One KV head's tokens, and how its query heads attend to them."""
 
     k: Tensor
     """[T, d]"""
@@ -40,6 +40,7 @@ class _Keys(NamedTuple):
     """[T]: the first of the sorted counts that would keep each token."""
     energies: Tensor
     """[2, T]: the mean square of each encoded key, and of each encoded value."""
+    softmax: Softmax
 
 
 def squared_effects(
@@ -53,6 +54,7 @@ def squared_effects(
     counts: Sequence[Counts],
     wanted: Tensor,
     window: int | None = None,
+    softmax: Softmax = PLAIN_SOFTMAX,
 ) -> Tensor:
     """Return (g · Δ)² [n, G, counts + 2] for each of a text's last n queries and each KV head.
 
@@ -70,7 +72,8 @@ def squared_effects(
     q, gradient = (each.unflatten(0, (len(k), -1)) for each in (q, gradient))
     found = k.new_zeros(len(steps), len(k), len(counts) + 2)
     for head in range(len(k)):
-        keys = _Keys(k[head], v[head], levels[head], energies[:, head])
+        sinks = None if softmax.sink_logits is None else softmax.sink_logits.view(len(k), -1)[head]
+        keys = _Keys(k[head], v[head], levels[head], energies[:, head], Softmax(softmax.cap, sinks))
         u, w = q[head] @ transforms.key_decoder[head].T, gradient[head] @ transforms.value_decoder[head].T
         gains = torch.stack([u.square().sum(-1) / q.shape[-1], w.square().sum(-1)], dim=-1)
         # Queries of one block see the same blocks at the same ages.
@@ -94,7 +97,7 @@ def _of_queries(
     levels: int,
 ) -> Tensor:
     """Return [n, counts + 2] for the queries [heads, n, d] of one KV head in one block. `chosen` indexes the levels."""
-    p = attention_weights(q, keys.k[None], steps)[0]
+    p = attention_weights(q, keys.k[None], steps, keys.softmax)[0]
     length, places = p.shape[-1], torch.arange(p.shape[-1], device=p.device)
     ages = (steps[0] // layout.block - places // layout.block) * layout.block
     if window is not None:
@@ -107,8 +110,10 @@ def _of_queries(
     start = max(int(steps[0]) - layout.block + 1, 0)
     is_recent = places[start:] > steps[:, None] - layout.block
     exact = []
-    for terms in (p, t):
+    for terms, whole in (p, 1), (t, 0):
         total = terms[..., : layout.sinks].sum(-1)
+        if keys.softmax.sink_logits is not None:  # it is always seen, and holds the rest of the whole sum
+            total += whole - terms.sum(-1)
         terms[..., : layout.sinks] = 0
         exact.append(total + (terms[..., start:] * is_recent).sum(-1))
         terms[..., start:].masked_fill_(is_recent, 0)

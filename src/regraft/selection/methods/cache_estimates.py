@@ -5,6 +5,7 @@ choice of counts, and then that of rounding the keys and the values. The damage 
 """
 
 import math
+from collections.abc import Iterator
 from typing import cast
 
 import numpy as np
@@ -12,13 +13,16 @@ import torch
 from torch import Tensor
 
 from regraft.execution.weights import resident
+from regraft.mixers.attention.compressed import CompressedCache
+from regraft.mixers.attention.inputs import AttentionInputs
 from regraft.mixers.attention.layer import Attention
 from regraft.mixers.attention.spec import AttentionSpec
 from regraft.plan.cache_layout import mean_squared_error
 from regraft.selection.cache_menu import CacheMenu, Counts
 from regraft.selection.context import SearchContext
 from regraft.selection.methods.cache_damage import squared_effects
-from regraft.selection.methods.fisher import Sensitivity, damage_by_text
+from regraft.selection.methods.fisher import damage_by_text, open_layers, summed
+from regraft.selection.scorer import ScoredRow
 from regraft.selection.solver import DamageTable
 
 # What a squared change in an answer's margin counts for against the KL on text. An uncertain answer's KL is about a
@@ -32,11 +36,11 @@ def cache_table(context: SearchContext, menu: CacheMenu) -> DamageTable:
     """Return the damage of every option. Each text counts the same, however many answers it has."""
     fitted = context.with_caches
 
-    def score(layer: int, sensitivity: Sensitivity) -> Tensor:
-        attention = cast(Attention, context.loader.mixer(fitted, layer))
-        window = cast(AttentionSpec, menu.model.architecture.mixers[layer]).window_size
-        with resident(attention):
-            return _of_caches(sensitivity, attention, menu.counts, window)
+    def score(row: ScoredRow, seed: int) -> Iterator[Tensor]:
+        for layer, inputs, gradient in _attention_gradients(context, row, seed):
+            cache = context.loader.cache(fitted, layer)
+            window = cast(AttentionSpec, menu.model.architecture.mixers[layer]).window_size
+            yield summed(_squares(inputs, gradient, row.text_tokens, cache, menu.counts, window), row.text_tokens)
 
     label = f"Scoring {len(menu.names):,} caches"
     sums, tokens = damage_by_text(context, label, "caches", len(menu.counts) + 2, score)
@@ -55,18 +59,35 @@ def cache_table(context: SearchContext, menu: CacheMenu) -> DamageTable:
     return DamageTable("estimate", meaning, damage[0] + MARGIN_WEIGHT * damage[1], text_kl=damage[0])
 
 
-def _of_caches(sensitivity: Sensitivity, attention: Attention, counts: list[Counts], window: int | None) -> Tensor:
-    """Return [2, KV heads, counts + 2]. `attention` has the teacher's weights and a fitted cache."""
-    cache, hidden, span = attention.cache, sensitivity.inputs, sensitivity.span
-    assert cache is not None
-    q, k, v = attention.position(*attention.project(hidden), span)
-    scores, gradient = cache.scores(hidden, k, v, span.indices)[0], sensitivity.by_head(attention)
+def _attention_gradients(
+    context: SearchContext, row: ScoredRow, seed: int
+) -> Iterator[tuple[int, AttentionInputs, Tensor]]:
+    """Yield each open layer, its attention's inputs, and the gradient [H, S, d] at the outputs of its last queries."""
+    for layer, sensitivity in open_layers(context, row, seed):
+        attention = cast(Attention, context.model.blocks[layer].mixer)
+        with resident(attention):
+            q, k, v = attention.position(*attention.project(sensitivity.inputs), sensitivity.span)
+            gradient = sensitivity.by_head(attention)
+        yield layer, AttentionInputs(sensitivity.inputs, q[:, :, -gradient.shape[1] :], k, v), gradient
+
+
+def _squares(
+    inputs: AttentionInputs,
+    gradient: Tensor,
+    text_tokens: int,
+    cache: CompressedCache,
+    counts: list[Counts],
+    window: int | None,
+) -> Tensor:
+    """Return an estimate of each query's (g · Δ)², [S, KV heads, counts + 2]."""
+    hidden, q, k, v, softmax = inputs
+    scores = cache.scores(hidden, k, v, torch.arange(k.shape[2], device=k.device)[None])[0]
     # A query costs a pass over the whole text, and most have little gradient, so a sample of them stands for the rest.
     sizes = gradient.square().sum(-1).unflatten(0, (k.shape[1], -1)).sum(1).T
-    weights = torch.cat([sampled(part, _QUERIES) for part in sizes.tensor_split([sensitivity.text_tokens])])
-    last, fitted = q[0, :, -gradient.shape[1] :], (scores, cache.transforms, cache.layout)
-    squares = squared_effects(last, k[0], v[0], gradient, *fitted, counts, weights > 0, window)
-    return sensitivity.summed(squares * weights[..., None])
+    weights = torch.cat([sampled(part, _QUERIES) for part in sizes.tensor_split([text_tokens])])
+    fitted = scores, cache.transforms, cache.layout
+    squares = squared_effects(q[0], k[0], v[0], gradient, *fitted, counts, weights > 0, window, softmax)
+    return squares * weights[..., None]
 
 
 def sampled(sizes: Tensor, count: int) -> Tensor:

@@ -5,8 +5,9 @@ to spare. How much the answers should count against the text is therefore settle
 """
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from functools import cache
+from itertools import starmap
 from typing import cast
 
 import numpy as np
@@ -19,9 +20,10 @@ from regraft.mixers.layer import Mixer
 from regraft.selection.cache_menu import CacheMenu
 from regraft.selection.context import SearchContext
 from regraft.selection.methods.cache_estimates import cache_table
-from regraft.selection.methods.fisher import Sensitivity, damage_by_text
+from regraft.selection.methods.fisher import Sensitivity, damage_by_text, open_layers
 from regraft.selection.problem import SearchProblem
 from regraft.selection.saved import MARGIN_STEPS
+from regraft.selection.scorer import ScoredRow
 from regraft.selection.solver import DamageTable, allocate
 
 # What a squared change in an answer's margin counts for against the KL on text, at step 0.
@@ -131,6 +133,10 @@ def _score(
 ) -> None:
     """Fill in the columns of `names`. `score` gives [2, a layer's units, names], summed over one text's tokens."""
     menu = context.menu
-    sums, tokens = damage_by_text(context, label, key, len(names), score)
+
+    def score_text(row: ScoredRow, seed: int) -> Iterator[Tensor]:
+        return starmap(score, open_layers(context, row, seed))
+
+    sums, tokens = damage_by_text(context, label, key, len(names), score_text)
     cells = np.ix_(range(2), menu.open_units, [menu.column(name) for name in names])
     damage[cells] = sums.sum(0) / tokens.sum(0).clip(min=1)[:, None, None]

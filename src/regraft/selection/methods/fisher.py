@@ -11,7 +11,7 @@ Only the end of a text is scored. The rest goes into the cache, so the backward 
 """
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -28,6 +28,7 @@ from regraft.mixers.attention.spec import AttentionSpec
 from regraft.mixers.layer import Mixer
 from regraft.mixers.span import Span
 from regraft.model import RegraftForCausalLM
+from regraft.model.decoder import Decoder
 from regraft.selection.context import SearchContext
 from regraft.selection.saved import table_of
 from regraft.selection.scorer import ScoredRow
@@ -67,7 +68,8 @@ class Sensitivity:
                     by_part += self.gradient @ mixer.output.bias.float()[:, None]
                 return by_part
 
-        return self.summed((torch.stack(list(map(effects, mixers)), dim=-1) - effects(original)[..., None]).square())
+        changes = torch.stack(list(map(effects, mixers)), dim=-1) - effects(original)[..., None]
+        return summed(changes.square(), self.text_tokens)
 
     def of_windows(self, attention: Attention, scorer: Attention, windows: Sequence[AttentionSpec]) -> Tensor:
         """Return the damage [2, KV heads, windows] of each window in each head alone. `scorer` rates kept tokens."""
@@ -78,7 +80,7 @@ class Sensitivity:
         gradient = self.by_head(attention)
         outputs = outputs_along(q[:, -gradient.shape[1] :], k, v, gradient, expiry.permute(1, 2, 0))
         outputs = outputs.unflatten(0, (len(k), -1)).sum(1).transpose(0, 1)  # a KV head's query heads change together
-        return self.summed((outputs[..., 1:] - outputs[..., :1]).square())
+        return summed((outputs[..., 1:] - outputs[..., :1]).square(), self.text_tokens)
 
     def by_head(self, attention: Attention) -> Tensor:
         """Return the gradient at each query head's output, [H, S, d]."""
@@ -86,28 +88,27 @@ class Sensitivity:
             (self.gradient @ attention.output.weight.float()).unflatten(1, (attention.spec.heads, -1)).transpose(0, 1)
         )
 
-    def summed(self, squares: Tensor) -> Tensor:
-        """Turn each token's (g · Δ)², [S, ...], into the damage [2, ...] to the text and to the answers."""
-        text, answers = squares[: self.text_tokens].sum(0), squares[self.text_tokens :].sum(0)
-        return torch.stack([text, answers / _MARGIN_SCALE**2]) / 2
+
+def summed(squares: Tensor, text_tokens: int) -> Tensor:
+    """Turn each token's (g · Δ)², [S, ...], into the damage [2, ...] to the text and to the answers."""
+    text, answers = squares[:text_tokens].sum(0), squares[text_tokens:].sum(0)
+    return torch.stack([text, answers / _MARGIN_SCALE**2]) / 2
 
 
 def damage_by_text(
-    context: SearchContext, label: str, key: str, width: int, score: Callable[[int, Sensitivity], Tensor]
+    context: SearchContext, label: str, key: str, width: int, score: Callable[[ScoredRow, int], Iterable[Tensor]]
 ) -> tuple[np.ndarray, np.ndarray]:
     """Return each scoring row's damage [rows, 2, open units, `width`], and the tokens [rows, 2] that it sums over.
 
-    `score` gives one layer's part. The journal keeps each row's under `key`.
+    `score` takes a row and a seed, and gives each open layer's part. The journal keeps each row's under `key`.
     """
-    menu, loader, rows = context.menu, context.loader, context.scoring_rows
-    recompute = recomputes(loader, context.length)
+    menu, rows = context.menu, context.scoring_rows
 
     @torch.no_grad()
     def score_text(job: tuple[int, ScoredRow]) -> list[list[list[float]]]:
         number, row = job
-        found = sensitivities(context.model, row.to(loader.device), hash((context.seed, number)), recompute)
+        by_layer = [each.cpu() for each in score(row.to(context.loader.device), hash((context.seed, number)))]
         context.effort.scored_tokens += row.input_ids.numel()
-        by_layer = [score(layer, each).cpu() for layer, each in enumerate(found) if layer in menu.open]
         return torch.cat(by_layer, dim=1).nan_to_num(math.inf, posinf=math.inf).tolist()
 
     units = menu.open_units
@@ -116,6 +117,12 @@ def damage_by_text(
     where = "layer" if len(units) == len(menu.open) else "KV head"
     sums = context.each(f"{label} in every {where}", jobs, score_text, kind, "texts")
     return np.array(list(sums.values())), np.array([(len(row.text), len(row.answers)) for row in rows])
+
+
+def open_layers(context: SearchContext, row: ScoredRow, seed: int) -> Iterator[tuple[int, Sensitivity]]:
+    """Yield each layer that has a choice, with its sensitivity."""
+    found = sensitivities(context.model, row, seed, recomputes(context.loader, context.length))
+    return ((layer, each) for layer, each in enumerate(found) if layer in context.menu.open)
 
 
 def recomputes(loader: Loader, context: int) -> bool:
@@ -145,15 +152,16 @@ def sensitivities(model: RegraftForCausalLM, row: ScoredRow, seed: int, recomput
             inputs[layer].append(call.inputs.detach().cpu())
             outputs.append(call.output)
         hidden = model.model.head_input(ending.hidden[0][0])
-    gradients = torch.autograd.grad(hidden, outputs, _direction(model, hidden.detach(), row, start, seed))
+    gradients = torch.autograd.grad(hidden, outputs, random_direction(model, row, seed, hidden.detach()))
     states.clear()
     for gradient in gradients:
         whole = torch.cat(inputs.pop(0), dim=1).to(ids.device)
-        yield Sensitivity(whole, gradient[0].float(), int(row.text[-1]) + 1 - start)
+        yield Sensitivity(whole, gradient[0].float(), row.text_tokens)
 
 
-def _direction(model: RegraftForCausalLM, hidden: Tensor, row: ScoredRow, start: int, seed: int) -> Tensor:
+def random_direction(model: Decoder, row: ScoredRow, seed: int, hidden: Tensor) -> Tensor:
     """Return the random direction in the logits, brought back to the head's input `hidden` [S, D]."""
+    start = int(row.text[0])
     generator, direction = torch.Generator(hidden.device).manual_seed(seed), torch.zeros_like(hidden)
 
     def signs(*shape: int) -> Tensor:
@@ -170,6 +178,8 @@ def _direction(model: RegraftForCausalLM, hidden: Tensor, row: ScoredRow, start:
                 right = row.input_ids[0, columns[chunk] + 1, None]
                 change = logits[chunk].scatter(1, right, -math.inf).softmax(-1).scatter(1, right, -1.0)
                 change *= _MARGIN_SCALE * signs(len(change), 1)
+            if logits.cap is not None:
+                change *= 1 - (logits[chunk] / logits.cap).square()
             direction[columns[chunk] - start] = change.to(hidden.dtype) @ logits.head
     return direction
 

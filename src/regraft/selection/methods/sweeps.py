@@ -38,7 +38,7 @@ def leave_one_out(context: SearchContext, problem: SearchProblem) -> list[Damage
         if config.whole_layers:
             block.set_submodule("mlp", _Zero())
         if task is None:
-            return context.scorer.score({layer: block}).damage
+            return context.scorer.score_swapped(context.model, {layer: block}).damage
         with hushed():
             loss = ask(task, student, context.tokenizer).loss or 0.0
         return math.inf if math.isnan(loss) else loss
@@ -75,7 +75,7 @@ def mmr(context: SearchContext, problem: SearchProblem) -> list[DamageTable]:
         )
         student, tokens = context.train(context.student(layout, fitted=False), [stage], journal)
         context.effort.trained_tokens += tokens
-        score = context.scorer.score(context.swapped(student, layout))
+        score = context.scorer.score_swapped(context.model, context.swapped(student, layout))
         journal.clear()
         return score.damage
 
