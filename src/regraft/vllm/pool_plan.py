@@ -1,0 +1,77 @@
+"""Which layers our kernels serve, each rank's share of them, and so a model's plan of vLLM's pool.
+
+It imports neither vLLM nor torch.
+"""
+
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+
+from regraft.mixers.attention.spec import AttentionSpec
+from regraft.mixers.spec import MixerSpec
+from regraft.plan.block_pool import NATIVE_TOKENS, PREFIX_STEP, LayerShare, NativeLayer, PoolPlan, Retention, plan_pool
+
+
+def is_paged_by_us(spec: AttentionSpec, in_group: bool) -> bool:
+    """vLLM's own attention has neither caches nor sink tokens, and would pad a group of heads to a whole layer."""
+    return bool(spec.cache or spec.sink_tokens or in_group)
+
+
+def splits_evenly(spec: AttentionSpec, ranks: int) -> bool:
+    """Whether vLLM's projections can share these heads. Where ranks outnumber KV heads, they repeat them."""
+    return spec.heads % ranks == 0 and (spec.head_groups % ranks == 0 or ranks % spec.head_groups == 0)
+
+
+def kv_heads_of(spec: AttentionSpec, rank: int, ranks: int) -> slice:
+    if not splits_evenly(spec, ranks):
+        return slice(0, spec.head_groups)
+    first = rank * spec.head_groups // ranks
+    return slice(first, first + max(spec.head_groups // ranks, 1))
+
+
+def shares(spec: AttentionSpec, ranks: int, element_bytes: int) -> list[LayerShare]:
+    layout, found = spec.cache_layout, []
+    window, sinks = (layout.block, layout.sinks) if layout else (spec.window_size, spec.sink_tokens)
+    for rank in range(ranks):
+        own = kv_heads_of(spec, rank, ranks)
+        own_layout = layout and replace(layout, heads=layout.heads[own])
+        found.append(LayerShare(own.stop - own.start, spec.head_size, element_bytes, window, sinks, own_layout))
+    return found
+
+
+def prefix_step(layers: Sequence[Sequence[LayerShare]], block_size: int = PREFIX_STEP) -> int:
+    """Raise vLLM's block size to cover whole blocks of each cache, and all of a layer's sinks."""
+    step = math.lcm(block_size, 8, *(share.layout.block for share, *_ in layers if share.layout))
+    return step * max([1, *(math.ceil(share.sinks / step) for share, *_ in layers)])
+
+
+def pool_plan(mixers: Sequence[MixerSpec], element_bytes: int, ranks: int = 1) -> PoolPlan:
+    """Plan the pool of a teacher or a hybrid, as vLLM and the plugin do on a GPU with their default settings."""
+    ours, others = [], []
+    for mixer in mixers:
+        for spec in mixer.members:
+            if isinstance(spec, AttentionSpec) and is_paged_by_us(spec, len(mixer.members) > 1):
+                ours.append(shares(spec, ranks, element_bytes))
+            else:
+                others.append(spec)
+    step = prefix_step(ours)
+    return plan_pool(ours, _native_layers(others, element_bytes, ranks, step if ours else NATIVE_TOKENS), step)
+
+
+def _native_layers(specs: Sequence[MixerSpec], element_bytes: int, ranks: int, step: int) -> list[NativeLayer]:
+    """Beside a recurrent state, vLLM lengthens attention's blocks, by `step` tokens, until their page can hold it."""
+
+    def rank_bytes(spec: MixerSpec, length: int) -> int:
+        parts = min(ranks, spec.head_groups) if isinstance(spec, AttentionSpec) else ranks
+        return spec.cache_bytes(length, element_bytes) // parts
+
+    growth = [(spec, rank_bytes(spec, 2) - rank_bytes(spec, 1)) for spec in specs]
+    states = [rank_bytes(spec, 1) for spec, token_bytes in growth if not token_bytes]
+    attention = [(spec, token_bytes) for spec, token_bytes in growth if token_bytes]
+    tokens = step if any(states) else NATIVE_TOKENS
+    if any(states) and attention:
+        tokens *= math.ceil(max(states) / (step * max(token_bytes for _, token_bytes in attention)))
+    return [NativeLayer(Retention("state"), size, tokens) for size in states if size] + [
+        NativeLayer(Retention("attention", int(spec.reach) - 1 if spec.bounded else None), size * tokens, tokens)
+        for spec, size in attention
+    ]
