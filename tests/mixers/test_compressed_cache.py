@@ -14,12 +14,13 @@ from regraft.errors import UserError
 from regraft.evaluation.windows import mark_inside_windows
 from regraft.execution.weights import load_model
 from regraft.kernels.streams import reference
-from regraft.mixers.attention.cache_spec import CACHE_SCORER, CACHE_TENSORS, KEY_DECODER, KEY_ENCODER, TIE_BREAK
+from regraft.mixers.attention.cache_spec import CACHE_SCORER, CACHE_TENSORS, KEY_DECODER, KEY_ENCODER
 from regraft.mixers.attention.spec import AttentionSpec
 from regraft.mixers.span import Span
 from regraft.model import HybridCache, backbone
 from regraft.model.rollback import fork
 from regraft.perf.engines import STEPS, Regraft
+from regraft.plan.cache_layout import TIE_BREAK
 from regraft.surgery.blueprint import open_model
 from regraft.surgery.placement import layer_map, per_layer
 from tests.families import save_tiny_family

@@ -13,6 +13,10 @@ LARGEST_BLOCK = 128
 DEAD_OFFSET = 255  # marks a sink's entry, which no query sees
 PAGE_SLACK = 32  # bytes, so that a vector which is loaded from any field stays inside the page
 
+# A token's score gains this times its offset in its block. In the first layer, copies of one token have equal scores
+# but for rounding, which differs between prefill and decoding and would otherwise decide their order.
+TIE_BREAK = 2**-14
+
 # For each bit width, the spacing of the uniform grid that is best for a unit Gaussian (Max, 1960), and its distortion.
 GRID_STEPS = {2: 0.9957, 3: 0.5860, 4: 0.3352, 5: 0.1881, 6: 0.1041, 7: 0.05687, 8: 0.03076}
 _DISTORTIONS = {2: 0.1188, 3: 0.03744, 4: 0.01154, 5: 0.003495, 6: 0.001040, 7: 0.0003043, 8: 0.00008769}

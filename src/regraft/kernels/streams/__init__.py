@@ -2,5 +2,8 @@
 
 from regraft.kernels.streams.cpu_decode import record
 from regraft.kernels.streams.operation import attend, update
+from regraft.kernels.streams.page_tables import Compressed, ExactPages, PackedBatch, PageTables
+from regraft.kernels.streams.paged import PagedLayer
 from regraft.kernels.streams.pages import StreamCache, empty_cache
 from regraft.kernels.streams.quantiser import Transforms
+from regraft.kernels.streams.scorer import Scorer, log_norms

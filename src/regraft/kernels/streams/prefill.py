@@ -66,7 +66,7 @@ def attend(
     last_seen: Tensor | None,
     store: bool,
 ) -> Tensor:
-    length, dtype, transforms = q.shape[2], _attention_dtype(q, k, v), _widened(transforms, k)
+    length, dtype, transforms = q.shape[2], _attention_dtype(q, k, v), transforms.widened(k.dtype)
     steps = torch.arange(length, device=q.device)
     if starts is None:
         indices, ends = past[:, None] + steps, torch.full_like(steps, length).expand(len(q), -1)
@@ -107,7 +107,7 @@ def update(
     lengths: Tensor,
 ) -> None:
     indices = past[:, None] + torch.arange(k.shape[2], device=k.device)
-    blocks = _completed_blocks(k, v, scores, layout, _widened(transforms, k), cache, indices, lengths)
+    blocks = _completed_blocks(k, v, scores, layout, transforms.widened(k.dtype), cache, indices, lengths)
     _write(cache, blocks, k, v, scores, layout, past, lengths)
 
 
@@ -125,10 +125,6 @@ def _attention_dtype(q: Tensor, k: Tensor, v: Tensor) -> torch.dtype:
     if q.is_cpu:
         return torch.promote_types(q.dtype, torch.float32)
     return torch.float16 if q.dtype == torch.bfloat16 and not needs_gradient(q, k, v) else q.dtype
-
-
-def _widened(transforms: Transforms, k: Tensor) -> Transforms:
-    return Transforms(*(x.detach().to(torch.promote_types(k.dtype, torch.float32)) for x in transforms))
 
 
 def _own_rows(cache: StreamCache, x: Tensor) -> Tensor:

@@ -32,6 +32,10 @@ class Transforms(NamedTuple):
     value_mean: Tensor
     """[G, d]"""
 
+    def widened(self, dtype: torch.dtype) -> "Transforms":
+        """Return them in float32, or in float64 if the keys have that `dtype`."""
+        return Transforms(*(x.detach().to(torch.promote_types(dtype, torch.float32)) for x in self))
+
 
 def best_first(scores: Tensor, is_sink: Tensor) -> Tensor:
     """The offsets of a block's tokens [..., block] in order of rank. The later token wins a tie, and sinks are last."""

@@ -17,10 +17,6 @@ VALUE_MEAN = "cache.value_mean"
 CACHE_TENSORS = (CACHE_SCORER, KEY_ENCODER, KEY_DECODER, VALUE_ENCODER, VALUE_DECODER, VALUE_MEAN)
 """They are fitted and never trained, and are float32 whatever the model's dtype is."""
 
-# A token's score gains this times its offset in its block. In the first layer, copies of one token have equal scores
-# but for rounding, which differs between prefill and decoding and would otherwise decide their order.
-TIE_BREAK = 2**-14
-
 
 def _one_for_each_stream(value: Any) -> Any:
     if not isinstance(value, list | tuple) or len(value) != STREAMS:

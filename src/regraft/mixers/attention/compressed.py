@@ -12,11 +12,10 @@ from regraft.kernels import step as fused
 from regraft.kernels import streams
 from regraft.kernels.reference import SMALLEST_NORM
 from regraft.kernels.streams import StreamCache
-from regraft.mixers.attention.cache_spec import TIE_BREAK
 from regraft.mixers.span import Span
 from regraft.mixers.state import MixerState
 from regraft.mixers.step import DecodeStep
-from regraft.plan.cache_layout import CacheLayout
+from regraft.plan.cache_layout import TIE_BREAK, CacheLayout
 
 
 @dataclass

@@ -1,0 +1,101 @@
+"""The operation on pages: one call a layer for all of a step's requests, packed, with prompts and decoding mixed."""
+
+from types import ModuleType
+from typing import Protocol
+
+from torch import Tensor
+
+from regraft.kernels.streams import paged_reference
+from regraft.kernels.streams.page_tables import (
+    Compressed,
+    ExactPages,
+    LayerPages,
+    PackedBatch,
+    PageTables,
+    check_pages,
+    check_shape,
+)
+
+
+class Step(Protocol):
+    """The phases of a step. Each is done for all requests before the next begins, since they may share pages."""
+
+    def store(self, k: Tensor, v: Tensor, hidden: Tensor | None) -> None:
+        """Write each token's key, value and score to its page of exact tokens, and a sink to the page of sinks too."""
+
+    def seal(self) -> None:
+        """Rank, quantise and pack each block whose last token is in this step."""
+
+    def attend(self, q: Tensor, output: Tensor) -> None:
+        """Attend by the rule of `regraft.kernels.streams.reference`."""
+
+
+class PagedLayer:
+    """A layer's attention on pages that someone else allocates. It keeps no state but theirs.
+
+    A query sees the latest `window` tokens and the sinks exactly, and older ones through `compressed`, if there is one.
+    Its logits are q · k · `scale`. Nothing is read that no query sees, so expired pages may be freed.
+    """
+
+    def __init__(
+        self,
+        exact: ExactPages,
+        sinks: ExactPages | None,
+        window: int,
+        scale: float,
+        sink_logits: Tensor | None = None,
+        compressed: Compressed | None = None,
+        softcap: float | None = None,
+    ) -> None:
+        if sinks is None:
+            sinks = ExactPages(exact.keys[:, :, :0], exact.values[:, :, :0])
+        self.pages = LayerPages(exact, sinks, window, float(scale), sink_logits, compressed, softcap)
+        check_pages(self.pages)
+        self._backend = _backend(exact.keys)
+        self._prepared = self._backend.prepare(self.pages)
+
+    def attend(
+        self,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        hidden: Tensor | None,
+        batch: PackedBatch,
+        tables: PageTables,
+        output: Tensor,
+    ) -> None:
+        """Add the tokens to their pages, and write their attention to `output` [T, H, d]. Padding is left as it is.
+
+        `q` [T, H, d] and `k` [T, G, d] are rotated. `hidden` [T, D] is the layer's input, which the scorer reads.
+        The tensors may be slices of wider ones, but each token's heads lie end to end.
+        """
+        self._check_inputs(q, k, v, hidden, output)
+        step = self.step(batch, tables, len(q))
+        step.store(k, v, hidden)
+        step.seal()
+        step.attend(q, output)
+
+    def step(self, batch: PackedBatch, tables: PageTables, tokens: int) -> Step:
+        """Return the phases of a step of so many `tokens`, padding included, to be run one at a time."""
+        step: Step = self._backend.Step(self._prepared, batch, tables, tokens)
+        return step
+
+    def _check_inputs(self, q: Tensor, k: Tensor, v: Tensor, hidden: Tensor | None, output: Tensor) -> None:
+        (_, groups, _, size), tokens = self.pages.exact.keys.shape, len(q)
+        check_shape("q", q, tokens, q.shape[1] // groups * groups, size)
+        check_shape("k", k, tokens, groups, size)
+        check_shape("v", v, tokens, groups, size)
+        check_shape("output", output, *q.shape)
+        if not all(x.stride(2) == 1 and (x.stride(1) == size or x.shape[1] == 1) for x in (q, k, v, output)):
+            raise ValueError("Each token's heads must lie end to end, in q, k, v and output.")
+        if self.pages.sink_logits is not None:
+            check_shape("sink_logits", self.pages.sink_logits, q.shape[1])
+        if self.pages.compressed is not None:
+            if hidden is None or hidden.stride(-1) != 1:
+                raise ValueError("A compressed cache needs dense hidden states for its scorer.")
+            scorer = self.pages.compressed.scorer
+            check_shape("hidden", hidden, tokens, groups if scorer is None else scorer.shape[1] - 2)
+
+
+def _backend(keys: Tensor) -> ModuleType:
+    return paged_reference
