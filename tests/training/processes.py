@@ -19,9 +19,8 @@ def launch(ranks, work, *arguments):
     As under torchrun, when one rank fails the others are killed.
     """
     with tempfile.TemporaryDirectory() as scratch:
-        processes = [
-            _context.Process(target=_as_rank, args=(rank, ranks, scratch, work, arguments)) for rank in range(ranks)
-        ]
+        settings = ranks, scratch, dict(os.environ), work, arguments
+        processes = [_context.Process(target=_as_rank, args=(rank, *settings)) for rank in range(ranks)]
         for process in processes:
             process.start()
         try:
@@ -40,9 +39,12 @@ def launch(ranks, work, *arguments):
                 process.join()
 
 
-def _as_rank(rank, ranks, scratch, work, arguments):
+def _as_rank(rank, ranks, scratch, environment, work, arguments):
     import torch.distributed as dist
 
+    # The server has the environment of whichever test came first, and that would decide this one's dtype.
+    os.environ.clear()
+    os.environ.update(environment)
     os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(ranks), CUDA_VISIBLE_DEVICES="")
     if ranks > 1:
         os.environ["GLOO_SOCKET_IFNAME"] = "lo" if os.uname().sysname == "Linux" else "lo0"

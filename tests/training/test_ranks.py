@@ -1,6 +1,7 @@
 """Several ranks must do what one process does."""
 
 import json
+import os
 import subprocess
 import sys
 
@@ -134,3 +135,13 @@ def test_the_command_runs_under_torchrun(tiny_llama, one_gdn, chats, tmp_path):
     alone = distill(one_gdn, tmp_path / "alone", teacher=tiny_llama, config=settings)
     assert json.loads(done.stdout)["trained_tokens"] == alone.trained_tokens  # printed once
     assert_same_training(tmp_path / "out", tmp_path / "alone", one_gdn)
+
+
+def require_setting(value):
+    assert os.environ.get("REGRAFT_DTYPE") == value
+
+
+def test_ranks_have_the_environment_of_the_test_that_starts_them(monkeypatch):
+    for dtype in "bfloat16", "float32":
+        monkeypatch.setenv("REGRAFT_DTYPE", dtype)
+        assert launch(1, require_setting, dtype) == 0
