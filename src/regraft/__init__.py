@@ -1,7 +1,8 @@
 """Turn a trained attention model into a faster hybrid that still answers like the original.
 
-The public API is one function for each command, `UserError`, and what `regraft.model` and `regraft.mixers` export.
-Each function is imported when it is first used, so that `import regraft` loads neither torch nor transformers.
+The public API is one function for each command, `attach` and `detach`, `UserError`, and what `regraft.model` and
+`regraft.mixers` export. Each function is imported when it is first used, so that `import regraft` loads neither torch
+nor transformers.
 """
 
 from typing import TYPE_CHECKING
@@ -20,12 +21,15 @@ if TYPE_CHECKING:
     from regraft.pipeline.distill import distill
     from regraft.pipeline.retrofit import retrofit
     from regraft.pipeline.search import search
+    from regraft.stock.attach import attach, detach
     from regraft.surgery.convert import convert
 
 __all__ = [
     "UserError",
+    "attach",
     "bench",
     "convert",
+    "detach",
     "distill",
     "eval",
     "export",
@@ -37,8 +41,10 @@ __all__ = [
 ]
 
 _HOMES = {
+    "attach": "stock.attach:attach",
     "bench": "perf.bench:bench",
     "convert": "surgery.convert:convert",
+    "detach": "stock.attach:detach",
     "distill": "pipeline.distill:distill",
     "eval": "evaluation.suite:evaluate",
     "export": "exporters.export:export",

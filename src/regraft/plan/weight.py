@@ -104,6 +104,23 @@ class Source(Weight):
         return {f"{letter}_proj.weight": letter.upper() for letter in "qkvo"}.get(short, short)
 
 
+@dataclass(frozen=True, eq=False)
+class Held(Weight):
+    """A float32 tensor that is already in memory."""
+
+    values: np.ndarray
+
+    @classmethod
+    def of(cls, values: np.ndarray) -> "Held":
+        return cls(values.shape, "float32", values.astype(np.float32, copy=False))
+
+    def raw_rows(self, start: int, stop: int) -> np.ndarray:
+        return self.values[start:stop].copy()
+
+    def __str__(self) -> str:
+        return "in memory"
+
+
 @dataclass(frozen=True)
 class Concat(Weight):
     parts: tuple[Weight, ...]

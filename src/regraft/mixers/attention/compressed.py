@@ -3,7 +3,7 @@
 import sys
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Self
+from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
@@ -110,18 +110,28 @@ class CompressedCache(nn.Module):
         self, hidden: Tensor, q: Tensor, k: Tensor, v: Tensor, span: Span, state: CompressedState | None
     ) -> Tensor:
         """Return the heads' outputs [B, H, T, d]. A `state` is read, and then brought up to date."""
+        return self.attend_scored(q, k, v, self.scores(hidden, k, v, span.document_indices), span, state)
+
+    def attend_scored(
+        self, q: Tensor, k: Tensor, v: Tensor, scores: Tensor, span: Span, state: CompressedState | None, **options: Any
+    ) -> Tensor:
+        """As `attend`, given the tokens' scores. The `options` are those of `regraft.kernels.streams.attend`."""
         return streams.attend(
-            *(q, k, v, self.scores(hidden, k, v, span.document_indices), self.layout, self.transforms),
+            *(q, k, v, scores, self.layout, self.transforms),
             None if state is None else self._with_room(state, k, span),
             past=None if state is None else span.past,
             longest_past=span.longest_past,
             lengths=span.lengths,
             starts=span.starts,
+            **options,
         )
 
     def update(self, hidden: Tensor, k: Tensor, v: Tensor, span: Span, state: CompressedState) -> None:
         """Bring `state` up to date, without attending."""
-        scores, cache = self.scores(hidden, k, v, span.document_indices), self._with_room(state, k, span)
+        self.store(k, v, self.scores(hidden, k, v, span.document_indices), span, state)
+
+    def store(self, k: Tensor, v: Tensor, scores: Tensor, span: Span, state: CompressedState) -> None:
+        cache = self._with_room(state, k, span)
         streams.update(k, v, scores, self.layout, self.transforms, cache, past=span.past, lengths=span.lengths)
 
     def record(

@@ -1,0 +1,1 @@
+"""The compressed cache inside any stock transformers class."""

@@ -1,0 +1,97 @@
+"""Loading any checkpoint in its stock class, with safetensors only and no code from the checkpoint."""
+
+import importlib.util
+from collections.abc import Collection
+
+import torch
+import transformers
+from transformers import CONFIG_MAPPING, AutoConfig, PreTrainedConfig, PreTrainedModel
+
+from regraft.checkpoint.header import WEIGHTS_FILE
+from regraft.checkpoint.location import Location, read_json
+from regraft.checkpoint.reader import stored_tensors
+from regraft.errors import UserError, install_command
+from regraft.stock.shim import remove_keys
+from regraft.stock.survey import survey
+
+# For each format of quantised weights: the modules with which transformers loads it, and our extra that has them.
+_LIBRARIES = {
+    "fp8": ((), "quantised"),
+    "mxfp4": ((), "quantised"),
+    "compressed-tensors": (("compressed_tensors",), "quantised"),
+    "awq": (("gptqmodel",), "gptq"),
+    "gptq": (("gptqmodel", "optimum"), "gptq"),
+}
+
+
+def read_config(location: Location) -> PreTrainedConfig:
+    """Return a checkpoint's config. That of a hybrid in a stock class is its teacher's."""
+    if (path := location.file("config.json")) is None:
+        raise UserError(f"{location} has no config.json.")
+    stated = read_json(path)
+    model_type = stated.get("model_type")
+    if not isinstance(model_type, str) or model_type not in CONFIG_MAPPING:
+        remedy = "It needs remote code, which regraft does not run" if "auto_map" in stated else "A newer one may"
+        raise UserError(
+            f"{location} has the model_type {model_type!r}, which transformers {transformers.__version__} does not "
+            f"know. {remedy}."
+        )
+    try:
+        config = AutoConfig.from_pretrained(path.parent, trust_remote_code=False)
+    except Exception as error:
+        raise UserError(f"transformers cannot read the config.json of {location}: {error}") from error
+    remove_keys(config)
+    vars(config).pop("transformers_weights", None)  # which could name a file that is not safetensors
+    # Either could name a kernel on the Hub, which is code.
+    config._attn_implementation = config._experts_implementation = None
+    return config
+
+
+def load_stock(location: Location, dtype: torch.dtype, device: torch.device | str) -> PreTrainedModel:
+    """Return the model, whole and frozen, and without any overlay. Quantised weights are left to their library."""
+    config = read_config(location)
+    model_class = getattr(transformers, survey(config).model_class)
+    check_libraries(config, str(location))
+    location.file(f"{WEIGHTS_FILE}.index.json")
+    for shard in {tensor.shard.name for tensor in stored_tensors(location).values()}:
+        location.file(shard)  # which downloads it
+    # Quantised layers are laid out for the device that they are loaded to.
+    placement = {"device_map": device} if quantisation(config) else {}
+    try:
+        model, report = model_class.from_pretrained(
+            location.folder,
+            config=config,
+            dtype=dtype,
+            use_safetensors=True,
+            trust_remote_code=False,
+            ignore_mismatched_sizes=True,
+            output_loading_info=True,
+            **placement,
+        )
+    except ImportError as error:
+        raise UserError(f"{location} needs a library that is missing. {error}") from error
+    _refuse(location, "lacks", report["missing_keys"])
+    _refuse(location, "has another shape than its config says for", [name for name, *_ in report["mismatched_keys"]])
+    return (model if placement else model.to(device)).requires_grad_(False).eval()
+
+
+def quantisation(config: PreTrainedConfig) -> str | None:
+    """Return the format of the weights, such as "awq", if they are quantised."""
+    stated = getattr(config, "quantization_config", None)
+    stated = stated or getattr(config.get_text_config(decoder=True), "quantization_config", None)
+    return str(dict(stated).get("quant_method", "bitsandbytes")).lower() if stated else None
+
+
+def check_libraries(config: PreTrainedConfig, name: str) -> None:
+    """Refuse quantised weights whose library is not installed, before they are downloaded."""
+    if method := quantisation(config):
+        modules, extra = _LIBRARIES.get(method, ((), "quantised"))
+        if missing := [module for module in ("accelerate", *modules) if not importlib.util.find_spec(module)]:
+            raise UserError(f"{name} has {method} weights, which need {missing[0]}. Run: {install_command(extra)}")
+
+
+def _refuse(location: Location, fault: str, names: Collection[str]) -> None:
+    """transformers would fill such tensors with random numbers."""
+    if names:
+        others = f" and {len(names) - 1} more tensors" if len(names) > 1 else ""
+        raise UserError(f"{location} {fault} {min(names)}{others}.")
