@@ -95,7 +95,8 @@ def test_gdn_layers_are_ranked_fitted_aligned_and_distilled(cli, tiny_llama, cha
 def test_apriel_h1_converts_in_steps_and_keeps_each(cli, tiny_llama, chats, tmp_path):
     deep = tmp_path / "deep" / "model"
     regraft.convert(tiny_llama, deep, [{"decoder": {"num_blocks": 6}}])
-    report, _, _ = retrofit(cli, deep, tmp_path / "run" / "out", "--recipe", "apriel-h1", "--data", chats, *SMALL)
+    flags = "--recipe", "apriel-h1", "--layers", 5, "--data", chats
+    report, _, _ = retrofit(cli, deep, tmp_path / "run" / "out", *flags, *SMALL)
     assert [step["search"] and step["search"]["method"] for step in report["steps"]] == ["loo", "mmr", "mmr", None]
     assert report["steps"][-1]["training"]["stages"][0]["type"] == "sft"
     kept = [open_model(tmp_path / "run/out" / step["checkpoint"]).architecture for step in report["steps"][:3]]

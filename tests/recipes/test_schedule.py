@@ -19,7 +19,7 @@ def counts(schedule):
     return [sum(added[: end + 1]) for end in range(len(added))]
 
 
-@pytest.mark.parametrize(("layers", "expected"), [(None, [25, 27, 30, 34, 37, 40]), (31, [25, 27, 30, 31]), (9, [9])])
+@pytest.mark.parametrize(("layers", "expected"), [(40, [25, 27, 30, 34, 37, 40]), (31, [25, 27, 30, 31]), (9, [9])])
 def test_apriel_h1_takes_the_published_steps_as_far_as_asked(fifty, layers, expected):
     assert counts(retrofit_schedule(fifty, Goal(layers=layers), None, "apriel-h1", None)) == expected
 
@@ -78,7 +78,8 @@ def test_a_recipe_has_its_own_defaults_for_generated_data(tiny_llama, tmp_path, 
         ({"layers": 2, "target": "gguf"}, None, "auto", "auto"),
         ({"cache": 0.5}, "window", "auto", "auto"),
         ({"cache": 0.5}, "gdn", "recurrent", "heads"),
-        ({}, "gdn", "recurrent", "swap"),
+        ({}, "gdn", "recurrent", "heads"),
+        ({"speedup": 1.5}, "gdn", "recurrent", "swap"),
         ({"cache": 0.5, "target": "transformers"}, "gdn", "recurrent", "swap"),
     ],
 )

@@ -60,9 +60,12 @@ def test_the_cost_counts_the_cache_that_the_model_really_holds(deep):
     assert found.cost.cache_ratio(hybrid.architecture) == pytest.approx(ours / theirs)
 
 
-def test_an_unreachable_default_is_lowered_and_said(deep):
-    found = problem(deep, batch=1, context=200)
-    assert 1 < found.goal.speedup < 2 and "so the aim is" in found.notes[0]
+def test_trials_never_offer_the_model_as_it_is(deep):
+    found = problem(deep)
+    (largest,), (smallest,) = (
+        found.keeping(share).solutions(ranking(found)) for share in (found.largest_share, found.smallest_share)
+    )
+    assert (largest.count("gdn"), smallest.count("gdn")) == (1, 12)
 
 
 def test_a_stock_target_gets_one_kind_and_size_of_mixer(deep):

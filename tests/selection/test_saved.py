@@ -62,7 +62,7 @@ def test_a_finished_search_is_replayed_without_a_model(new_search, finished, fol
     monkeypatch.setattr(Loader, "model", Mock(side_effect=AssertionError))
     search = new_search(folder)
     assert search.run() == finished[2]
-    assert search.chosen_score(finished[2]).damage == finished[2].chosen.damage
+    assert not search.accepts(finished[2].chosen, finished[2], only_if_better=True)
     student = search.student(finished[2], fitted=True)
     assert [spec.label for spec in student.architecture.mixers] == finished[2].chosen.layers
     assert not unfitted_scorers(student)

@@ -6,17 +6,19 @@ from pydantic import Field, field_validator, model_validator
 
 from regraft.schema import Invalid, Positive, Size, Strict, parse_config
 
-AIMS = ("layers", "speedup", "cache", "max_kl")
+AIMS = ("layers", "speedup", "cache", "max_kl", "keep")
 
 
 class Goal(Strict):
-    """For `batch` rows of `context` tokens: the layers to convert, the speed-up, the KV cache, or the largest KL."""
+    """For `batch` rows of `context` tokens: the layers to convert, the speed-up, the KV cache, or the quality."""
 
     layers: Size | None = None
     speedup: Annotated[float, Field(gt=1)] | None = None
     cache: float | None = None
     """A share of the teacher's."""
     max_kl: Positive | None = None
+    keep: float | None = None
+    """A share of the teacher's score on the user's own tasks."""
     context: Annotated[int, Field(ge=128)] = 8000
     batch: Size = 8
     target: str | None = None
@@ -49,10 +51,17 @@ class Goal(Strict):
         """The flags that were given, of those that say how far to go."""
         return [f"--{name.replace('_', '-')}" for name in AIMS if getattr(self, name) is not None]
 
+    @property
+    def is_open(self) -> bool:
+        """Whether it states only a quality, or nothing. Trials then decide how much is converted."""
+        return self.layers is None and self.speedup is None and self.cache is None
+
     @model_validator(mode="after")
     def _has_one_aim(self) -> Self:
         if len(self.aims) > 1:
             raise Invalid(f"give either {' or '.join(self.aims[:2])}, since each decides the other.")
         if self.cache is not None and not 0 < self.cache < 1:
             raise Invalid(f"should be a share between 0 and 1, such as 0.25, not {self.cache:g}.", "cache")
+        if self.keep is not None and not 0 < self.keep < 1:
+            raise Invalid(f"should be a share between 0 and 1, such as 0.99, not {self.keep:g}.", "keep")
         return self

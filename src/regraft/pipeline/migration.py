@@ -23,6 +23,7 @@ from regraft.checkpoint.output import write_whole
 from regraft.data.sources import fingerprint
 from regraft.errors import UserError
 from regraft.perf.goal import Goal
+from regraft.pipeline.former_aims import former_aim
 from regraft.pipeline.run import Run
 from regraft.pipeline.settings import STUDENT_KEY, TEACHER_KEY, Stored
 from regraft.pipeline.work_folder import GENERATIONS
@@ -139,9 +140,15 @@ def _migrated_settings(old: Stored, asked: Stored, run: Run, work: Path) -> Stor
         if _offers_kept_tokens(begun):
             begun |= {key: begun[key] or usual for key, usual in _VERSION_2_HEADS.items()}
             compared |= {key: todays.get(key) for key in ("sample", "check")}
+        elif compared and old.get("max_kl"):  # the rows of a bound were stored in place of the config's
+            compared["check"] = todays.get("check")
     resolved = _resolved(as_begun, run)
 
     settings = {key: old.get(key) for key in asked}
+    if run.schedule.problem is not None and not run.schedule.goal.aims:
+        resolved["aim"] = former_aim(run.resumed(resolved).schedule, resolved["recipe"].get("layer_share"))
+        if resolved["aim"] == {"layers": settings["layers"]}:  # stored as though it had been given
+            settings["layers"] = None
     if "dtype" in asked and asked["dtype"] is None:
         settings["dtype"] = None  # `distill` stored the one that it had chosen
     if "tokens" in asked:

@@ -128,12 +128,11 @@ def _measure(runner: Runner, hybrid: Blueprint, command: Command, sizes: Sizes, 
 
 
 def _goal(runner: Runner, earlier: Report | None) -> Goal:
-    """Return the goal with all that the run has settled. A search settles the speed-up if no aim was given."""
+    """Return the goal with all that the run has settled."""
     searches = [step.search for step in runner.steps if step.search]
     goal, teacher = earlier.goal if earlier else runner.run.schedule.goal, runner.loader.base
     settled = {
         "context": min(goal.context, teacher.architecture.context_limit),
-        "speedup": goal.speedup or (searches[-1].goal.speedup if searches else None),
         "weight_cost": searches[-1].goal.weight_cost if searches else None,
     }
     goal = goal.model_copy(update={key: value for key, value in settled.items() if value is not None})
@@ -175,9 +174,8 @@ def _reuse_command(runner: Runner, command: Command) -> str | None:
     schedule, search = runner.run.schedule, runner.steps[0].search
     if not schedule.reusable or schedule.problem is None or search is None or schedule.goal.layers is not None:
         return None
-    # --cache would turn a recurrent search by layer into one by head, and a sweep under --max-kl has rows of its own.
-    method = schedule.problem.config.record
-    if (method.only_ranks and schedule.name.lower() in SHIPPED) or (schedule.goal.max_kl and not method.by_head):
+    # --cache would turn a recurrent search by layer into one by head.
+    if schedule.problem.config.record.only_ranks and schedule.name.lower() in SHIPPED:
         return None
     share = search.chosen.cache_ratio
     share = share / 2 if share / 2 > 2 * schedule.problem.smallest_share else min(2 * share, (1 + share) / 2)

@@ -12,6 +12,7 @@ from regraft.perf.goal import Goal
 from regraft.pipeline.commands import Command
 from regraft.pipeline.migration import with_stored_cost
 from regraft.pipeline.run import Output, Run, goal_settings
+from regraft.recipes.cautions import known_loss
 from regraft.recipes.recipe import SHIPPED, recipe_path
 from regraft.recipes.schedule import retrofit_schedule
 from regraft.selection.config import mixer_kind
@@ -70,7 +71,9 @@ def retrofit(
 
     checked = preflight(replace(run, model=with_template_options(run.model, template_options or ())))
     if dry_run:
-        return forecast(checked.loader, checked.run.schedule, reuses_scores=checked.run.reuse is not None)
+        found = forecast(checked.loader, checked.run.schedule, reuses_scores=checked.run.reuse is not None)
+        found.notes[:0] = filter(None, [known_loss(checked.run.schedule)])
+        return found
     runner = Runner(checked)
     with runner.working():
         hybrid = runner.run_steps()

@@ -93,7 +93,8 @@ class Run:
             training = self.training.resumed(parse_config(TrainingConfig, resolved["training"], origin))
             return replace(self, training=training, schedule=training_schedule(training, self.model))
         assert self.teacher is not None
-        schedule = stored_schedule(self.schedule, resolved["recipe"], origin, self.model, self.teacher)
+        aim = resolved.get("aim", {})
+        schedule = stored_schedule(self.schedule, resolved["recipe"], aim, origin, self.model, self.teacher)
         return replace(self, schedule=schedule)
 
 

@@ -1,11 +1,10 @@
 """Carries out a run. Each part leaves its result in the journal, and is skipped if that is there."""
 
-import math
 import shutil
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from regraft.checkpoint.output import finish_output, naming_failures, staged, write_record
@@ -18,6 +17,7 @@ from regraft.pipeline.migration import migrate_files
 from regraft.pipeline.preflight import Checked
 from regraft.pipeline.saved_search import copy_search, save_search
 from regraft.pipeline.work_folder import GENERATIONS
+from regraft.recipes.cautions import known_loss
 from regraft.recipes.recipe import Step
 from regraft.recipes.schedule import Scheduled
 from regraft.report.record import StepReport
@@ -49,6 +49,15 @@ class Trained:
         write_record(folder / "training.json", self.summary)
 
 
+@dataclass(frozen=True)
+class _Found:
+    """The latest search, which also judges any training after it."""
+
+    search: Search
+    result: SearchResult
+    ends_conversion: bool
+
+
 class Runner:
     """Every rank makes the same calls. Until OUT is written, a student is its source plus the journal's files."""
 
@@ -64,6 +73,7 @@ class Runner:
         self.steps: list[StepReport] = []
         self.trained: dict[int, Trained] = {}
         """By the index of the step."""
+        self._found: _Found | None = None
 
     @contextmanager
     def working(self) -> Iterator[None]:
@@ -76,9 +86,13 @@ class Runner:
 
     def run_steps(self) -> Blueprint:
         """Have the teacher write its data, run every step, and return the model that the last one leaves."""
+        if loss := known_loss(self.run.schedule):
+            say(loss)
         self._generate()
         model, steps = self.run.model, self.run.schedule.steps
         for number, scheduled in enumerate(steps, 1):
+            if scheduled.problem is not None and self._found is not None and self._found.ends_conversion:
+                continue
             say(f"Step {number} of {len(steps)}")
             model = self._run_step(f"step-{number}", scheduled, model)
         return model
@@ -139,30 +153,50 @@ class Runner:
         step, report = scheduled.step, StepReport()
         self.steps.append(report)
         if step.convert is not None:
-            model = model.apply(step.convert, self.run.seed)
+            model, self._found = model.apply(step.convert, self.run.seed), None
         if self.run.teacher is not None:
             model = deduplicated(model, self.run.teacher)
         if scheduled.problem is None or step.search is None:
-            return self._train(name, step, model, fitted=[]) if step.train else model
+            if not step.train:
+                return model
+            trained = self._train(name, step, model, fitted=[])
+            return trained if self._keeps_training(name, step, trained) else model
 
+        earlier = self._found
         search, result = self._search(name, scheduled.problem.rebound(model, step.search))
+        if earlier is not None and result.goal.is_open and not result.chosen.meets_goal:
+            say(note := "No further layer could be converted at this quality, so the steps end here.")
+            self.steps.pop()
+            earlier.result.notes.append(note)
+            earlier.result.effort += result.effort
+            self._found = replace(earlier, ends_conversion=True)
+            return model
+
         report.search = result
+        self._found = _Found(search, result, ends_conversion=search.stops_short(result))
         keeps_fit = not step.train or step.only_if_better or isinstance(step.train[0], FitStage)
         model = search.student(result, fitted=keeps_fit or scheduled.problem.fits_sink_logits)
         say(model.architecture.layer_map())
         if not step.train:
             return model
 
+        for note in result.notes:
+            say(note)
         fitted = search.fitted_layers(result) if step.search.stands_in_for(step.train[0]) else []
         trained = self._train(name, step, model, fitted)
-        if step.only_if_better:
-            say("Measuring whether the training helped")
-            score = Score(**self.journal.once(f"{name}-score", lambda: search.validate(trained).model_dump()))
-            is_past_bound = score.kl > (result.goal.max_kl or math.inf)
-            report.trained_score = score
-            report.discarded = is_past_bound or search.chosen_score(result).damage <= score.damage
-            search.release()
-        return model if report.discarded else trained
+        return trained if self._keeps_training(name, step, trained) else search.student(result, fitted=True)
+
+    def _keeps_training(self, name: str, step: Step, trained: Blueprint) -> bool:
+        """Measure the trained model, if it must beat the search's weights or hold the quality that trials found."""
+        found, report = self._found, self.steps[-1]
+        if found is None or not (step.only_if_better or found.result.goal.is_open):
+            return True
+        say("Measuring whether the training helped")
+        score = Score(**self.journal.once(f"{name}-score", lambda: found.search.validate(trained).model_dump()))
+        report.trained_score = score
+        report.discarded = not found.search.accepts(score, found.result, step.only_if_better)
+        found.search.release()
+        return not report.discarded
 
     def _search(self, name: str, problem: SearchProblem) -> tuple[Search, SearchResult]:
         journal, run = self.journal.within(f"{name}.searching"), self.run

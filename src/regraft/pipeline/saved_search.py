@@ -40,6 +40,7 @@ def check_reuse(run: Run, contents: dict[str, Any]) -> bool:
         return False
     saved = _read_settings(run.reuse / _SETTINGS)
     files = saved.pop("files")
+    saved.get("search", {}).pop("check", None)  # version 2 stored it, though each score is known by its rows
     if changes := describe_changes(saved, _settings(run, contents)):
         raise UserError(
             f"The search in {run.reuse} was made with other settings: {changes}. "
@@ -86,12 +87,13 @@ def _settings(run: Run, contents: dict[str, Any]) -> Stored:
     digests = {name: digest for name, digest in contents.items() if name in (TEACHER_KEY, TOKENIZER_KEY)}
     digests["the data"] = " ".join(contents[path] for path in dict.fromkeys(source.path for source in run.data))
     digests["the task"] = " ".join(contents[str(path)] for path in search.files)
+    scoring = search.model_dump(mode="json", exclude={"task", "check"})
     return {
         "format_version": FORMAT_VERSION,
         "contents": digests,
         "context": problem.context,
         "seed": run.seed,
-        "search": search.model_dump(mode="json", exclude={"task"}) | {"task": (search.task or "").partition("=")[0]},
+        "search": scoring | {"task": (search.task or "").partition("=")[0]},
         "generated": run.schedule.recipe.generated.model_dump(mode="json"),
         "mixers": problem.menu.description,
     }

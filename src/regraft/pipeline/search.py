@@ -63,7 +63,7 @@ def search(
     aims = {"layers": layers, "speedup": speedup, "cache": cache, "max_kl": max_kl, "target": target}
     goal = Goal.of(**aims, context=context, batch=batch, device=device, memory=memory, bandwidth=bandwidth)
     goal = with_stored_cost(goal, output.stopped_settings)
-    settings = _search_config(config, method=method.lower(), task=task, steps=steps).with_mixer(mixer).for_goal(goal)
+    settings = _search_config(config, method=method.lower(), task=task, steps=steps).with_mixer(mixer)
     model = with_template_options(as_blueprint(model), template_options)
     teacher = model if teacher is None else as_blueprint(teacher)
     if mixer_kind(mixer) != "auto" and model.architecture.is_supernet:

@@ -45,7 +45,7 @@ class Step(Strict):
 class Recipe(Strict):
     steps: Annotated[tuple[Step, ...], Field(min_length=1)]
     layer_share: Share | None = None
-    """The share of the layers to convert, when neither --layers nor --speedup is given."""
+    """The share of the layers to convert, if no aim is given. Without it, the quality floor decides."""
     generated: Generated = Generated()
     """By default 32,768 tokens, and a share of 0.4."""
     held_out: HeldOut = HeldOut()

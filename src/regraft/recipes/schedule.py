@@ -61,6 +61,16 @@ class Schedule:
         return (self.recipe.generated.tokens or 0) if is_read else 0
 
     @property
+    def planned_share(self) -> float:
+        """The share of the teacher's KV cache that the hybrid is to keep. Under an open goal it is a guess."""
+        problem = self.problem
+        assert problem is not None
+        if problem.goal.speedup is not None:
+            return problem.cost.share_for(problem.goal.speedup)
+        ours, theirs = self.steps[-1].student.architecture, problem.teacher.architecture
+        return problem.share or ours.cache_bytes(problem.context, 2) / theirs.cache_bytes(problem.context, 2)
+
+    @property
     def reusable(self) -> bool:
         """Whether the only search sees the teacher itself, so that its scores hold for any other aim."""
         first, *others = self.recipe.steps
@@ -81,7 +91,7 @@ def retrofit_schedule(
     _check_flags(loaded, goal, mixer)
     steps = [_following_flags(step, teacher, goal, mixer, is_shipped=name.lower() in SHIPPED) for step in loaded.steps]
     if not goal.aims and loaded.layer_share is not None:
-        goal = goal.model_copy(update={"layers": _layer_count(loaded.layer_share, teacher)})
+        goal = goal.model_copy(update={"layers": layer_count(loaded.layer_share, teacher)})
     schedule = _schedule(name, loaded, steps, teacher, teacher, goal)
     if mixer != "auto" and schedule.problem and schedule.problem.menu.model.architecture.is_supernet:
         raise UserError("A supernet's mixers are listed in its recipe. Leave out --mixer, or edit a copy of it.")
@@ -109,17 +119,21 @@ def training_schedule(config: TrainingConfig, student: Blueprint) -> Schedule:
 
 
 def stored_schedule(
-    today: Schedule, stored: dict[str, Any], origin: str, model: Blueprint, teacher: Blueprint
+    today: Schedule, stored: dict[str, Any], aim: dict[str, Any], origin: str, model: Blueprint, teacher: Blueprint
 ) -> Schedule:
-    """Schedule the recipe that a stopped run stored in the file `origin`, in place of today's."""
-    if stored == today.recipe.stored():
+    """Schedule the recipe that a stopped run stored in the file `origin`, in place of today's.
+
+    `aim` has the fields of the goal that an earlier release filled in.
+    """
+    if stored == today.recipe.stored() and not aim:
         return today
     steps = [parse_config(Step, step, origin) for step in stored["steps"]]
     keys = {
         "generated": parse_config(Generated, stored["generated"], origin),
         "held_out": parse_config(HeldOut, stored["held_out"], origin),
     }
-    goal, mixers = today.goal, [mixer for step in steps if step.search for mixer in step.search.menu]
+    goal = today.goal.model_copy(update=aim)
+    mixers = [mixer for step in steps if step.search for mixer in step.search.menu]
     if goal.target == "vllm" and any(mixer.get("kept_tokens") for mixer in mixers):
         say_once("This stopped run ends with kept tokens, which vLLM no longer serves. For vLLM, start afresh.")
         goal = goal.model_copy(update={"target": None})
@@ -136,25 +150,23 @@ def _check_flags(recipe: Recipe, goal: Goal, mixer: str) -> None:
     searches = [step.search for step in recipe.steps if step.search]
     if not searches and (goal.aims or mixer != "auto"):
         raise UserError(f"This recipe has no search, so it cannot follow {' or '.join(goal.aims) or '--mixer'}.")
-    if goal.max_kl is not None and any(step.up_to for step in recipe.steps):
-        raise UserError("This recipe converts in steps, so it cannot follow --max-kl. Give --layers or --speedup.")
 
 
 def _following_flags(step: Step, teacher: Blueprint, goal: Goal, mixer: str, is_shipped: bool) -> Step:
     """Narrow the step's search to `--mixer`, and to whole layers if the flags call for those."""
     if step.search is None:
         return step
-    search = step.search.with_mixer(mixer).for_goal(goal)
+    search = step.search.with_mixer(mixer)
     if is_shipped and search.record.by_head and _wants_whole_layers(search, goal, mixer):
         search = swept_by_layer(search, goal, teacher)
     return step.model_copy(update={"search": search})
 
 
 def _wants_whole_layers(search: SearchConfig, goal: Goal, mixer: str) -> bool:
-    """A recurrent mixer goes into single KV heads only under --cache, and only if it is one that can be divided."""
+    """A recurrent mixer goes into single KV heads unless the aim is a speed, or it is one that cannot be divided."""
     if goal.layers is not None or goal.has_stock_target or mixer not in ("auto", *BUILT_IN):
         return True
-    return goal.cache is None and all(map(is_recurrent, search.menu))
+    return goal.speedup is not None and all(map(is_recurrent, search.menu))
 
 
 def _without_needless_training(schedule: Schedule) -> Schedule:
@@ -179,14 +191,18 @@ def _schedule(
         if step.search is not None:
             if whole is None:
                 whole = SearchProblem(model, teacher, goal, step.search)
-                wanted = whole.menu.converted(whole.evenly(whole.menu.names[0]))
-            count = wanted if step.up_to is None else min(_layer_count(step.up_to, teacher), wanted)
+                most = whole.smallest if goal.is_open else whole.evenly(whole.menu.names[0])
+                wanted = whole.menu.converted(most)
+            count = wanted if step.up_to is None else min(layer_count(step.up_to, teacher), wanted)
             if count <= converted and converted:
                 if step.convert is not None:
                     scheduled.append(Scheduled(Step(convert=step.convert), None, model))
                 continue
             problem = whole
-            if step.up_to is not None or converted:
+            if goal.is_open and (step.up_to is not None or converted):
+                # Trials decide how far each step gets, so the first search's model stands in for every one's.
+                problem = SearchProblem(whole.menu.model, teacher, goal, step.search, most_layers=count)
+            elif step.up_to is not None or converted:
                 part = goal.model_copy(update={"layers": count - converted, "speedup": None, "cache": None})
                 problem = SearchProblem(model, teacher, part, step.search)
             model, converted = _stand_in(problem), count
@@ -205,7 +221,7 @@ def _stand_in(problem: SearchProblem) -> Blueprint:
     return menu.model.apply(menu.surgery(layout))
 
 
-def _layer_count(share: float, teacher: Blueprint) -> int:
+def layer_count(share: float, teacher: Blueprint) -> int:
     return max(round(share * teacher.architecture.decoder.num_blocks), 1)
 
 

@@ -5,6 +5,7 @@
     problem.py   the goal, as a price for each option and a budget
     methods/     fill a table with the damage that each option does in each unit
     solver.py    the least damaging layout within the budget
+    trials.py    closes in on the budget, if the goal states only a quality
     search.py    measures the best layouts on held-out text, and chooses one
 
 context.py makes and scores the hybrid of any layout, and saved.py checks what it keeps in the journal.

@@ -11,7 +11,6 @@ from regraft.errors import UserError, suggest
 from regraft.mixers.attention.cache_spec import Lifetimes
 from regraft.mixers.attention.spec import AttentionSpec
 from regraft.mixers.registry import mixer_class, mixer_classes
-from regraft.perf.goal import Goal
 from regraft.schema import Count, Invalid, Size, Strict, under, validated
 from regraft.training.config import SCORER_TOKENS, FitStage, Stage
 
@@ -251,12 +250,11 @@ class SearchConfig(Strict):
         default = WINDOWS if kind == "window" else ({"type": kind},)
         return self.model_copy(update={"mixers": own or default})
 
-    def for_goal(self, goal: Goal) -> Self:
-        """Under --max-kl, measure only rows of the whole context, since shorter ones would dilute the bound."""
-        if goal.max_kl is None:
-            return self
-        rows = Sample(texts=0, probes=0, long_probes=max(self.checking_rows.long_probes, 2))
-        return self.model_copy(update={"check": rows})
+    def checking_whole_context(self) -> Self:
+        """Measure only rows of the whole context, since shorter ones would dilute a bound on the KL."""
+        rows = self.checking_rows
+        count = max(rows.long_probes, min(rows.texts + rows.probes + rows.long_probes, 2))
+        return self.model_copy(update={"check": Sample(texts=0, probes=0, long_probes=count)})
 
     def scaled(self, share: float) -> Self:
         """Shrink the search for a budget that is `share` of the usual one. A larger budget does not grow it."""

@@ -94,7 +94,8 @@ class SearchContext:
 
     def scores(self, label: str, layouts: Sequence[Layout], held_out: bool = False) -> list[Score]:
         """Measure each layout, on the scoring rows or on the held-out ones."""
-        names = [f"{'measure' if held_out else 'score'} {layout}" for layout in layouts]
+        verb = f"measure on {self.config.checking_rows}" if held_out else "score"  # a bound has rows of its own
+        names = [f"{verb} {layout}" for layout in layouts]
         keys = self.keys(names, held_out)
         for key, layout in zip(keys, layouts, strict=True):
             if self.fitted_layers(layout) and self.journal.read(key) is None:

@@ -22,7 +22,7 @@ Layout = tuple[str, ...]
 """The name of each unit's mixer."""
 
 _LONG_WINDOW = 4096
-_USUAL_SHARE = 0.25
+_USUAL_WITH_WINDOWS, _USUAL_WITHOUT = 0.75, 0.9  # by the KLs in docs/results.md
 
 
 def full_reach(teacher: Architecture, context: int) -> float:
@@ -104,7 +104,8 @@ class Menu:
     @property
     def usual_share(self) -> float:
         """About the share of the KV cache that stays within the quality floor. The search for it begins here."""
-        return _USUAL_SHARE
+        has_windows = any(specs[name].reach for specs in self.options for name in self.names if name in specs)
+        return _USUAL_WITH_WINDOWS if has_windows else _USUAL_WITHOUT
 
     @property
     def table_widths(self) -> set[int]:

@@ -26,27 +26,30 @@ from regraft.selection.result import Score
 from regraft.selection.solver import DamageTable, solve
 from regraft.surgery.blueprint import Blueprint
 
-# With no aim, a compressed cache is the smallest that stays within these KLs. docs/results.md has the answers kept.
+# With no aim, the hybrid is the smallest that stays within these KLs. docs/results.md has the answers kept.
 QUALITY_FLOOR = Score(kl=0.01, recall_kl=0.01)
-# The default aim for other mixers. It stays above Apriel-H1's 2.1 times where the cost model is a little off.
-DEFAULT_SPEEDUP = 2.25
-# The most that a search by head keeps by default, even where the device would reach that speed-up with more.
-DEFAULT_CACHE = 0.25
-# Where weights outweigh the cache, no hybrid reaches the default speed-up. It then saves this share of what one can.
-_FALLBACK_SAVING = 0.75
 # A prompt leaves some of the context for its reply, and bounded caches weigh more then. A share must hold from here on.
 _PROMPT_SHARE = 0.95
 _FINALISTS = 3  # from one table
 FRONTIER_LAYOUTS = 3  # measured, where a method has no estimate of the KL
-_KL_TRIALS = 3  # that it usually takes to find the smallest share within a KL
+USUAL_TRIALS = 3  # that it takes to find the share, under an open goal
 
 
 class SearchProblem:
-    """Reads no weights, and refuses a goal that cannot be met."""
+    """Reads no weights, and refuses a goal that cannot be met.
 
-    def __init__(self, model: Blueprint, teacher: Blueprint, goal: Goal, config: SearchConfig) -> None:
-        self.teacher, self.goal, self.config, self._asked = teacher, goal, config, goal
-        self.notes: list[str] = []
+    Under an open goal, one step of several may convert layers until `most_layers` are, counting those of earlier steps.
+    """
+
+    def __init__(
+        self, model: Blueprint, teacher: Blueprint, goal: Goal, config: SearchConfig, most_layers: int | None = None
+    ) -> None:
+        self.teacher, self.goal, self._asked, self.most_layers = teacher, goal, goal, most_layers
+        self.bound: Score | None = None
+        """The most that held-out texts may measure, if the search is for the smallest share that stays within it."""
+        if goal.is_open and goal.keep is None:
+            self.bound = QUALITY_FLOOR if goal.max_kl is None else Score(kl=goal.max_kl, recall_kl=math.inf)
+        self.config = self._suited(config)
         self.context = min(goal.context, model.architecture.context_limit)
         if self.context < goal.context and "context" in goal.model_fields_set:
             raise UserError(f"A context of {goal.context:,} tokens is past the model's limit of {self.context:,}.")
@@ -59,11 +62,12 @@ class SearchProblem:
             self.target = runtime(goal.target)
 
         self._full_reach = full_reach(teacher.architecture, self.context)
-        self._by_head = config.record.by_head and goal.layers is None and not goal.has_stock_target
-        self._mixers = [] if model.architecture.is_supernet else suited_to_target(config, goal, model)
+        shaping = goal if most_layers is None else goal.model_copy(update={"layers": most_layers})
+        self._by_head = config.record.by_head and shaping.layers is None and not goal.has_stock_target
+        self.mixers = [] if model.architecture.is_supernet else suited_to_target(config, shaping, model)
         # Sink logits are fitted into the biases of a whole layer.
         self.whole_layers = not self._by_head or config.whole_layers or self.fits_sink_logits
-        offered = worth_offering(self._mixers, config, goal, min(self.context, self._full_reach))
+        offered = worth_offering(self.mixers, config, shaping, min(self.context, self._full_reach))
         self.menu: Menu
         if offered and kind_of(offered[0]) == "cache":
             self.menu = CacheMenu(model, offered[0], self._kv_heads(model), self._full_reach, self.context)
@@ -71,11 +75,11 @@ class SearchProblem:
             self.menu = Menu(model, offered, self._convertible(model), self._full_reach)
         self._price_tables: dict[bool, np.ndarray] = {}
 
-        self.bound: Score | None = None
-        """The most that held-out texts may measure, if the search is for the smallest share that stays within it."""
+        self.goal = self._reachable(goal).model_copy(update={"context": self.context})
         self.share = goal.cache
         """The share of the teacher's KV cache that is the budget. None if speed or a count of layers is."""
-        self.goal = self._reachable(goal).model_copy(update={"context": self.context})
+        if goal.is_open:  # a guess, until the search has measured
+            self.share = min(max(self.menu.usual_share, self.smallest_share), self.largest_share)
         if goal.target is not None and not any(self.servable(self.evenly(name)) for name in self.menu.stand_ins):
             require(self.menu.architecture(self.evenly(self.menu.names[0])), goal.target)
 
@@ -85,9 +89,9 @@ class SearchProblem:
         The menu is built again only if `model` has another architecture.
         """
         if model.architecture != self.menu.model.architecture:
-            return type(self)(model, self.teacher, self._asked, config)
+            return type(self)(model, self.teacher, self._asked, config, self.most_layers)
         other = copy.copy(self)
-        other.config, other.menu = config, copy.copy(self.menu)
+        other.config, other.menu = self._suited(config), copy.copy(self.menu)
         other.menu.model = model
         return other
 
@@ -102,18 +106,18 @@ class SearchProblem:
 
     @property
     def fits_sink_logits(self) -> bool:
-        return any(mixer.get("sink_logit") for mixer in self._mixers)
+        return any(mixer.get("sink_logit") for mixer in self.mixers)
 
     @property
     def fit_tokens(self) -> int:
         """The tokens that all the mixers' fits and alignments read."""
         # A search by head fits a mixer to the whole layer, and then solves its output again for each KV head.
         each = (2 if self._by_head else 1) * self.config.fit_tokens + self.config.alignment
-        return each * sum(map(needs_fit, self._mixers))
+        return each * sum(map(needs_fit, self.mixers))
 
     @property
     def scorer_tokens(self) -> int:
-        return self.config.scorer_budget if any(map(has_scorer, self._mixers)) else 0
+        return self.config.scorer_budget if any(map(has_scorer, self.mixers)) else 0
 
     @property
     def trial_tokens(self) -> int:
@@ -137,10 +141,12 @@ class SearchProblem:
     @property
     def measured_layouts(self) -> int:
         """About how many hybrids are run over `config.checking_rows`."""
+        if self.goal.keep is not None:  # its trials ask the user's questions instead
+            return 0
         if not self.menu.may_keep_attention:  # there is no baseline, and one table
-            return _KL_TRIALS if self.bound else 1
+            return USUAL_TRIALS if self.bound else 1
         if self.bound:
-            return _FINALISTS + _KL_TRIALS
+            return _FINALISTS + USUAL_TRIALS
         return _FINALISTS if self.config.record.by_head else _FINALISTS + FRONTIER_LAYOUTS
 
     # Prices and the budget
@@ -213,9 +219,37 @@ class SearchProblem:
     def fastest(self) -> Layout:
         return self.menu.cheapest(self.cost.of_mixer)
 
+    def share_of(self, layout: Layout) -> float:
+        return self._share_for(self._cache_bytes(self.menu.specs(layout)))
+
     @cached_property
     def smallest_share(self) -> float:
-        return self._cache_bytes(self.menu.specs(self._smallest)) / self._cache_bytes(self.teacher.architecture.mixers)
+        return self.share_of(self.smallest)
+
+    @cached_property
+    def largest_share(self) -> float:
+        """The largest that is worth a trial. It changes something, since the model as it is would pass any."""
+        if self.menu.may_keep_attention:
+            most = self._cache_bytes(self.menu.specs(self.menu.present)) - 1
+        else:
+            most = self._cache_bytes(self.menu.specs(self.menu.with_mixer(self.menu.names[-1], self.menu.open)))
+        return max(self._share_for(most), self.smallest_share)
+
+    @property
+    def earlier_layers(self) -> int:
+        """How many layers the earlier steps have converted, if this is one step of several under an open goal."""
+        if self.most_layers is None:
+            return 0
+        return sum(spec.reach >= self._full_reach for spec in self.teacher.architecture.mixers) - len(self.menu.open)
+
+    @property
+    def smallest(self) -> Layout:
+        """The layout with the least KV cache, of those that this step may make."""
+        menu, cheapest = self.menu, self.menu.cheapest(lambda spec: self._cache_bytes([spec]))
+        if self.most_layers is None:
+            return cheapest
+        layers = menu.open[: self.most_layers - self.earlier_layers]
+        return tuple(cheapest[layer] if layer in layers else now for layer, now in enumerate(menu.present))
 
     def servable(self, layout: Layout) -> bool:
         return self.target is None or self.target.holds(self.menu.architecture(layout))
@@ -241,11 +275,11 @@ class SearchProblem:
         plain = [name for name in menu.names if name not in menu.keeping_names] or menu.names
         layouts = {name: self.evenly(name) for name in plain}
         servable = [name for name in plain if self.servable(layouts[name])]
-        return layouts[max(servable, key=lambda name: (self.meets(layouts[name]), used[name]))]
+        return layouts[max(servable or plain, key=lambda name: (self.meets(layouts[name]), used[name]))]
 
-    @property
-    def _smallest(self) -> Layout:
-        return self.menu.cheapest(lambda spec: self._cache_bytes([spec]))
+    def _share_for(self, cache_bytes: int) -> float:
+        """The half byte keeps rounding from putting the budget under `cache_bytes`."""
+        return (cache_bytes + 0.5) / self._cache_bytes(self.teacher.architecture.mixers)
 
     def _cache_bytes(self, specs: Iterable[MixerSpec]) -> int:
         return sum(spec.cache_bytes(round(_PROMPT_SHARE * self.context), self._itemsize) for spec in specs)
@@ -272,49 +306,39 @@ class SearchProblem:
                 counts[layer] = 1
         return counts
 
+    def _suited(self, config: SearchConfig) -> SearchConfig:
+        return config if self.bound is None else config.checking_whole_context()
+
     def _reachable(self, goal: Goal) -> Goal:
-        """Refuse a goal that no layout meets. Return it with the default aim filled in, and set `share` and `bound`."""
+        """Refuse a goal that no layout meets. Return it with the cost model, if it depends on that."""
         if goal.layers is not None:
-            most = self.menu.converted(self.menu.cheapest(self.price))
+            most = self.menu.converted(self.menu.cheapest(lambda spec: int(spec.reach >= self._full_reach)))
             if goal.layers > most:
                 raise UserError(
                     f"--layers is {goal.layers}, but this model has only {most} that can leave full attention."
                 )
-            return goal
-        if goal.cache is not None and goal.cache < self.smallest_share:
+        elif goal.speedup is not None:
+            if goal.speedup >= (ceiling := self.speedup(self.fastest)):
+                where = self._device.description if self._device else "this machine"
+                raise UserError(
+                    f"At batch {goal.batch} and {self.context:,} tokens on {where}, no hybrid with "
+                    f"{self._menu_in_words()} would decode more than {ceiling:.2f} times as fast. "
+                    "Ask for less, for a larger --batch or --context, or for another --device."
+                )
+            return goal.model_copy(update={"weight_cost": self.cost.weight_cost})
+        elif goal.cache is not None and goal.cache < self.smallest_share:
             raise UserError(
                 f"At {self.context:,} tokens, no hybrid with {self._menu_in_words()} would keep less than "
                 f"{self.smallest_share:.3f} of the KV cache. Ask for more, or for a larger --context."
             )
-        if goal.max_kl is not None:
-            self.bound = Score(kl=goal.max_kl, recall_kl=math.inf)
-        elif not self.menu.may_keep_attention and not goal.aims:
-            self.bound = QUALITY_FLOOR
-        if self.bound is not None:  # a guess, until the search has measured
-            self.share = max(self.menu.usual_share, self.smallest_share)
-        if self.share is not None:
-            return goal
-        speedup = self._reachable_speedup(goal)
-        keeps_too_much = self.smallest_share < DEFAULT_CACHE < self.cost.share_for(speedup)
-        if goal.speedup is None and self._by_head and keeps_too_much:
-            self.share = DEFAULT_CACHE
-        return goal.model_copy(update={"speedup": speedup, "weight_cost": self.cost.weight_cost})
-
-    def _reachable_speedup(self, goal: Goal) -> float:
-        ceiling, where = self.speedup(self.fastest), self._device.description if self._device else "this machine"
-        limit = (
-            f"At batch {goal.batch} and {self.context:,} tokens on {where}, no hybrid with {self._menu_in_words()} "
-            f"would decode more than {ceiling:.2f} times as fast"
-        )
-        if (goal.speedup or 1) >= ceiling:
-            raise UserError(f"{limit}. Ask for less, for a larger --batch or --context, or for another --device.")
-        if goal.speedup is not None or ceiling >= DEFAULT_SPEEDUP * 1.1:
-            return goal.speedup or DEFAULT_SPEEDUP
-        modest = 1 / (1 - _FALLBACK_SAVING * (1 - 1 / ceiling))
-        self.notes.append(f"{limit}, so the aim is {modest:.2f} times rather than {DEFAULT_SPEEDUP}.")
-        return modest
+        elif self.smallest == self.menu.present:
+            raise UserError(
+                f"At {self.context:,} tokens, {self._menu_in_words()} would save none of the KV cache. "
+                "Ask for a larger --context."
+            )
+        return goal
 
     def _menu_in_words(self) -> str:
         """List the mixers, or only the smallest if there are many."""
-        names, smallest = self.menu.description, self._smallest
+        names, smallest = self.menu.description, self.smallest
         return " or ".join(name for name in names if name in smallest or len(names) <= 6)

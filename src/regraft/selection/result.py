@@ -28,6 +28,19 @@ class Score(BaseModel):
         return max(self.kl / bound.kl, self.recall_kl / bound.recall_kl)
 
 
+class TaskTrial(BaseModel):
+    """A layout's replies to the questions of one task that layouts are chosen on."""
+
+    questions: int
+    teacher_right: int
+    lost: int
+    gained: int
+    kl: float
+    """On the teacher's replies."""
+    estimated_kept: float
+    """A cautious estimate of the share of the score that is kept, from this trial and those near it."""
+
+
 class Candidate(Score):
     """A layout, measured on held-out rows with no training but what the search gives its new mixers."""
 
@@ -38,6 +51,8 @@ class Candidate(Score):
     """By layer and KV head, as `surgery.heads.cached_tokens` counts them. Earlier releases did not record it."""
     predicted_speedup: float
     cache_ratio: float
+    tasks: list[TaskTrial] = []
+    """Under --keep, for each task in the order given. Both KLs are then on the teacher's replies."""
     meets_goal: bool
     baseline: bool = False
     """Whether its full attention is evenly spaced."""
@@ -58,6 +73,9 @@ class Effort(BaseModel):
     trained_tokens: int = 0
     generated_tokens: int = 0
     seconds: float = 0
+
+    def __add__(self, other: "Effort") -> "Effort":
+        return Effort(**{name: value + getattr(other, name) for name, value in self})
 
 
 class SearchResult(Record):

@@ -1,8 +1,7 @@
 # Apriel-H1's staged conversion (arXiv:2511.02651), which took 25, 27, 30, 34, 37 and then 40 of 50 layers to Mamba.
-# The shares are scaled to the model's depth. A step past --layers or --speedup is skipped. Every step's checkpoint is
-# kept under steps/. The original spent over a hundred billion tokens; set --tokens to what you can afford.
-layer_share: 0.8
-
+# The shares are scaled to the model's depth. A step past the aim is skipped, and with no aim the quality floor ends
+# the steps. For the published depth, give four fifths of the layers as --layers. Every step's checkpoint is kept under
+# steps/. The original spent over a hundred billion tokens; set --tokens to what you can afford.
 steps:
   # Half of the layers, chosen by leaving each one out, start from MIL and are distilled by reverse KL.
   - search: {method: loo, whole_layers: true, mixers: [{type: mamba}]}

@@ -1,6 +1,6 @@
 # The default for a recurrent --mixer. The mixer is fitted everywhere, and replaces the attention that it imitates
 # best, so the few heads that retrieve keep theirs. It is then aligned, and the whole model is distilled.
-# With --cache the search takes single KV heads. With any other aim, or a stock --target, it takes whole layers.
+# The search takes single KV heads, but whole layers under --layers, --speedup or a stock --target.
 generated: {tokens: 32768, share: 0.45}
 
 steps:

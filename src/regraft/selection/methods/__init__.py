@@ -2,6 +2,7 @@
 
     def fill(context: SearchContext, problem: SearchProblem) -> list[DamageTable]
 
-It returns one table, or several estimates with the most trusted first. Under --max-kl it is called once for each
-budget, so it keeps whatever is costly in the journal, through `context.scores` or `context.each`.
+It returns one table, or several estimates with the most trusted first. Under an open goal the budget is a first guess,
+and the first table serves every later trial. A stopped search calls the function again, so it keeps whatever is costly
+in the journal, through `context.scores` or `context.each`.
 """
