@@ -12,12 +12,13 @@ from functools import partial
 
 import torch
 
+from regraft.execution.opening import in_own_class
 from regraft.execution.replies import encode_prompt
-from regraft.execution.weights import load_model
+from regraft.execution.weights import Loader, load_model
 from regraft.model.device import decoding_dtype, default_device
 from regraft.model.tokenizer import load_tokenizer
 from regraft.perf.bench import time_decoding
-from regraft.perf.engines import Engine, Regraft, Transformers
+from regraft.perf.engines import Engine, Regraft, Stock
 from regraft.perf.timing import race, summary
 from regraft.surgery.blueprint import open_model
 
@@ -100,7 +101,7 @@ def main() -> None:
     engines = {
         "model": Regraft(model),
         "teacher": Regraft(load_model(teacher, dtype=dtype)),
-        "transformers": Transformers(teacher, like=model),
+        "transformers": Stock(Loader(teacher, dtype).decoder(in_own_class(teacher.location))),
     }
     prompt = torch.tensor([encode_prompt(load_tokenizer(teacher), PROMPT)], device=model.device)
     rows = [each for name in options.only or cases for each in cases[name](engines, prompt)]

@@ -11,6 +11,7 @@ from regraft.errors import UserError
 from regraft.execution.journal import Journal
 from regraft.execution.weights import Loader, load_model
 from regraft.kernels import streams
+from regraft.kernels.attention import Softmax
 from regraft.kernels.streams import Transforms
 from regraft.mixers.span import Span
 from regraft.perf.goal import Goal
@@ -44,9 +45,9 @@ def caches(model, result):
     return [spec.cache for spec in open_model(model).apply(result.surgery).architecture.mixers]
 
 
-def attended_along(gradient, q, k, v, scores, layout, transforms):
+def attended_along(gradient, q, k, v, scores, layout, transforms, **softmax):
     """g · output for each of the last queries and each KV head, through the real operation."""
-    output = streams.attend(q[None], k[None], v[None], scores[None], layout, transforms, None)[0]
+    output = streams.attend(q[None], k[None], v[None], scores[None], layout, transforms, None, **softmax)[0]
     return (output[:, -gradient.shape[1] :] * gradient).sum(-1).unflatten(0, (len(k), -1)).sum(1).T
 
 
@@ -77,6 +78,17 @@ def test_the_effect_of_dropping_tokens_is_that_of_the_real_cache(kept, last):
     estimate = squared_effects(q[:, -30:], k, v, gradient, scores, transforms, layouts[1], [kept], everyone(30))[..., 0]
     torch.testing.assert_close(estimate.sqrt(), (thinned - whole).abs(), atol=0.06, rtol=0.02)
     assert estimate.mean() > 1
+
+
+def test_that_effect_holds_under_a_soft_cap_and_sink_logits():
+    q, k, v, scores, gradient, transforms = random_heads(101, 30)
+    layouts, sinks = (layout_with((8, 8, 8)), layout_with((5, 2, 1))), torch.tensor([4.0, 0.0, 5.0, 3.0])
+    inputs = gradient, 3 * q, k, v, scores
+    whole, thinned = (attended_along(*inputs, each, transforms, softcap=2.0, sink_logits=sinks) for each in layouts)
+    fitted = scores, transforms, layouts[1], [(5, 2, 1)], everyone(30)
+    estimate = squared_effects(3 * q[:, -30:], k, v, gradient, *fitted, softmax=Softmax(2.0, sinks))[..., 0]
+    torch.testing.assert_close(estimate.sqrt(), (thinned - whole).abs(), atol=0.06, rtol=0.02)
+    assert estimate.mean() > 0.3
 
 
 @pytest.mark.parametrize(("column", "bits"), [(-2, (4, 8)), (-1, (8, 3))])

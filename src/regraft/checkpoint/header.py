@@ -13,6 +13,8 @@ WEIGHTS_FILE = "model.safetensors"
 INDEX_FILE = "model.safetensors.index.json"
 ADAPTER_CONFIG = "adapter_config.json"
 OVERLAY_CONFIG = "overlay.json"
+OVERLAY_KEY = "regraft_overlay"
+"""In the config.json of a hybrid that runs in its teacher's own class, it names the overlay's folder."""
 MAX_HEADER_BYTES = 100_000_000  # the format's own limit
 
 _CODES = {"float64": "F64", "float32": "F32", "float16": "F16", "bfloat16": "BF16"}

@@ -65,15 +65,19 @@ class _GenerationConfig(BaseModel, extra="allow", allow_inf_nan=False, defer_bui
     no_repeat_ngram_size: Count | None = None
 
 
-def copy_side_files(source: Path, folder: Path, patterns: Iterable[str] = SIDE_FILES) -> None:
-    """Copy the side files into `folder`, leaving out code and any setting that names a local path."""
+def copy_side_files(source: Path, folder: Path, patterns: Iterable[str] = SIDE_FILES, same_class: bool = False) -> None:
+    """Copy the side files into `folder`, leaving out code and any setting that names a local path.
+
+    Unless `folder` is for the `same_class` as `source`, the tokenizer is pinned to what that class made of it.
+    """
     for pattern in patterns:
         for path in source.glob(pattern):
             if path.is_file() and path.suffix != ".py":
                 copy = folder / path.relative_to(source)
                 copy.parent.mkdir(exist_ok=True)
                 shutil.copyfile(path, copy)
-    pin_tokenizer(source, folder)
+    if not same_class:
+        pin_tokenizer(source, folder)
     if not (folder / GENERATION_CONFIG).is_file() and (settings := read_generation_config(source)):
         write_json(folder / GENERATION_CONFIG, settings)
     configs = ("tokenizer_config.json", GENERATION_CONFIG, "*processor_config.json")
@@ -109,5 +113,5 @@ def without_local_settings(settings: dict[str, Any]) -> dict[str, Any]:
     return {
         key: without_local_settings(value) if isinstance(value, dict) and "tokens" not in key else value
         for key, value in settings.items()
-        if not _NOT_COPIED.fullmatch(key)
+        if isinstance(value, int | float) or not _NOT_COPIED.fullmatch(key)  # a rate can be named `drop_path`
     }

@@ -108,6 +108,7 @@ def bench(
         list[int] | None, Option(metavar="T", help="Tokens in each. Repeatable. [default: 256, 2048]")
     ] = None,
     placement: options.Placement = None,
+    overlay: options.Overlay = None,
     plot: Annotated[Path | None, Option(help="Also draw the figures, in a .png, .svg or .pdf file.")] = None,
     as_json: options.AsJson = False,
 ) -> None:
@@ -117,9 +118,8 @@ def bench(
 
     if plot is not None:
         display.check_plot_path(plot)
-    result = comparison.bench(
-        model, vs, batches=batch or comparison.BATCHES, contexts=context or comparison.CONTEXTS, placement=placement
-    )
+    batches, contexts = batch or comparison.BATCHES, context or comparison.CONTEXTS
+    result = comparison.bench(model, vs, batches=batches, contexts=contexts, placement=placement, overlay=overlay)
     show(dumps(result) if as_json else display.format_bench(result))
     if plot is not None:
         display.save_plot(result, plot)

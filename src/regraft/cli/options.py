@@ -53,4 +53,7 @@ Data = Annotated[
 Seed = Annotated[int | None, Option(metavar="N", help="Seeds all that is random.  [default: 0]")]
 Overwrite = Annotated[bool, Option("--overwrite", help="Replace OUT if it exists.")]
 AsJson = Annotated[bool, Option("--json", help="Print the figures as JSON.")]
+Overlay = Annotated[
+    str | None, Option("--overlay", metavar="OVERLAY", help="Attach this overlay, or this hybrid's, to MODEL.")
+]
 Placement = Annotated[str | None, Option(metavar="NAME", help="Which of a supernet's placements, or mixers, to use.")]

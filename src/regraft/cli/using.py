@@ -50,6 +50,7 @@ def generate(
     system: Annotated[str | None, Option(metavar="TEXT", help="The system prompt.")] = None,
     chat: Annotated[bool, Option("--chat", help="Hold a chat: each line of standard input is a turn.")] = False,
     teacher: Annotated[str | None, Option(metavar="MODEL", help="Show this model's reply beside MODEL's.")] = None,
+    overlay: options.Overlay = None,
     max_new_tokens: Annotated[int, Option(help="The longest reply.")] = 256,
     temperature: Annotated[float | None, Option(help="0 is greedy. By default, as the generation config says.")] = None,
     template_option: options.TemplateOption = None,
@@ -72,6 +73,7 @@ def generate(
         system=system,
         chat=read_turns(typed_lines(), STANDARD_INPUT) if chat else None,
         teacher=teacher,
+        overlay=overlay,
         max_new_tokens=max_new_tokens,
         temperature=temperature,
         seed=seed or 0,
@@ -88,7 +90,7 @@ def generate(
 def export(
     model: options.Model,
     out: Annotated[Path, Argument(help="The folder to write. For GGUF it may be a file, named *.gguf.")],
-    format: Annotated[str, Option(metavar="apriel2|transformers|gguf", help="What will read it.")],
+    format: Annotated[str, Option(metavar="apriel2|transformers|gguf|overlay", help="What will read it.")],
     dtype: Annotated[
         str | None,
         Option(help="Round the weights to float32, bfloat16, float16 or, for GGUF, q8_0. By default none is rounded."),
@@ -97,7 +99,7 @@ def export(
     overwrite: options.Overwrite = False,
     as_json: options.AsJson = False,
 ) -> None:
-    """Write a checkpoint that runs without regraft."""
+    """Write a checkpoint that runs without regraft, or the overlay alone."""
     from regraft.exporters.export import export
 
     result = export(model, out, format, dtype=dtype, placement=placement, overwrite=overwrite)
@@ -105,6 +107,7 @@ def export(
         show(dumps(result.to_json()))
         return
     measured = "weight: {:.2g}" if result.kl is None else "float32 logit: {:.2g} (KL {:.2g})"
-    show(f"Wrote {result.path} as {result.model_type}.")
+    kind = f"an overlay for {result.model_type}" if result.format == "overlay" else result.model_type
+    show(f"Wrote {result.path} as {kind}.")
     show(f"Largest difference in a {measured.format(result.largest_difference, result.kl)}.")
     show("\n  ".join(["Run it with:", *result.commands]))

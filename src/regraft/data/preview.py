@@ -16,10 +16,10 @@ from regraft.data.sources import Sources, as_sources, check_sources
 from regraft.data.stream import TokenStream
 from regraft.data.tally import Tally
 from regraft.errors import UserError, check_seed
+from regraft.execution.opening import outline_any
 from regraft.model.template_options import TemplateOptions, with_options
 from regraft.model.tokenizer import load_tokenizer
 from regraft.schema import Record
-from regraft.surgery.outline import outline
 
 _TRIED_TOKENS = 1 << 18  # only rendering a chat tells whether it is skipped or shortened
 
@@ -63,7 +63,7 @@ def preview(
     check_sources(sources := as_sources(data))
     if not sources:
         raise UserError("Give the data to show, with --data.")
-    blueprint, previews = outline(model), []
+    blueprint, previews = outline_any(model), []
     tokenizer = with_options(load_tokenizer(blueprint), template_options)
     limit = blueprint.architecture.context_limit
     length, moved = min(length, limit), moved_keys(source.open() for source in sources)

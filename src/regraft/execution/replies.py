@@ -12,14 +12,13 @@ from tokenizers.decoders import DecodeStream
 from transformers import PreTrainedTokenizerBase
 
 from regraft.errors import UserError, check_seed
-from regraft.execution.weights import load_model
-from regraft.model.cache import HybridCache
-from regraft.model.causal_lm import RegraftForCausalLM
+from regraft.execution.opening import open_any, open_teacher
+from regraft.execution.weights import Loader
+from regraft.model.decoder import Decoder, DecoderCache
 from regraft.model.decoding import stop_tokens, stream
-from regraft.model.rollback import fork
 from regraft.model.template_options import TemplateOptions, share_options, with_options
 from regraft.model.tokenizer import load_tokenizer
-from regraft.surgery.blueprint import ModelSource, as_blueprint
+from regraft.surgery.blueprint import ModelSource
 
 Message = dict[str, str]
 
@@ -45,6 +44,7 @@ def generate(
     system: str | None = None,
     chat: Iterable[str] | None = None,
     teacher: ModelSource | None = None,
+    overlay: str | Path | None = None,
     max_new_tokens: int = 256,
     temperature: float | None = None,
     seed: int = 0,
@@ -56,7 +56,8 @@ def generate(
 
     The prompt is a user's turn in the model's chat template. With `raw`, or with no template, it is text to continue.
     `chat` has the user's further turns, and each is taken once the one before is answered. After each reply comes that
-    of `teacher` to the same messages. Tokens are sampled as the model's generation config says.
+    of `teacher` to the same messages. Tokens are sampled as the model's generation config says. `overlay` is attached
+    to the model first.
     """
     if prompt_file is not None:
         if prompt is not None:
@@ -73,9 +74,9 @@ def generate(
     check_seed(seed)
     messages = [] if system is None else [message("system", system)]
     first = [] if prompt is None else [message("user", prompt)]
-    speakers = [Speaker(model, placement, raw)]
+    speakers = [Speaker(open_any(model, overlay), placement, raw)]
     if teacher is not None:
-        speakers.append(Speaker(teacher, None, raw))
+        speakers.append(Speaker(open_teacher(teacher, speakers[0].blueprint), None, raw))
     with_options(speakers[0].tokenizer, template_options)
     for speaker in speakers:
         share_options(speakers[0].tokenizer, speaker.tokenizer)
@@ -106,15 +107,22 @@ class Speaker:
     """A model in a chat. Its cache lasts from turn to turn, so that it reads only what is new."""
 
     def __init__(self, source: ModelSource, placement: str | Sequence[str] | None = None, raw: bool = False) -> None:
-        self.blueprint, self._placement, self._raw = as_blueprint(source), placement, raw
+        self.blueprint, self._placement, self._raw = open_any(source), placement, raw
         self.tokenizer = load_tokenizer(self.blueprint)
         self._limit = self.blueprint.architecture.context_limit
-        self._cache, self._fed = HybridCache(), list[int]()
-        self._before_reply = HybridCache()
+        self._fed: list[int] = []
 
     @cached_property
-    def model(self) -> RegraftForCausalLM:
-        return load_model(self.blueprint, placement=self._placement)
+    def model(self) -> Decoder:
+        return Loader(self.blueprint, decoding=True).decoder(self.blueprint, self._placement)
+
+    @cached_property
+    def _cache(self) -> DecoderCache:
+        return self.model.new_cache()
+
+    @cached_property
+    def _before_reply(self) -> DecoderCache:
+        return self.model.new_cache()
 
     def encode(self, messages: Sequence[Message]) -> list[int]:
         if len(messages) == 1:
@@ -148,19 +156,19 @@ class Speaker:
     def _go_back(self, ids: list[int]) -> None:
         """Roll the cache back until it holds a prefix of `ids`. Many templates drop the last reply's reasoning."""
 
-        def begins_ids(cache: HybridCache) -> bool:
+        def begins_ids(cache: DecoderCache) -> bool:
             return cache.columns < len(ids) and self._fed[: cache.columns] == ids[: cache.columns]
 
         if not begins_ids(self._cache):
-            self._cache.restore(self._before_reply if begins_ids(self._before_reply) else HybridCache())
+            self._cache.restore(self._before_reply if begins_ids(self._before_reply) else self.model.new_cache())
 
     @torch.no_grad()
     def _mark(self, ids: list[int], closed: list[int]) -> None:
         """Prefill to the end of the user's turn, and fork the cache there. `closed` is the chat up to that point."""
         shared = next((at for at, (a, b) in enumerate(zip(ids, closed, strict=False)) if a != b), len(closed))
         if unread := ids[self._cache.columns : min(shared, len(ids) - 1)]:
-            self.model.model(torch.tensor([unread], device=self.model.device), cache=self._cache)
-        self._before_reply = fork(self._cache)
+            self.model.head_inputs(torch.tensor([unread], device=self.model.device), cache=self._cache)
+        self._before_reply = self._cache.fork()
 
 
 def encode_prompt(tokenizer: PreTrainedTokenizerBase, prompt: str, raw: bool = False) -> list[int]:

@@ -21,8 +21,12 @@ from regraft.model.causal_lm import FP32_PARAMETERS
 from regraft.model.decoder import Decoder
 from regraft.model.device import compute_dtype, decoding_dtype, default_device, device_memory, release_freed_memory
 from regraft.plan.weight import Weight
+from regraft.stock.blueprint import StockBlueprint
+from regraft.stock.decoder import StockDecoder
+from regraft.stock.models import StockModels, loaded_bytes
 from regraft.surgery.architecture import EMBEDDING, HEAD
 from regraft.surgery.blueprint import Blueprint, ModelSource, as_blueprint
+from regraft.surgery.heads import is_compressed
 from regraft.surgery.parts import mixer_name, parts_of
 from regraft.terminal import say_once
 
@@ -45,11 +49,12 @@ class Loader:
         self.base, self.device = base, default_device()
         self._tensor_parallel, self._decoding = tensor_parallel, decoding
         self.dtype = dtype or (decoding_dtype(base.dtype, self.device) if decoding else compute_dtype(self.device))
-        self.memory, self.base_bytes = device_memory(self.device), base.architecture.parameters * self.dtype.itemsize
+        self.memory, self.base_bytes = device_memory(self.device), loaded_bytes(base, self.dtype)
         room = (_DECODING_SHARE if decoding else _WEIGHT_SHARE) * self.memory
         if self.device.type == "cpu" and not decoding:
             room = min(_CPU_WEIGHT_SHARE * self.memory, _CPU_WEIGHT_BYTES)
-        self.streamed = self.base_bytes > room
+        self.streamed = self.base_bytes > room and not base.architecture.stock_class
+        self._stock = StockModels(self.dtype, self.device)
         self._base_weights, self._kept = set(base.plan.values()), list[nn.Parameter]()
         self._loaded: WeakValueDictionary[tuple[Weight, torch.dtype], nn.Parameter] = WeakValueDictionary()
 
@@ -59,6 +64,8 @@ class Loader:
 
     def model(self, blueprint: Blueprint, placement: str | Sequence[str] | None = None) -> RegraftForCausalLM:
         """Build the blueprint's model. It is frozen, since other models may share its tensors."""
+        if blueprint.architecture.stock_class:
+            raise blueprint.needs_record()
         if self.streamed and self._decoding:
             say_once(f"{format_size(self.base_bytes)} of weights do not fit, so they are read again for every token.")
         model = empty_model(blueprint, placement)
@@ -72,7 +79,13 @@ class Loader:
 
     def decoder(self, blueprint: Blueprint, placement: str | Sequence[str] | None = None) -> Decoder:
         """Build any blueprint's model, for work that needs none of its blocks."""
-        return self.model(blueprint, placement)
+        if not isinstance(blueprint, StockBlueprint):
+            return self.model(blueprint, placement)
+        if placement is not None:
+            raise UserError(f"{blueprint.location} is no supernet, so it has no placements.")
+        layers = [layer for layer, spec in enumerate(blueprint.architecture.mixers) if is_compressed(spec)]
+        caches = {layer: self.cache(blueprint, layer) for layer in layers}
+        return StockDecoder(self._stock.load(blueprint), blueprint.architecture, caches, _generation_config(blueprint))
 
     def mixer(self, blueprint: Blueprint, layer: int) -> nn.Module:
         with torch.device("meta"):
@@ -118,6 +131,7 @@ class Loader:
     def release(self) -> None:
         """Free the weights that no model holds. They are read again if they are wanted."""
         self._kept.clear()
+        self._stock.release()
         gc.collect()
         release_freed_memory()
 
@@ -145,11 +159,15 @@ def empty_model(blueprint: Blueprint, placement: str | Sequence[str] | None = No
     """Build the blueprint's model on the meta device, with its generation config."""
     with torch.device("meta"):
         model = RegraftForCausalLM(RegraftConfig.from_architecture(blueprint.architecture), placement)
+    model.generation_config = _generation_config(blueprint)
+    return model.eval().requires_grad_(False)
+
+
+def _generation_config(blueprint: Blueprint) -> GenerationConfig:
     try:
-        model.generation_config = GenerationConfig(**blueprint.generation_config)
+        return GenerationConfig(**blueprint.generation_config)
     except (ValueError, TypeError) as error:
         raise UserError(f"The generation config of {blueprint.location} is not valid: {error}") from None
-    return model.eval().requires_grad_(False)
 
 
 def read_tensor(weight: Weight, dtype: torch.dtype, device: torch.device) -> Tensor:

@@ -1,4 +1,4 @@
-"""Write a checkpoint that runs without regraft, and check it against its source before it appears."""
+"""Write a model in another format, and check it against its source before it appears."""
 
 import shlex
 from collections.abc import Callable, Mapping, Sequence
@@ -11,18 +11,21 @@ import numpy as np
 from regraft.checkpoint.output import staged, staged_file
 from regraft.checkpoint.reader import locate, stored_tensors
 from regraft.errors import UserError, import_extra, suggest
+from regraft.execution.opening import open_any
 from regraft.exporters.configs import QWEN3_5, apriel2_config, stock_config
 from regraft.exporters.obstacles import running
+from regraft.exporters.overlay import write_overlay
 from regraft.exporters.runtimes import require
 from regraft.exporters.stock_weights import stock_weights
 from regraft.mixers.attention.spec import AttentionSpec
 from regraft.plan.weight import Weight, cast
 from regraft.schema import Record
 from regraft.surgery.blueprint import Blueprint, ModelSource, as_blueprint, open_model
+from regraft.surgery.overlay import Overlay
 from regraft.terminal import say
 
 _FLOATS = ("float32", "bfloat16", "float16")
-_DTYPES = {"apriel2": _FLOATS, "transformers": _FLOATS, "gguf": (*_FLOATS, "q8_0")}
+_DTYPES = {"apriel2": _FLOATS, "transformers": _FLOATS, "gguf": (*_FLOATS, "q8_0"), "overlay": ("float32",)}
 # The KL above which an export is broken.
 _EXACT_KL = 1e-5
 _NEARLY_EXACT_KL = 1e-3  # for Qwen3.5, whose cancelled q/k norms still vary a little
@@ -35,7 +38,7 @@ class Export(Record):
     format: str
     model_type: str
     largest_difference: float
-    """From the source: of a float32 logit or, for Apriel 2, of a weight."""
+    """From the source: of a float32 logit or, for Apriel 2 and an overlay, of a weight."""
     kl: float | None
     """KL(source ‖ export), where logits were compared."""
     commands: list[str]
@@ -51,7 +54,7 @@ def export(
     placement: str | Sequence[str] | None = None,
     overwrite: bool = False,
 ) -> Export:
-    """Write `model` to `out` in `format`: apriel2, transformers or gguf.
+    """Write `model` to `out` in `format`: apriel2, transformers, gguf or overlay.
 
     Without a `dtype`, no weight is rounded below float32. `placement` picks a supernet's mixers.
     """
@@ -60,6 +63,8 @@ def export(
         raise UserError(f"unknown format '{format}'. {suggest(format, _DTYPES)}")
     if dtype is not None and dtype not in _DTYPES[format]:
         raise UserError(f"the {format} format has no dtype '{dtype}'. Choose from: {', '.join(_DTYPES[format])}.")
+    if format == "overlay":
+        return _to_overlay(model, Path(out).expanduser().absolute(), overwrite)
     source = as_blueprint(model)
     if placement is not None:
         source = source.apply({"extract": source.architecture.placement(placement)})
@@ -69,6 +74,26 @@ def export(
         source = source.apply({"extract": source.architecture.main_placement})
     write = {"apriel2": _to_apriel2, "transformers": _to_transformers, "gguf": _to_gguf}[format]
     return write(source, Path(out).expanduser().absolute(), dtype, overwrite)
+
+
+def _to_overlay(model: ModelSource, out: Path, overwrite: bool) -> Export:
+    source = open_any(model)
+    overlay = Overlay.of(source)
+    if not isinstance(model, Blueprint):  # a folder's report knows the planned context
+        overlay = Overlay.at(source.location)
+    with staged(out, overwrite, source.inputs) as folder:
+        write_overlay(source, overlay, folder)
+        written = Overlay.read(folder)
+        error = max(float(_distance(weight, written.weights[name])) for name, weight in overlay.weights.items())
+    teacher = overlay.teacher.name or "TEACHER"
+    return Export(
+        path=str(out),
+        format="overlay",
+        model_type=overlay.teacher.model_type,
+        largest_difference=error,
+        kl=None,
+        commands=[shlex.join(["regraft", "generate", teacher, "--overlay", str(out), "--chat"])],
+    )
 
 
 def _to_apriel2(source: Blueprint, out: Path, dtype: str | None, overwrite: bool) -> Export:

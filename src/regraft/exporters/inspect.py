@@ -6,11 +6,12 @@ from dataclasses import dataclass
 from typing import Any
 
 from regraft.checkpoint.sizes import format_size
+from regraft.execution.opening import open_any
 from regraft.exporters.runtimes import format_survey, survey
 from regraft.mixers.per_head.spec import PerHeadSpec
 from regraft.plan.weight import RAW_DTYPES
 from regraft.surgery.architecture import Architecture
-from regraft.surgery.blueprint import ModelSource, as_blueprint, describe_unfitted
+from regraft.surgery.blueprint import ModelSource, describe_unfitted
 from regraft.surgery.heads import groups_of, is_compressed
 from regraft.terminal import format_table
 
@@ -98,6 +99,8 @@ class Inspection:
         return {context: architecture.cache_bytes(context, RAW_DTYPES[self.dtype].itemsize) for context in contexts}
 
     def _parameters_by_part(self) -> dict[str, int]:
+        if self.architecture.stock_class:
+            return {self.architecture.stock_class: self.architecture.parameters}
         counts: Counter[str] = Counter()
         for name, shape in self.architecture.shapes().items():
             counts[next((_PARTS[word] for word in name.split(".") if word in _PARTS), "norms")] += math.prod(shape)
@@ -106,7 +109,7 @@ class Inspection:
 
 def inspect(model: ModelSource) -> Inspection:
     """The layer map, parameters, cache sizes and runtimes of a folder or a Hub id. Only scorers are read."""
-    blueprint = as_blueprint(model)
+    blueprint = open_any(model)
     return Inspection(
         blueprint.architecture,
         blueprint.dtype,

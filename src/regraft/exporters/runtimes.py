@@ -57,10 +57,16 @@ class Target:
         return not (self.sinks or any(spec.qk_norm for spec in obstacles.running(architecture, AttentionSpec).values()))
 
     def obstacles(self, architecture: Architecture) -> list[str]:
-        return list(self.rule(architecture))
+        return list(self._found(architecture))
 
     def holds(self, architecture: Architecture) -> bool:
-        return next(self.rule(architecture), None) is None
+        return next(self._found(architecture), None) is None
+
+    def _found(self, architecture: Architecture) -> Iterator[str]:
+        if not architecture.stock_class:
+            yield from self.rule(architecture)
+        elif self.route.format:
+            yield f"an export needs a family's record, and this model runs as {architecture.stock_class}"
 
 
 _APRIEL_MIX = frozenset({"window", "gdn", "kda", "mamba"})

@@ -39,12 +39,14 @@ class DecoderCache(Protocol):
 class Decoder(Protocol):
     """A causal language model. Its logits are `lm_head(head_inputs)`, and then cap · tanh(x / cap) if it has a cap."""
 
-    architecture: Architecture
     generation_config: GenerationConfig
     lm_head: nn.Linear
     logit_cap: float | None
     pads_anywhere: bool
     """If not, pads may stand only before a row's first token, so never after a prefix that is in the cache."""
+
+    @property
+    def architecture(self) -> Architecture: ...
 
     @property
     def device(self) -> torch.device: ...

@@ -8,8 +8,7 @@ from torch.nn.utils.rnn import pad_sequence
 from transformers import PreTrainedTokenizerBase
 
 from regraft.errors import UserError
-from regraft.model.cache import HybridCache
-from regraft.model.causal_lm import RegraftForCausalLM
+from regraft.model.decoder import Decoder, DecoderCache
 from regraft.model.device import device_memory
 from regraft.model.sampling import NOT_FINITE, Sampler
 
@@ -17,14 +16,14 @@ from regraft.model.sampling import NOT_FINITE, Sampler
 _IDLE_SHARE = 1 / 8
 
 
-def stop_tokens(model: RegraftForCausalLM, tokenizer: PreTrainedTokenizerBase | None = None) -> set[int]:
+def stop_tokens(model: Decoder, tokenizer: PreTrainedTokenizerBase | None = None) -> set[int]:
     """Return the tokens that end a reply. A chat model's generation config and tokenizer often name different ones."""
     ids = model.generation_config.eos_token_id
     named = [*(ids if isinstance(ids, list | tuple) else [ids]), None if tokenizer is None else tokenizer.eos_token_id]
     return {token for token in named if token is not None}
 
 
-def rows_at_once(model: RegraftForCausalLM, context: int) -> int:
+def rows_at_once(model: Decoder, context: int) -> int:
     """Return the batch size for decoding: the largest that gains speed on this device, if its KV caches fit."""
     useful, room = 512, device_memory(model.device) // 5
     if model.device.type == "cpu":
@@ -34,7 +33,7 @@ def rows_at_once(model: RegraftForCausalLM, context: int) -> int:
 
 
 def complete(
-    model: RegraftForCausalLM,
+    model: Decoder,
     prompts: Sequence[Sequence[int]],
     max_new_tokens: int,
     *,
@@ -55,7 +54,7 @@ def complete(
 
 @torch.no_grad()
 def stream(
-    model: RegraftForCausalLM,
+    model: Decoder,
     prompts: Sequence[Sequence[int]],
     max_new_tokens: int,
     *,
@@ -63,7 +62,7 @@ def stream(
     seed: int = 0,
     stop: Collection[int] | None = None,
     unfiltered: bool = False,
-    cache: HybridCache | None = None,
+    cache: DecoderCache | None = None,
 ) -> Iterator[tuple[int, int]]:
     """Yield (index of the prompt, token) as each token is made. A finished reply leaves the batch.
 
@@ -75,7 +74,7 @@ def stream(
     if not prompts:
         return
     stop = stop_tokens(model) if stop is None else stop
-    device, cache, rows = model.device, HybridCache() if cache is None else cache, list(range(len(prompts)))
+    device, cache, rows = model.device, model.new_cache() if cache is None else cache, list(range(len(prompts)))
     generator = torch.Generator(device).manual_seed(seed)
     lengths = torch.tensor([len(prompt) for prompt in prompts], device=device)
     ids = pad_sequence([torch.tensor(prompt) for prompt in prompts], batch_first=True, padding_side="left").to(device)
@@ -87,7 +86,7 @@ def stream(
     ids = ids[:, cache.columns :]
     finished: set[int] = set()
     for _ in range(max_new_tokens):
-        logits = model(ids, attention_mask=mask, cache=cache, logits_to_keep=1).logits[:, 0]
+        logits = model.last_logits(ids, mask, cache=cache)[:, 0]
         tokens = sampler.choose(logits, history, generator).tolist()
         if NOT_FINITE in tokens:
             raise UserError("The model's output is not finite: its weights are damaged, or overflow in this dtype.")

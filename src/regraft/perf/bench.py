@@ -2,20 +2,24 @@
 
 import math
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from functools import partial
 from itertools import product
+from pathlib import Path
 from typing import Any
 
 import torch
 
 from regraft.checkpoint.sizes import format_size
 from regraft.errors import UserError, out_of_memory
+from regraft.execution.opening import in_own_class, open_any, open_teacher
 from regraft.execution.weights import Loader
-from regraft.model import RegraftForCausalLM
+from regraft.model.decoder import Decoder
 from regraft.model.device import decoding_dtype, default_device, dtype_name
-from regraft.perf.engines import STEPS, Engine, Regraft, Transformers
+from regraft.perf.engines import STEPS, Engine
 from regraft.perf.timing import PeakMemory, race, summary
-from regraft.surgery.blueprint import Blueprint, ModelSource, as_blueprint
+from regraft.stock.models import loaded_bytes
+from regraft.surgery.blueprint import Blueprint, ModelSource
 from regraft.surgery.parts import deduplicated
 from regraft.terminal import progress
 
@@ -35,15 +39,20 @@ def bench(
     batches: Sequence[int] = BATCHES,
     contexts: Sequence[int] = CONTEXTS,
     placement: str | Sequence[str] | None = None,
+    overlay: str | Path | None = None,
 ) -> dict[str, Any]:
     """Time prefill at each context, and decoding at each batch and context. `vs` is the teacher.
 
+    `overlay` is attached to the model, which is then its own teacher unless `vs` names another.
     The figures at the top level are those of the largest batch at the longest context.
     """
     if not (batches and contexts) or min(*batches, *contexts) < 1:
         raise UserError("--batch and --context must each be at least 1.")
     batches, contexts = sorted(set(batches)), sorted(set(contexts))
-    blueprints = {"model": as_blueprint(model)} | ({} if vs is None else {"teacher": as_blueprint(vs)})
+    blueprints = {"model": open_any(model, overlay)}
+    vs = model if vs is None and overlay is not None else vs
+    if vs is not None:
+        blueprints["teacher"] = open_teacher(vs, blueprints["model"])
     limit = min(each.architecture.context_limit for each in blueprints.values())
     if contexts == list(CONTEXTS):
         contexts = sorted({min(context, limit) for context in contexts})
@@ -52,10 +61,9 @@ def bench(
     dtype = decoding_dtype(blueprints["model"].dtype, default_device())
     loader = Loader(blueprints.get("teacher", blueprints["model"]), dtype, decoding=True)
     blueprints["model"], device = deduplicated(blueprints["model"], loader.base), loader.device
-    stock = vs is not None and not isinstance(vs, Blueprint) and Transformers.runs(loader.base)
+    if isinstance(vs, str | Path) and (stock := _in_transformers(loader.base)):
+        blueprints["transformers"] = stock
     needed = memory_needed(list(blueprints.values()), batches[-1], contexts[-1], dtype)
-    if stock:  # transformers loads a copy of its own
-        needed += memory_needed([loader.base], batches[-1], contexts[-1], dtype)
     if needed > loader.memory:
         raise UserError(
             f"The weights and caches for a batch of {batches[-1]:,} at {contexts[-1]:,} tokens take "
@@ -63,12 +71,10 @@ def bench(
         )
 
     loader.streamed = False
-    loaded = loader.model(blueprints["model"], placement)
-    engines: dict[str, Engine] = {"model": Regraft(loaded)}
-    if vs is not None:
-        engines["teacher"] = Regraft(loader.model(loader.base))
-    if stock:
-        engines["transformers"] = Transformers(loader.base, like=loaded)
+    engines = {
+        name: Engine.of(loader.decoder(each, placement if name == "model" else None))
+        for name, each in blueprints.items()
+    }
 
     decode, prefill = [], []
     with progress("Timing", (len(batches) + 1) * len(contexts), "cases") as bar:
@@ -87,12 +93,18 @@ def bench(
     }
 
 
-def compare_decoding(
-    model: RegraftForCausalLM, teacher: RegraftForCausalLM | None = None, *, batch: int, context: int
-) -> dict[str, Any]:
+def _in_transformers(teacher: Blueprint) -> Blueprint | None:
+    """Return a teacher that runs in our class as its stock class reads it, if it has one."""
+    if not teacher.architecture.stock_class:
+        with suppress(UserError):
+            return in_own_class(teacher.location)
+    return None
+
+
+def compare_decoding(model: Decoder, teacher: Decoder | None = None, *, batch: int, context: int) -> dict[str, Any]:
     """Time one of `bench`'s decode cases, on models that are already loaded. It takes a few seconds."""
     models = {"model": model, "teacher": teacher}
-    return time_decoding({name: Regraft(each) for name, each in models.items() if each is not None}, batch, context)
+    return time_decoding({name: Engine.of(each) for name, each in models.items() if each is not None}, batch, context)
 
 
 @torch.no_grad()
@@ -102,7 +114,6 @@ def time_decoding(engines: Mapping[str, Engine], batch: int, context: int) -> di
         engine.fill(batch, context)
     sizes = {name: engine.cache_bytes for name, engine in engines.items()}
     model = engines["model"]
-    assert isinstance(model, Regraft)
     probe = torch.ones(min(model.step_bytes, _PROBE_BYTES) // 4, dtype=torch.float32, device=model.model.device)
     runs: dict[str, Callable[[], object]] = {name: engine.decode for name, engine in engines.items()}
     runs["memory"] = lambda: [probe.sum() for _ in range(STEPS)]
@@ -163,4 +174,6 @@ def memory_needed(blueprints: Sequence[Blueprint], batch: int, context: int, dty
     """The bytes of these models' caches, and of their weights with those that they share counted once."""
     weights = {weight for blueprint in blueprints for weight in blueprint.plan.values()}
     caches = sum(blueprint.architecture.cache_bytes(context, dtype.itemsize) for blueprint in blueprints)
-    return sum(math.prod(weight.shape) for weight in weights) * dtype.itemsize + batch * caches
+    # Stock models in one timing are a teacher and its hybrid, which share what is loaded.
+    stock = max((loaded_bytes(each, dtype) for each in blueprints if each.architecture.stock_class), default=0)
+    return sum(math.prod(weight.shape) for weight in weights) * dtype.itemsize + stock + batch * caches

@@ -55,6 +55,11 @@ _STAYS_ON_TOP = re.compile(r"settings\.json|lock|written\.json|generations\..*|r
 _OF_A_JOURNAL = re.compile(r"[\w-]+(\.json)?|metrics\.jsonl")
 
 
+def is_older(stopped: Stored) -> bool:
+    """Whether these are the settings of a run that an earlier release stopped."""
+    return bool(stopped) and stopped.get("format_version") != FORMAT_VERSION
+
+
 def with_stored_cost(goal: Goal, stopped: Stored) -> Goal:
     """Give the goal a stopped run's cost model, which it keeps on whatever machine it goes on."""
     if not stopped:

@@ -12,6 +12,7 @@ from regraft.checkpoint.output import add_to_output, format_record
 from regraft.errors import out_of_memory
 from regraft.evaluation.sizes import Sizes
 from regraft.evaluation.suite import evaluate_with
+from regraft.execution.opening import open_any
 from regraft.execution.ranks import on_first_rank, world_size
 from regraft.execution.weights import Loader
 from regraft.model.device import dtype_name
@@ -26,7 +27,7 @@ from regraft.recipes.recipe import SHIPPED
 from regraft.report import write_presentation
 from regraft.report.layout import head_mixers
 from regraft.report.record import CacheSize, Report
-from regraft.surgery.blueprint import Blueprint, open_model
+from regraft.surgery.blueprint import Blueprint
 from regraft.surgery.parts import deduplicated
 from regraft.terminal import say
 from regraft.version import __version__
@@ -42,7 +43,7 @@ def write_report(runner: Runner, command: Command, sizes: Sizes, earlier: Report
     """
     teacher, out = runner.loader.base, runner.out
     say(f"The hybrid is in {out}. Measuring it beside its teacher")
-    report = _measure(runner, deduplicated(open_model(out), teacher), command, sizes, earlier)
+    report = _measure(runner, deduplicated(open_any(out), teacher), command, sizes, earlier)
 
     def write() -> Report:
         remember(teacher)
@@ -63,7 +64,7 @@ def time_against_teacher(hybrid: Blueprint, teacher: Blueprint, goal: Goal) -> t
         if batch * context == 1:
             return None, ["Decoding was not timed, since the weights do not fit on this device. Use `regraft bench`."]
         batch, context = (batch // 2, context) if batch > 1 else (1, context // 2)
-    speed = compare_decoding(loader.model(hybrid), loader.model(teacher), batch=batch, context=context)
+    speed = compare_decoding(loader.decoder(hybrid), loader.decoder(teacher), batch=batch, context=context)
     if (batch, context) != (goal.batch, goal.context):
         return speed, [
             f"The caches for batch {goal.batch} at {goal.context:,} tokens do not fit on this device, so decoding was "

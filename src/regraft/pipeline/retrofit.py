@@ -2,22 +2,23 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from regraft.data.sources import Sources, as_sources, check_sources
+from regraft.data.sources import DataSource, Sources, as_sources, check_sources
 from regraft.errors import UserError, check_seed
+from regraft.execution.opening import with_source
 from regraft.perf.devices import serving_device
 from regraft.perf.goal import Goal
 from regraft.pipeline.commands import Command
-from regraft.pipeline.migration import with_stored_cost
+from regraft.pipeline.migration import is_older, with_stored_cost
 from regraft.pipeline.run import Output, Run, goal_settings
 from regraft.recipes.cautions import known_loss
 from regraft.recipes.recipe import SHIPPED, recipe_path
 from regraft.recipes.schedule import retrofit_schedule
 from regraft.selection.config import mixer_kind
-from regraft.surgery.blueprint import open_model
-from regraft.surgery.outline import outline
+from regraft.surgery.blueprint import Blueprint, open_model
 
 if TYPE_CHECKING:
     from regraft.forecasting import Forecast
@@ -86,7 +87,16 @@ def _resolve(source: str | Path, output: Output | None, data: Sources, flags: di
     seed, sources, goal = flags["seed"] or 0, as_sources(data), Goal.of(**flags)
     check_seed(seed)
     check_sources(sources)
-    teacher = outline(source) if dry_run else open_model(source)
+    plan = partial(_run_on, output=output, data=sources, goal=goal, flags=flags, dry_run=dry_run)
+    if output is not None and is_older(output.stopped_settings):  # earlier releases read every model by its record
+        return plan(open_model(source))
+    return with_source(source, plan, outlined=dry_run)
+
+
+def _run_on(
+    teacher: Blueprint, output: Output | None, data: list[DataSource], goal: Goal, flags: dict[str, Any], dry_run: bool
+) -> Run:
+    seed = flags["seed"] or 0
     if output is not None:
         output.check(teacher.inputs)  # before the schedule, which may have to time the machine
         goal = with_stored_cost(goal, output.stopped_settings)
@@ -103,7 +113,7 @@ def _resolve(source: str | Path, output: Output | None, data: Sources, flags: di
         model=teacher,
         teacher=teacher,
         schedule=schedule,
-        data=sources,
+        data=data,
         seed=seed,
         output=output,
         asked=asked,

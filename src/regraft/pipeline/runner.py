@@ -16,6 +16,7 @@ from regraft.execution.ranks import on_first_rank
 from regraft.pipeline.migration import migrate_files
 from regraft.pipeline.preflight import Checked
 from regraft.pipeline.saved_search import copy_search, save_search
+from regraft.pipeline.settings import TEACHER_KEY
 from regraft.pipeline.work_folder import GENERATIONS
 from regraft.recipes.cautions import known_loss
 from regraft.recipes.recipe import Step
@@ -111,6 +112,9 @@ class Runner:
 
     def write_hybrid(self, hybrid: Blueprint, folder: Path) -> None:
         """Write the hybrid into `folder`, with the checkpoints that its steps keep and its search."""
+        if hybrid.teacher is not None and hybrid.teacher.fingerprint is None:
+            known = {"fingerprint": self._checked.settings["contents"][TEACHER_KEY]}
+            hybrid = replace(hybrid, teacher=hybrid.teacher.model_copy(update=known))
         hybrid.write_into(folder)
         for index, report in enumerate(self.steps):
             if report.checkpoint is not None:

@@ -10,6 +10,7 @@ import yaml
 from regraft.checkpoint.output import add_to_output, format_record, write_record
 from regraft.data.sources import Sources, as_sources
 from regraft.errors import UserError, check_seed
+from regraft.execution.opening import open_any, open_teacher
 from regraft.execution.ranks import on_first_rank
 from regraft.model.template_options import TemplateOptions, with_template_options
 from regraft.perf.goal import Goal
@@ -22,7 +23,8 @@ from regraft.recipes.schedule import search_schedule
 from regraft.schema import Settings, as_document
 from regraft.selection.config import SearchConfig, mixer_kind
 from regraft.selection.result import SearchResult
-from regraft.surgery.blueprint import Blueprint, ModelSource, as_blueprint
+from regraft.surgery.blueprint import Blueprint, ModelSource
+from regraft.surgery.overlay import OVERLAY_FOLDER, Overlay
 from regraft.surgery.parts import deduplicated
 from regraft.training.scorers import unfitted_scorers
 from regraft.training.sinks import unfitted_sinks
@@ -64,8 +66,8 @@ def search(
     goal = Goal.of(**aims, context=context, batch=batch, device=device, memory=memory, bandwidth=bandwidth)
     goal = with_stored_cost(goal, output.stopped_settings)
     settings = _search_config(config, method=method.lower(), task=task, steps=steps).with_mixer(mixer)
-    model = with_template_options(as_blueprint(model), template_options)
-    teacher = model if teacher is None else as_blueprint(teacher)
+    model = with_template_options(open_any(model), template_options)
+    teacher = model if teacher is None else open_teacher(teacher, model)
     if mixer_kind(mixer) != "auto" and model.architecture.is_supernet:
         raise UserError(f"{model.location} is a supernet, which has its own mixers. Leave out --mixer.")
     run = Run(
@@ -81,13 +83,13 @@ def search(
 
     runner = Runner(preflight(run))
     with runner.working():
-        runner.run_steps()
+        found = runner.run_steps()
         result = runner.steps[0].search
         assert result is not None
         hybrid = deduplicated(model, teacher).apply(result.surgery)
         result.effort.generated_tokens = runner.generated.generated_tokens
-        result.notes += _notes_on_weights(hybrid)
-        runner.write_output(lambda folder: _write_result(result, folder))
+        result.notes += _notes_on_weights(hybrid, found)
+        runner.write_output(lambda folder: _write_result(result, found, folder))
 
         runner.loader.release()
         speed, notes = on_first_rank(lambda: time_against_teacher(hybrid, teacher, result.goal))
@@ -106,7 +108,13 @@ def _search_config(config: Settings | None, **flags: Any) -> SearchConfig:
     return document.parse(SearchConfig)
 
 
-def _notes_on_weights(hybrid: Blueprint) -> list[str]:
+def _is_overlay(found: Blueprint) -> bool:
+    return found.teacher is not None and any(spec.cache for spec in found.architecture.attentions)
+
+
+def _notes_on_weights(hybrid: Blueprint, found: Blueprint) -> list[str]:
+    if _is_overlay(found):
+        return [f"The folder {OVERLAY_FOLDER} has these caches, fitted. `regraft.attach` and --overlay take it."]
     unfitted = {
         "caches": hybrid.unfitted_caches,
         "token scorers": unfitted_scorers(hybrid),
@@ -116,8 +124,11 @@ def _notes_on_weights(hybrid: Blueprint) -> list[str]:
     return [f"{advice} {what}." for what, modules in unfitted.items() if modules]
 
 
-def _write_result(result: SearchResult, folder: Path) -> None:
-    header = f"# Found by the method {result.method}. Apply it with: regraft convert MODEL OUT -s surgery.yaml\n"
+def _write_result(result: SearchResult, found: Blueprint, folder: Path) -> None:
+    if _is_overlay(found):
+        replace(Overlay.of(found), context=result.goal.context).write(folder / OVERLAY_FOLDER)
+    use = "" if found.architecture.stock_class else " Apply it with: regraft convert MODEL OUT -s surgery.yaml"
+    header = f"# Found by the method {result.method}.{use}\n"
     surgery = yaml.safe_dump(result.surgery, sort_keys=False, default_flow_style=None, width=120)
     (folder / "surgery.yaml").write_text(header + surgery)
     write_record(folder / "scores.json", result)

@@ -84,6 +84,8 @@ def retrofit_schedule(
     mixer = mixer_kind(mixer)
     if tokens is not None and tokens < 1:
         raise UserError(f"--tokens must be at least 1, not {tokens}.")
+    if teacher.architecture.stock_class and goal.has_stock_target:
+        raise teacher.needs_record()
     if goal.target is not None:
         check_teacher(teacher.architecture, teacher.folder, goal.target)
     name = _default_recipe(teacher, goal, mixer) if recipe is None else str(recipe)
@@ -98,6 +100,8 @@ def retrofit_schedule(
 
     if name.lower() in SHIPPED and (tokens or 0) <= schedule.search_tokens + schedule.recipe.stage_tokens:
         schedule = _without_needless_training(schedule)
+    if teacher.architecture.stock_class and any(each.step.train for each in schedule.steps):
+        raise teacher.needs_record()
     scaled = scaled_recipe(schedule.recipe, tokens, schedule.search_tokens, teacher.architecture, goal)
     resized = [each.resized(step) for each, step in zip(schedule.steps, scaled.steps, strict=True)]
     return replace(schedule, recipe=scaled, steps=resized)
@@ -226,7 +230,7 @@ def layer_count(share: float, teacher: Blueprint) -> int:
 
 
 def _check_training(step: Step, model: Blueprint, teacher: Blueprint) -> None:
-    if step.train:
+    if step.train and not model.architecture.stock_class:
         trained_parts(step.train, model.architecture, teacher.architecture, same={})
     for stage in step.train:
         if isinstance(stage, LogitStage):

@@ -13,6 +13,7 @@ from regraft.checkpoint.reader import stored_tensors
 from regraft.errors import UserError, install_command
 from regraft.stock.shim import remove_keys
 from regraft.stock.survey import survey
+from regraft.surgery.architecture import MODEL_TYPE
 
 # For each format of quantised weights: the modules with which transformers loads it, and our extra that has them.
 _LIBRARIES = {
@@ -30,6 +31,8 @@ def read_config(location: Location) -> PreTrainedConfig:
         raise UserError(f"{location} has no config.json.")
     stated = read_json(path)
     model_type = stated.get("model_type")
+    if model_type == MODEL_TYPE:
+        raise UserError(f"{location} is in regraft's own class, which has no stock one. Give its teacher.")
     if not isinstance(model_type, str) or model_type not in CONFIG_MAPPING:
         remedy = "It needs remote code, which regraft does not run" if "auto_map" in stated else "A newer one may"
         raise UserError(

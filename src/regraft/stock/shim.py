@@ -4,8 +4,9 @@ from typing import Any
 
 from transformers import PreTrainedConfig
 
+from regraft.checkpoint.header import OVERLAY_KEY
 from regraft.stock.survey import auto_classes
-from regraft.surgery.overlay import OVERLAY_FOLDER, OVERLAY_KEY
+from regraft.surgery.overlay import OVERLAY_FOLDER
 
 SHIM_FILE = "modeling_overlay.py"
 SHIM_TEXT = '''"""Lets transformers attach this model's overlay, given trust_remote_code=True."""

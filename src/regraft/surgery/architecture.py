@@ -143,6 +143,15 @@ class Architecture(Strict):
         return sum(map(math.prod, self.shapes().values()))
 
     @property
+    def stock_class(self) -> str | None:
+        """The transformers class that runs this model, if ours does not."""
+        return None
+
+    @property
+    def has_vision(self) -> bool:
+        return self.vision_encoder is not None
+
+    @property
     def weight_bits(self) -> float | None:
         """The bits of a quantised weight, with its share of the scales. None if the weights are not quantised."""
         return None

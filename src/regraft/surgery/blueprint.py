@@ -35,6 +35,7 @@ from regraft.plan.weight import Weight
 from regraft.schema import Settings, as_document
 from regraft.surgery.architecture import EMBEDDING, Architecture
 from regraft.surgery.blocks import within
+from regraft.surgery.families.family import NEEDS_RECORD, NoRecord
 from regraft.surgery.operation import operate
 from regraft.surgery.source import read_source
 from regraft.surgery.teacher import TEACHER_KEY, Teacher
@@ -130,6 +131,11 @@ class Blueprint:
         same_weights = _beside_caches(plan) == _beside_caches(self.plan)
         teacher = self.teacher if same_weights and architecture.only_caches_differ(self.architecture) else None
         return replace(self, architecture=architecture, plan=plan, teacher=teacher, **others)
+
+    def needs_record(self) -> NoRecord:
+        """Return the refusal of work that a model which runs in its stock class cannot take."""
+        what = "quantised weights" if self.architecture.weight_bits else self.architecture.stock_class
+        return NoRecord(f"regraft has no record of {what}, so {self.location} runs in its own class. {NEEDS_RECORD}")
 
     def layer_map(self) -> str:
         """Return, as text, which mixer each layer has."""

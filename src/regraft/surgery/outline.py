@@ -10,10 +10,8 @@ from regraft.checkpoint.reader import has_weights, locate, stored_tensors
 from regraft.errors import UserError
 from regraft.plan.initialiser import filled
 from regraft.plan.weight import RAW_DTYPES
-from regraft.schema import Document
 from regraft.surgery.blueprint import Blueprint
-from regraft.surgery.formats import read_architecture
-from regraft.surgery.source import read_config, read_source
+from regraft.surgery.source import described, read_config, read_source
 
 # ModelOpt, AutoGPTQ and AutoAWQ may describe their quantisation only in these files.
 _QUANTISATION_FILES = ("hf_quant_config.json", "quantize_config.json", "quant_config.json")
@@ -24,8 +22,7 @@ def outline(source: str | Path) -> Blueprint:
 
     It is checked as `open_model` checks it. If the weights' headers are not at hand, only its configs are checked.
     """
-    path = Path(source).expanduser()
-    location = locate(path.parent if path.name == "config.json" and path.is_file() else source)
+    location = locate_config(source)
     adapter = read_adapter(location)
     base = locate_base(location, adapter) if adapter else location
     if not isinstance(base, Folder) or has_weights(base):
@@ -39,14 +36,18 @@ def outline(source: str | Path) -> Blueprint:
     return _from_config(location, base)
 
 
+def locate_config(source: str | Path) -> Location:
+    path = Path(source).expanduser()
+    return locate(path.parent if path.name == "config.json" and path.is_file() else source)
+
+
 def _from_config(location: Location, base: Location) -> Blueprint:
     config, format = read_config(base, None)
     if format == "apriel2":  # its configs leave out what only the names of its tensors show
         return Blueprint(*read_source(location, None))
+    architecture = described(config, {}, format, base)
     if isinstance(base, Folder):
         _refuse_quantised(base)
-    with Document(config, f"{base}/config.json").blamed():
-        architecture = read_architecture(config, {}, format)
     stated = (each.get(key) for each in (config, config.get("text_config") or {}) for key in ("dtype", "torch_dtype"))
     dtype = next((name for name in stated if isinstance(name, str) and name in RAW_DTYPES), "bfloat16")
     plan = {name: filled(shape, dtype, 0.0) for name, shape in architecture.shapes().items()}
@@ -59,6 +60,6 @@ def _refuse_quantised(folder: Folder) -> None:
         only_kv_cache = isinstance(modelopt, dict) and not modelopt.get("quant_algo")
         if not only_kv_cache:
             raise UserError(
-                f"{folder} has {path.name}, and regraft cannot read quantised weights. "
-                "Start from the model in bf16, fp16 or fp32."
+                f"{folder} has {path.name}, but its config.json has no quantization_config, "
+                "so transformers cannot read its quantised weights."
             )

@@ -1,14 +1,14 @@
 """An overlay: all that a default hybrid adds to its teacher. That is each layer's cache layout and fitted tensors."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Literal, Self
 
 import numpy as np
 from pydantic import model_validator
 
-from regraft.checkpoint.header import OVERLAY_CONFIG
+from regraft.checkpoint.header import OVERLAY_CONFIG, OVERLAY_KEY
 from regraft.checkpoint.location import Location, read_json
 from regraft.checkpoint.reader import Shard, Stored, locate
 from regraft.checkpoint.writer import write_json, write_tensors
@@ -24,8 +24,7 @@ from regraft.surgery.source import read_source
 from regraft.surgery.teacher import Teacher
 
 OVERLAY_WEIGHTS = "overlay.safetensors"
-OVERLAY_KEY, OVERLAY_FOLDER = "regraft_overlay", "overlay"
-"""In the config.json of a hybrid that runs in its teacher's own class, the key that names its overlay's folder."""
+OVERLAY_FOLDER = "overlay"
 
 
 class OverlaidModel(Teacher):
@@ -46,6 +45,7 @@ class OverlayLayer(Strict):
 class _Config(Strict):
     format_version: Literal[1] = 1
     teacher: OverlaidModel
+    context: Size | None = None
     layers: dict[Count, OverlayLayer]
 
     @model_validator(mode="after")
@@ -68,6 +68,8 @@ class Overlay:
     layers: Mapping[int, OverlayLayer]
     weights: Mapping[str, Weight]
     """By their names in overlay.safetensors, such as `layers.3.cache.scorer`."""
+    context: int | None = None
+    """The length that it was planned for, if that is known. It works at any."""
 
     @classmethod
     def read(cls, source: str | Path) -> Self:
@@ -81,10 +83,12 @@ class Overlay:
         path = location.file("config.json")
         config = read_json(path) if path else {}
         if config.get(OVERLAY_KEY):
-            return cls._from_files(location, f"{OVERLAY_FOLDER}/")
-        if config.get("model_type") == MODEL_TYPE:
-            return cls.of(Blueprint(*read_source(location, None)))
-        raise UserError(f"{location} is neither an overlay nor a hybrid. `regraft retrofit` makes one.")
+            overlay = cls._from_files(location, f"{OVERLAY_FOLDER}/")
+        elif config.get("model_type") == MODEL_TYPE:
+            overlay = cls.of(Blueprint(*read_source(location, None)))
+        else:
+            raise UserError(f"{location} is neither an overlay nor a hybrid. `regraft retrofit` makes one.")
+        return replace(overlay, context=overlay.context or _reported_context(location))
 
     @classmethod
     def of(cls, hybrid: Blueprint) -> Self:
@@ -126,7 +130,7 @@ class Overlay:
 
     def write(self, folder: Path) -> None:
         folder.mkdir(exist_ok=True)
-        config = _Config(teacher=self.teacher, layers=dict(self.layers))
+        config = _Config(teacher=self.teacher, context=self.context, layers=dict(self.layers))
         write_json(folder / OVERLAY_CONFIG, config.model_dump(mode="json"))
         write_tensors(folder / OVERLAY_WEIGHTS, self.weights)
 
@@ -146,7 +150,12 @@ class Overlay:
             if entry is None or (entry.shape, entry.dtype) != (shape, "float32"):
                 raise UserError(f"{location}/{weights_name} should have {name}, in float32 of shape {list(shape)}.")
             weights[name] = Stored(shape, entry.dtype, name, shard, entry.start)
-        return cls(config.teacher, config.layers, weights)
+        return cls(config.teacher, config.layers, weights, config.context)
+
+
+def _reported_context(hybrid: Location) -> int | None:
+    path = hybrid.file("report.json")
+    return read_json(path).get("goal", {}).get("context") if path else None
 
 
 def _stored_name(layer: int, name: str) -> str:

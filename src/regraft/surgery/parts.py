@@ -76,6 +76,8 @@ def same_parts(student: Blueprint, teacher: Blueprint) -> dict[str, str]:
 
 def deduplicated(student: Blueprint, teacher: Blueprint) -> Blueprint:
     """Return the student with its copies of the teacher's tensors replaced by those, so that each is loaded once."""
+    if student.architecture.stock_class or teacher.architecture.stock_class:
+        return student  # a stock class loads whole checkpoints, which the loader shares
     plan = dict(student.plan)
     for ours, theirs in _counterparts(student, teacher):
         for key, weight in theirs.weights.items():

@@ -8,17 +8,17 @@ from typing import Any
 import numpy as np
 
 from regraft.checkpoint.adapter import ADAPTER_WEIGHTS, AdaptedFolder, locate_base, read_adapter
-from regraft.checkpoint.header import WEIGHTS_FILE
+from regraft.checkpoint.header import OVERLAY_KEY, WEIGHTS_FILE
 from regraft.checkpoint.location import Location, read_json
 from regraft.checkpoint.reader import Stored, stored_tensors
 from regraft.errors import UserError
 from regraft.plan.initialiser import filled
-from regraft.plan.weight import RAW_DTYPES, Weight
+from regraft.plan.weight import RAW_DTYPES, Shape, Weight
 from regraft.schema import Document, parse_config
 from regraft.surgery.adapter import includes_adapter, merge_adapter
 from regraft.surgery.architecture import EMBEDDING, HEAD, MODEL_TYPE, Architecture
 from regraft.surgery.families import FAMILIES
-from regraft.surgery.families.family import NameMap, listed, name_map, our_name, unwrapped
+from regraft.surgery.families.family import NEEDS_RECORD, NameMap, NoRecord, listed, name_map, our_name, unwrapped
 from regraft.surgery.formats import OWN_SCHEMAS, detect_format, read_architecture
 from regraft.surgery.teacher import TEACHER_KEY, Teacher
 from regraft.terminal import say_once
@@ -34,8 +34,7 @@ def read_source(
     base = locate_base(location, adapter) if adapter else location
     config, format = read_config(base, format)
     stored = stored_tensors(base, _weights_file(config.get("transformers_weights"), base))
-    with Document(config, f"{base}/config.json").blamed():
-        architecture = read_architecture(config, {unwrapped(name): each.shape for name, each in stored.items()}, format)
+    architecture = described(config, {unwrapped(name): each.shape for name, each in stored.items()}, format, base)
     family = FAMILIES[format]
     names = name_map(family, stored)
     found = _renamed(stored, names, base)
@@ -63,10 +62,24 @@ def read_config(location: Location, format: str | None) -> tuple[dict[str, Any],
         raise UserError(f"{location} has no config.json, so it is not a model's folder.")
     config = read_json(path)
     format = format or detect_format(config)
+    if config.get(OVERLAY_KEY):
+        raise NoRecord(f"{location} is a hybrid that runs in its teacher's own class. {NEEDS_RECORD}")
     if not format:
-        known = ", ".join(FAMILIES)
-        raise UserError(f"{location} has model_type '{config.get('model_type')}', and regraft reads only {known}.")
+        raise NoRecord(
+            f"{location} has model_type '{config.get('model_type')}', and regraft has records only of "
+            f"{', '.join(FAMILIES)}. {NEEDS_RECORD}"
+        )
     return config, format
+
+
+def described(config: Mapping[str, Any], shapes: Mapping[str, Shape], format: str, location: Location) -> Architecture:
+    """Return the architecture that a config describes. Raise `NoRecord` if it is sound, but not one of ours."""
+    try:
+        with Document(config, f"{location}/config.json").blamed():
+            return read_architecture(config, shapes, format)
+    except UserError as error:
+        # pydantic keeps only the text of a fault that is raised in a validator.
+        raise (NoRecord(error) if NEEDS_RECORD in str(error) else error) from None
 
 
 def _teacher(location: Location, config: Mapping[str, Any], format: str, adapted: bool) -> Teacher | None:
@@ -129,7 +142,8 @@ def _checked(
     for name, tensor in made.items():
         if tensor.dtype not in RAW_DTYPES and (name in shapes or name.endswith((".qweight", ".weight_packed"))):
             raise UserError(
-                f"{location}: {_stored_name(tensor)} is {tensor.dtype}. regraft cannot read quantised weights."
+                f"{location}: {_stored_name(tensor)} is {tensor.dtype}. These are quantised weights, but its "
+                "config.json has no quantization_config by which to read them."
             )
     if missing and (strict or not all(name.endswith(".bias") for name in missing)):
         raise UserError(f"{location} lacks {listed(theirs)}, which its config calls for.")

@@ -1,8 +1,9 @@
 """Fitting a model's compressed caches: the texts, and the passes of the teacher over them."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from functools import partial
 from itertools import islice
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -16,9 +17,13 @@ from regraft.mixers.attention import cache_spec
 from regraft.mixers.attention.inputs import AttentionInputs
 from regraft.mixers.attention.layer import Attention
 from regraft.mixers.span import Span
+from regraft.stock.decoder import StockDecoder
+from regraft.stock.probing import attention_inputs, output_matrices
 from regraft.surgery.blueprint import Blueprint
+from regraft.surgery.parts import mixer_name
+from regraft.terminal import progress
 from regraft.training.cache_fit import CacheFit
-from regraft.training.calibration import calibrated, modules_with
+from regraft.training.calibration import calibrated, modules_with, with_journalled
 
 _KINDS_OF_TEXT = 4
 _SHORTEST_TEXT = 128
@@ -39,6 +44,8 @@ def with_fitted_caches(
     loader: Loader, student: Blueprint, teacher: Blueprint, texts: Sequence[list[int]], journal: Journal
 ) -> Blueprint:
     """Fit every cache that is as surgery left it. The fit holds for any counts and bits."""
+    if student.architecture.stock_class:
+        return with_journalled(student, partial(_fit_stock, loader, student, teacher, texts), journal, _KEY)
     unfitted = modules_with(student, cache_spec.VALUE_MEAN, 0)
     fits = dict.fromkeys(unfitted, partial(_fit, student.architecture.context_limit))
     return calibrated(loader, student, teacher, fits, [[text] for text in texts], journal, _KEY, _FITTED)
@@ -54,6 +61,26 @@ def _fit(limit: int, attention: Attention, inputs: Sequence[Tensor], spans: Sequ
         moved = Span(_scattered(span.positions, fit.block, limit, number), ends=span.last_positions)
         fit.add_scattered(AttentionInputs(hidden, *attention.position(*heads, moved)))
     return fit.solve(attention.output.weight.T.unflatten(0, (attention.spec.heads, -1)))
+
+
+def _fit_stock(
+    loader: Loader, student: Blueprint, teacher: Blueprint, texts: Sequence[list[int]]
+) -> Iterator[tuple[str, Tensor]]:
+    """Fit all the layers of a stock model at once, since its class runs a text through all of them."""
+    model, mixers = cast(StockDecoder, loader.decoder(teacher)), student.architecture.mixers
+    fits = {layer: CacheFit(cast(Any, mixers[layer]).cache) for layer in student.unfitted_caches}
+    block = max(fit.block for fit in fits.values())
+    with progress(f"Fitting {_FITTED} on {sum(map(len, texts)):,} tokens", len(texts), "texts") as bar:
+        for number, text in enumerate(texts):
+            ids, positions = torch.tensor([text], device=loader.device), torch.arange(len(text), device=loader.device)
+            moved = _scattered(positions[None], block, student.architecture.context_limit, number)
+            for layer, plain, scattered in attention_inputs(model, ids, fits, moved):
+                fits[layer].add_text(plain)
+                fits[layer].add_scattered(scattered)
+            bar.advance()
+    for layer, fit in fits.items():
+        for name, tensor in fit.solve(output_matrices(model, layer)).items():
+            yield f"{mixer_name(layer)}.{name}", tensor.cpu()
 
 
 def _scattered(positions: Tensor, block: int, limit: int, text: int) -> Tensor:

@@ -1,6 +1,6 @@
 """Tensors that are fitted before any stage, in one pass of the teacher over calibration texts."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any, cast
@@ -65,9 +65,17 @@ def calibrated(
                 yield from found.items()
                 bar.advance()
 
+    return with_journalled(student, fit_all, journal, key)
+
+
+def with_journalled(
+    student: Blueprint, fit: Callable[[], Iterable[tuple[str, Tensor]]], journal: Journal, key: str
+) -> Blueprint:
+    """Return the student with the tensors that `fit` gives by name. It runs only if the journal lacks `key`."""
+
     def save() -> str:
         # Zeros are stored negative, so that a file ends in zero bytes only if it is damaged.
-        tensors = {name: tensor.masked_fill(tensor == 0, -0.0) for name, tensor in fit_all()}
+        tensors = {name: tensor.masked_fill(tensor == 0, -0.0) for name, tensor in fit()}
         return on_first_rank(lambda: save_tensors(journal.folder / key, tensors))
 
     fitted = file_tensors(journal.folder / key / journal.once(key, save))

@@ -28,6 +28,11 @@ class AttentionInputs(NamedTuple):
         softmax = Softmax(first.softmax.cap, join_heads(sinks, groups) if sinks else None)
         return cls(first.hidden, q, first.k, first.v, softmax)
 
+    def to(self, device: torch.device | str) -> Self:
+        cap, sinks = self.softmax
+        hidden, q, k, v = (each.to(device) for each in (self.hidden, self.q, self.k, self.v))
+        return type(self)(hidden, q, k, v, Softmax(cap, None if sinks is None else sinks.to(device)))
+
 
 def join_heads(parts: Sequence[Tensor], groups: int) -> Tensor:
     """Concatenate tensors [H, ...] so that the query heads of each of `groups` KV heads stay together."""

@@ -6,6 +6,7 @@ choice of counts, and then that of rounding the keys and the values. The damage 
 
 import math
 from collections.abc import Iterator
+from functools import partial
 from typing import cast
 
 import numpy as np
@@ -21,9 +22,11 @@ from regraft.plan.cache_layout import mean_squared_error
 from regraft.selection.cache_menu import CacheMenu, Counts
 from regraft.selection.context import SearchContext
 from regraft.selection.methods.cache_damage import squared_effects
-from regraft.selection.methods.fisher import damage_by_text, open_layers, summed
+from regraft.selection.methods.fisher import damage_by_text, open_layers, random_direction, summed
 from regraft.selection.scorer import ScoredRow
 from regraft.selection.solver import DamageTable
+from regraft.stock.decoder import StockDecoder
+from regraft.stock.probing import attention_gradients
 
 # What a squared change in an answer's margin counts for against the KL on text. An uncertain answer's KL is about a
 # tenth of it, and `RECALL_WEIGHT` is a tenth too.
@@ -63,6 +66,11 @@ def _attention_gradients(
     context: SearchContext, row: ScoredRow, seed: int
 ) -> Iterator[tuple[int, AttentionInputs, Tensor]]:
     """Yield each open layer, its attention's inputs, and the gradient [H, S, d] at the outputs of its last queries."""
+    if context.menu.model.architecture.stock_class:
+        model = cast(StockDecoder, context.loader.decoder(context.menu.model))
+        direction = partial(random_direction, model, row, seed)
+        yield from attention_gradients(model, row.input_ids, int(row.text[0]), context.menu.open, direction)
+        return
     for layer, sensitivity in open_layers(context, row, seed):
         attention = cast(Attention, context.model.blocks[layer].mixer)
         with resident(attention):

@@ -10,6 +10,7 @@ import numpy as np
 
 from regraft.errors import UserError
 from regraft.plan.weight import Shape, Weight, concat, shifted, stack, take
+from regraft.schema import Invalid
 from regraft.surgery.architecture import Architecture
 from regraft.surgery.blocks import Moe
 
@@ -17,6 +18,21 @@ from regraft.surgery.blocks import Moe
 _WRAPPERS = re.compile(
     r"\b(_orig_mod|module|_fsdp_wrapped_module|_checkpoint_wrapped_module|pretrained_model|base_model\.model)\."
 )
+
+
+NEEDS_RECORD = (
+    "Surgery, other mixers and training need a family's record. The default needs none: "
+    "`regraft retrofit SOURCE OUT` gives a model a compressed KV cache in its own class."
+)
+
+
+class NoRecord(UserError):
+    """Our own class cannot run this model, though its stock class may."""
+
+
+def unrepresented(feature: str, *path: str) -> Invalid:
+    """Return the fault of a config that is sound, but asks for what our class lacks."""
+    return Invalid(f"regraft cannot represent {feature}. {NEEDS_RECORD}", *path)
 
 
 @dataclass(frozen=True)
@@ -41,6 +57,8 @@ class Family:
     """Each way that its tensors have been named, the usual one first."""
     rearranged: Callable[[Architecture, dict[str, Weight]], dict[str, Weight]] = lambda architecture, found: found
     """Makes our tensors from the renamed ones, where the format fuses, separates or offsets them."""
+    drops_vision: bool = False
+    """Whether only the text model of a vision-language checkpoint is read."""
 
 
 def unwrapped(name: str) -> str:

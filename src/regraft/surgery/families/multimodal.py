@@ -6,10 +6,10 @@ from typing import Any
 from pydantic import AliasChoices, Field, model_validator
 
 from regraft.plan.weight import Shape, Weight
-from regraft.schema import Count, Invalid, Positive, Size, under, validated
+from regraft.schema import Count, Positive, Size, under, validated
 from regraft.surgery.architecture import Architecture
 from regraft.surgery.blocks import Activation, Depth
-from regraft.surgery.families.family import Family, NameMap
+from regraft.surgery.families.family import Family, NameMap, unrepresented
 from regraft.surgery.families.rope import RopeParameters
 from regraft.surgery.families.stock import STOCK_CONFIGS, ForeignConfig, StockConfig, decoder_names
 from regraft.terminal import say_once
@@ -28,7 +28,7 @@ class MultimodalConfig(ForeignConfig):
         with under("text_config"):
             family = str(self.text_config.get("model_type", next(iter(configs))))
             if family not in configs:
-                raise Invalid(f"regraft cannot represent {family}, only {', '.join(configs)}.", "model_type")
+                raise unrepresented(f"{family}, only {', '.join(configs)}", "model_type")
             text = validated(configs[family], self.text_config).described()
         return text | self.model_dump(include={"bos_token_id", "eos_token_id", "pad_token_id"}, exclude_none=True)
 
@@ -59,7 +59,7 @@ def text_model(
         decoder_names("language_model.model.", "language_model.lm_head.", within_blocks),
         decoder_names("model.language_model.", "lm_head.", within_blocks),
     )
-    return Family((model_type,), read, layouts, without_vision)
+    return Family((model_type,), read, layouts, without_vision, drops_vision=True)
 
 
 def llava_names(text: str, head: str, vision: str) -> NameMap:
@@ -93,7 +93,7 @@ class PixtralConfig(ForeignConfig):
     def described(self) -> dict[str, Any]:
         rope = self.rope_parameters or RopeParameters()
         if rope.rope_type not in ("default", "axial"):
-            raise Invalid(f"regraft cannot represent '{rope.rope_type}' RoPE for images.", "rope_parameters")
+            raise unrepresented(f"'{rope.rope_type}' RoPE for images", "rope_parameters")
         mixer = {
             "heads": self.num_attention_heads,
             "head_size": self.hidden_size // self.num_attention_heads,
@@ -136,14 +136,14 @@ class LlavaConfig(MultimodalConfig):
         vision = data.get("vision_config")
         tower = vision.get("model_type", "clip_vision_model") if isinstance(vision, Mapping) else "clip_vision_model"
         if tower != "pixtral":
-            raise Invalid(f"regraft cannot represent a {tower} tower, only pixtral.", "vision_config", "model_type")
+            raise unrepresented(f"a {tower} tower, only pixtral", "vision_config", "model_type")
         return data
 
     def described(self) -> dict[str, Any]:
         if self.vision_feature_layer not in (-1, [-1], self.vision_config.num_hidden_layers):
-            raise Invalid("regraft takes image features from the last layer only (-1).", "vision_feature_layer")
+            raise unrepresented("image features from any layer but the last (-1)", "vision_feature_layer")
         if self.vision_feature_select_strategy != "full":
-            raise Invalid("regraft keeps every patch, as 'full' does.", "vision_feature_select_strategy")
+            raise unrepresented("any strategy but 'full', which keeps every patch", "vision_feature_select_strategy")
         text = self.text(STOCK_CONFIGS)
         with under("vision_config"):
             vision = self.vision_config.described()

@@ -6,7 +6,8 @@ from typing import Any
 from pydantic import AliasChoices, BaseModel, ConfigDict, Field
 
 from regraft.mixers.attention.rotary import yarn_amplitude
-from regraft.schema import Invalid, Positive, Size
+from regraft.schema import Positive, Size
+from regraft.surgery.families.family import unrepresented
 
 
 class RopeParameters(BaseModel):
@@ -32,9 +33,9 @@ class RopeParameters(BaseModel):
         """Return our `rotary` config. The arguments are the model's own settings, used where these give none."""
         # `finetuned` is a note that some YaRN checkpoints carry, and `type` may repeat `rope_type`.
         for key in sorted((self.model_extra or {}).keys() - {"type", "finetuned"}):
-            raise Invalid("regraft cannot represent this RoPE setting.", key)
+            raise unrepresented("this RoPE setting", key)
         if self.partial_rotary_factor not in (None, 1):
-            raise Invalid("regraft cannot rotate only part of a head in this family.", "partial_rotary_factor")
+            raise unrepresented("a rotation of only part of a head in this family", "partial_rotary_factor")
         original_length = self.original_max_position_embeddings or original_length
         factor = self.factor or length / original_length
         plain = {"theta": self.rope_theta or theta}
@@ -67,6 +68,4 @@ class RopeParameters(BaseModel):
                     "beta_slow": self.beta_slow or 1,
                     "truncate": self.truncate,
                 }
-        raise Invalid(
-            f"regraft cannot represent '{self.rope_type}' RoPE scaling, only linear, llama3, longrope and yarn."
-        )
+        raise unrepresented(f"'{self.rope_type}' RoPE scaling, only linear, llama3, longrope and yarn")

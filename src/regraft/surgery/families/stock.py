@@ -9,13 +9,13 @@ from regraft.plan.weight import Shape
 from regraft.schema import Count, Invalid, Positive, Size, under, validated
 from regraft.surgery.architecture import Architecture
 from regraft.surgery.blocks import Activation, Block, BlockSequence, Depth
-from regraft.surgery.families.family import NameMap
+from regraft.surgery.families.family import NameMap, unrepresented
 from regraft.surgery.families.rope import RopeParameters
 from regraft.terminal import say_once
 
 # Keys that change what a model computes when they are set, and what each asks for.
 _UNSUPPORTED = {
-    "quantization_config": "quantised weights; start from the model in bf16, fp16 or fp32",
+    "quantization_config": "quantised weights",
     "attn_logit_softcapping": "soft-capped attention scores",
     "final_logit_softcapping": "soft-capped logits",
     "rope_interleaved": "interleaved rotation",
@@ -55,11 +55,11 @@ class ForeignConfig(BaseModel):
         if isinstance(data, Mapping):
             for key, feature in _UNSUPPORTED.items():
                 if data.get(key) and key not in cls.model_fields:
-                    raise Invalid(f"regraft cannot represent {feature}.", key)
+                    raise unrepresented(f"{feature}", key)
             if data.get("is_causal") is False:
-                raise Invalid("regraft cannot represent a bidirectional decoder.", "is_causal")
+                raise unrepresented("a bidirectional decoder", "is_causal")
             if data.get(key := "partial_rotary_factor") not in (None, 1) and key not in cls.model_fields:
-                raise Invalid("regraft cannot rotate only part of a head in this family.", key)
+                raise unrepresented("a rotation of only part of a head in this family", key)
             for key in filter(data.get, ("attention_dropout", "resid_pdrop", "embd_pdrop", "router_jitter_noise")):
                 say_once(f"The source sets {key}. regraft trains without dropout or noise; outputs are the same.")
         return data

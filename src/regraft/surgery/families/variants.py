@@ -6,6 +6,7 @@ from pydantic import Field, model_validator
 
 from regraft.schema import Count, Invalid, Positive, Size, under
 from regraft.surgery.blocks import Activation, Depth
+from regraft.surgery.families.family import unrepresented
 from regraft.surgery.families.rope import RopeParameters
 from regraft.surgery.families.stock import (
     LlamaConfig,
@@ -107,9 +108,9 @@ class GraniteHybridConfig(GraniteConfig):
     @model_validator(mode="after")
     def _require_dense_attention(self) -> Self:
         if not self.layer_types or {"mamba", "linear_attention"} & set(self.layer_types):
-            raise Invalid("regraft does not read Granite's Mamba-2 layers, only its attention.", "layer_types")
+            raise unrepresented("Granite's Mamba-2 layers, only its attention", "layer_types")
         if self.num_local_experts:
-            raise Invalid("regraft cannot represent Granite's routed experts, only its MLP.", "num_local_experts")
+            raise unrepresented("Granite's routed experts, only its MLP", "num_local_experts")
         return self
 
     def rotary(self, layer: int) -> dict[str, Any]:

@@ -1,0 +1,69 @@
+"""A stock model behind the interface that the search and the evaluation use."""
+
+import pytest
+import torch
+
+import regraft
+from regraft.execution.head import Logits
+from regraft.execution.opening import open_any
+from regraft.execution.weights import Loader
+from regraft.stock import decoder
+from tests.tiny_stock import VOCABULARY, save_tiny_stock, tiny_overlay, tiny_stock
+
+# A capped head, a scaled one, one with a bias, a recurrence, sink logits, shared keys and values, a vision tower.
+KINDS = {
+    "gemma2": {"final_logit_softcapping": 2.0},
+    "cohere": {"logit_scale": 0.5},
+    "phi": {},
+    "qwen3_5_text": {},
+    "gpt_oss": {},
+    "gemma4_text": {},
+    "qwen3_vl": {},
+}
+IDS = torch.randint(3, 259, (2, 70), generator=torch.Generator().manual_seed(0))
+
+
+def opened(folder, overlay=None):
+    blueprint = open_any(folder, overlay)
+    return Loader(blueprint, torch.float32).decoder(blueprint)
+
+
+def logits_of(model, hidden):
+    return Logits.of(model, hidden.flatten(0, 1), VOCABULARY)[:].unflatten(0, hidden.shape[:2])
+
+
+@pytest.mark.parametrize("kind", KINDS)
+@torch.no_grad()
+def test_it_gives_the_stock_logits_in_pieces_padded_packed_and_forked(kind, tmp_path, monkeypatch):
+    monkeypatch.setattr(decoder, "CPU_TOKENS_AT_ONCE", 32)
+    model, stock = opened(save_tiny_stock(tmp_path, kind, **KINDS[kind])), tiny_stock(kind, **KINDS[kind])
+    stock.set_attn_implementation("eager")
+    close = {"atol": 2e-3, "rtol": 1e-3}
+    expected, short = stock(input_ids=IDS).logits, stock(input_ids=IDS[1:, 20:]).logits[0]
+    torch.testing.assert_close(logits_of(model, model.head_inputs(IDS)), expected, **close)
+
+    positions = torch.stack([torch.arange(70), torch.cat([torch.arange(20), torch.arange(50)])])
+    packed = logits_of(model, model.head_inputs(IDS, position_ids=positions))
+    torch.testing.assert_close(packed[1, 20:], short, **close)
+
+    cache, mask = model.new_cache(), torch.stack([torch.ones(60), torch.arange(60) >= 20]).bool()
+    model.last_logits(IDS[:, :60], mask, cache=cache)
+    earlier = cache.fork()
+    model.last_logits(IDS[:, :5], cache=cache)
+    cache.restore(earlier)
+    assert cache.drop([0]) == [1]
+    torch.testing.assert_close(model.last_logits(IDS[1:, 60:], cache=cache, count=10)[0], short[-10:], **close)
+
+
+@torch.no_grad()
+def test_a_teacher_and_its_hybrid_share_one_model_and_take_turns(tmp_path):
+    folder, stock = save_tiny_stock(tmp_path / "teacher", "olmo3"), tiny_stock("olmo3")
+    overlay = tiny_overlay(stock, kept=(2, 2, 2))
+    overlay.write(tmp_path / "overlay")
+    loader = Loader(open_any(folder), torch.float32)
+    teacher, hybrid = loader.decoder(loader.base), loader.decoder(open_any(folder, tmp_path / "overlay"))
+    assert teacher.model is hybrid.model
+    plain, thinned = stock(IDS).logits, regraft.attach(stock, overlay)(IDS).logits
+    assert (plain - thinned).abs().max() > 0.1
+    for model, expected in [(teacher, plain), (hybrid, thinned)] * 2:
+        torch.testing.assert_close(logits_of(model, model.head_inputs(IDS)), expected, atol=1e-3, rtol=0)
