@@ -10,6 +10,7 @@ import numpy as np
 from pydantic import Field, model_validator
 
 from regraft.errors import UserError
+from regraft.plan.cache_flags import CacheFlag
 from regraft.plan.initialiser import Initialiser
 from regraft.plan.weight import Shape, Weight, take
 from regraft.schema import Invalid, Size, Strict, merged
@@ -139,6 +140,10 @@ class MixerSpec(Strict):
     @abstractmethod
     def cache_bytes(self, context: int, itemsize: int) -> int:
         """Return the size of the cache for one sequence of `context` tokens."""
+
+    def flag_cache_bytes(self, flag: CacheFlag, context: int, itemsize: int) -> int:
+        """Return `cache_bytes` where keys and values are quantised as `flag` says. Other states stay as they are."""
+        return self.cache_bytes(context, itemsize)
 
     def decode_bytes(self, hidden: int, context: int, batch: int, itemsize: int) -> int:
         """Return the bytes of weights and cache that one decode step reads."""

@@ -6,6 +6,7 @@ from typing import Any, Literal, Self
 from regraft.mixers.attention.cache_spec import CACHE_TENSORS
 from regraft.mixers.attention.spec import AttentionSpec
 from regraft.mixers.spec import MixerSpec
+from regraft.plan.cache_flags import CacheFlag
 from regraft.plan.weight import Shape
 from regraft.stock.survey import Layer, Survey
 from regraft.surgery.architecture import Architecture, Embeddings
@@ -43,6 +44,11 @@ class UnchangedLayer(MixerSpec):
 
     def cache_bytes(self, context: int, itemsize: int) -> int:
         return self.surveyed.cache_bytes(context, itemsize)
+
+    def flag_cache_bytes(self, flag: CacheFlag, context: int, itemsize: int) -> int:
+        layer = self.surveyed
+        token_bytes = layer.kv_heads * flag.head_bytes(layer.head_size) if layer.token_bytes(itemsize) else 0
+        return layer.state_bytes(itemsize) + min(context, layer.window or context) * token_bytes
 
 
 class StockArchitecture(Architecture):

@@ -6,15 +6,21 @@ It imports neither vLLM nor torch.
 import math
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import TypeGuard
 
 from regraft.mixers.attention.spec import AttentionSpec
 from regraft.mixers.spec import MixerSpec
 from regraft.plan.block_pool import NATIVE_TOKENS, PREFIX_STEP, LayerShare, NativeLayer, PoolPlan, Retention, plan_pool
+from regraft.plan.cache_flags import CacheFlag
 
 
-def is_paged_by_us(spec: AttentionSpec, in_group: bool) -> bool:
+def is_paged_by_us(spec: MixerSpec, in_group: bool) -> TypeGuard[AttentionSpec]:
     """vLLM's own attention has neither caches nor sink tokens, and would pad a group of heads to a whole layer."""
-    return bool(spec.cache or spec.sink_tokens or in_group)
+    return isinstance(spec, AttentionSpec) and bool(spec.cache or spec.sink_tokens or in_group)
+
+
+def paged_by_us(mixers: Sequence[MixerSpec]) -> list[AttentionSpec]:
+    return [spec for mixer in mixers for spec in mixer.members if is_paged_by_us(spec, len(mixer.members) > 1)]
 
 
 def splits_evenly(spec: AttentionSpec, ranks: int) -> bool:
@@ -39,31 +45,36 @@ def shares(spec: AttentionSpec, ranks: int, element_bytes: int) -> list[LayerSha
     return found
 
 
-def prefix_step(layers: Sequence[Sequence[LayerShare]], block_size: int = PREFIX_STEP) -> int:
-    """Raise vLLM's block size to cover whole blocks of each cache, and all of a layer's sinks."""
-    step = math.lcm(block_size, 8, *(share.layout.block for share, *_ in layers if share.layout))
-    return step * max([1, *(math.ceil(share.sinks / step) for share, *_ in layers)])
+def prefix_step(layers: Sequence[LayerShare], block_size: int = PREFIX_STEP, state_bytes: int = 0) -> int:
+    """Raise vLLM's block size to cover whole blocks of each cache, and all of a layer's sinks.
+
+    No page is smaller than a recurrent state. So beside one, a block covers as many tokens as the teacher's would.
+    """
+    step = math.lcm(block_size, 8, *(layer.layout.block for layer in layers if layer.layout))
+    in_a_state = state_bytes / max((layer.token_bytes for layer in layers), default=math.inf)
+    return step * math.ceil(max(1, in_a_state, *(layer.sinks for layer in layers)) / step)
 
 
-def pool_plan(mixers: Sequence[MixerSpec], element_bytes: int, ranks: int = 1) -> PoolPlan:
+def pool_plan(
+    mixers: Sequence[MixerSpec], element_bytes: int, ranks: int = 1, flag: CacheFlag | None = None
+) -> PoolPlan:
     """Plan the pool of a teacher or a hybrid, as vLLM and the plugin do on a GPU with their default settings."""
-    ours, others = [], []
-    for mixer in mixers:
-        for spec in mixer.members:
-            if isinstance(spec, AttentionSpec) and is_paged_by_us(spec, len(mixer.members) > 1):
-                ours.append(shares(spec, ranks, element_bytes))
-            else:
-                others.append(spec)
+    ours = paged_by_us(mixers)
+    others = [spec for mixer in mixers for spec in mixer.members if not is_paged_by_us(spec, len(mixer.members) > 1)]
     step = prefix_step(ours)
-    return plan_pool(ours, _native_layers(others, element_bytes, ranks, step if ours else NATIVE_TOKENS), step)
+    natives = _native_layers(others, element_bytes, ranks, step if ours else NATIVE_TOKENS, flag)
+    return plan_pool([shares(spec, ranks, element_bytes) for spec in ours], natives, step)
 
 
-def _native_layers(specs: Sequence[MixerSpec], element_bytes: int, ranks: int, step: int) -> list[NativeLayer]:
+def _native_layers(
+    specs: Sequence[MixerSpec], element_bytes: int, ranks: int, step: int, flag: CacheFlag | None
+) -> list[NativeLayer]:
     """Beside a recurrent state, vLLM lengthens attention's blocks, by `step` tokens, until their page can hold it."""
 
     def rank_bytes(spec: MixerSpec, length: int) -> int:
         parts = min(ranks, spec.head_groups) if isinstance(spec, AttentionSpec) else ranks
-        return spec.cache_bytes(length, element_bytes) // parts
+        whole = spec.flag_cache_bytes(flag, length, element_bytes) if flag else spec.cache_bytes(length, element_bytes)
+        return whole // parts
 
     growth = [(spec, rank_bytes(spec, 2) - rank_bytes(spec, 1)) for spec in specs]
     states = [rank_bytes(spec, 1) for spec, token_bytes in growth if not token_bytes]

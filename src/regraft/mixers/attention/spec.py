@@ -18,6 +18,7 @@ from regraft.mixers.attention.cache_spec import (
 )
 from regraft.mixers.attention.rotary import LongRotary, PlainRotary, Rotary
 from regraft.mixers.spec import STATE_ITEMSIZE, MixerSpec, Projection, Split, has_bias, linear_shapes, require_divisor
+from regraft.plan.cache_flags import CacheFlag
 from regraft.plan.cache_layout import CacheLayout
 from regraft.plan.initialiser import Initialiser, filled
 from regraft.plan.weight import Shape, Weight
@@ -248,6 +249,11 @@ class AttentionSpec(MixerSpec):
             return layout.row_bytes(context, itemsize)
         slot = 2 * self.head_size * itemsize + (STATE_ITEMSIZE if self.kept_tokens else 0)
         return int(min(context, self.slots)) * self.head_groups * slot
+
+    def flag_cache_bytes(self, flag: CacheFlag, context: int, itemsize: int) -> int:
+        if self.cache:
+            return self.cache_bytes(context, itemsize)
+        return int(min(context, self.slots)) * self.head_groups * flag.head_bytes(self.head_size)
 
     def cache_share(self, context: int, itemsize: int) -> float:
         """Return the size of the cache over that of full attention."""
