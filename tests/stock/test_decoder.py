@@ -5,7 +5,7 @@ import torch
 
 import regraft
 from regraft.execution.head import Logits
-from regraft.execution.opening import open_any
+from regraft.execution.opening import in_own_class, open_any
 from regraft.execution.weights import Loader
 from regraft.stock import decoder
 from tests.tiny_stock import VOCABULARY, save_tiny_stock, tiny_overlay, tiny_stock
@@ -20,6 +20,7 @@ KINDS = {
     "gemma4_text": {},
     "qwen3_vl": {},
 }
+LLAMA3_BANDS = {"low_freq_factor": 1.0, "high_freq_factor": 4.0}
 IDS = torch.randint(3, 259, (2, 70), generator=torch.Generator().manual_seed(0))
 
 
@@ -53,6 +54,20 @@ def test_it_gives_the_stock_logits_in_pieces_padded_packed_and_forked(kind, tmp_
     cache.restore(earlier)
     assert cache.drop([0]) == [1]
     torch.testing.assert_close(model.last_logits(IDS[1:, 60:], cache=cache, count=10)[0], short[-10:], **close)
+
+
+@pytest.mark.parametrize(
+    "rope",
+    [
+        {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 400},
+        {"rope_type": "linear", "factor": 2.0},
+        {"rope_type": "llama3", "factor": 8.0, "original_max_position_embeddings": 256} | LLAMA3_BANDS,
+        {"rope_type": "llama3", "factor": 8.0, "original_max_position_embeddings": 512} | LLAMA3_BANDS,
+    ],
+)
+def test_scaled_rope_extends_the_limit_as_in_our_class(rope, tmp_path):
+    ours = open_any(save_tiny_stock(tmp_path, "llama", rope_parameters=rope | {"rope_theta": 1e4}))
+    assert in_own_class(ours.location).architecture.context_limit == ours.architecture.context_limit
 
 
 @torch.no_grad()

@@ -13,7 +13,7 @@ from huggingface_hub.utils import build_hf_headers, disable_progress_bars, hf_ra
 
 from regraft.checkpoint.header import ADAPTER_CONFIG, MAX_HEADER_BYTES, OVERLAY_CONFIG, Entry, parse_header
 from regraft.checkpoint.location import Folder, Unreachable
-from regraft.checkpoint.side_files import SIDE_FILES
+from regraft.checkpoint.side_files import QUANTISATION_FILES, REPORT, SIDE_FILES
 from regraft.errors import UserError
 
 _CONFIGS = ["config.json", ADAPTER_CONFIG, OVERLAY_CONFIG]
@@ -45,7 +45,7 @@ class HubModel:
 
     @cached_property
     def folder(self) -> Path:
-        self._fetch(SIDE_FILES)
+        self._fetch([*SIDE_FILES, *QUANTISATION_FILES, REPORT])
         return self._cache.folder
 
     def file(self, name: str) -> Path | None:

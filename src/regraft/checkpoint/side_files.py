@@ -17,6 +17,9 @@ GENERATION_CONFIG = "generation_config.json"
 LICENCE_FILES = ("LICEN[CS]E*", "NOTICE*", "USE_POLICY*")
 OTHER_FILES = (GENERATION_CONFIG, "*processor_config.json", *LICENCE_FILES)
 SIDE_FILES = (*TOKENIZER_FILES, *OTHER_FILES)
+# AutoGPTQ, AutoAWQ and ModelOpt describe their quantisation in these, and some servers read it there.
+QUANTISATION_FILES = ("quantize_config.json", "quant_config.json", "hf_quant_config.json")
+REPORT = "report.json"
 
 TOKEN_IDS = ("bos_token_id", "eos_token_id", "pad_token_id")
 # The settings that config.json held before there was a generation config. Old configs spell out these defaults.

@@ -85,5 +85,4 @@ def in_own_class(location: Location, with_weights: bool = True, overlay: Overlay
         )
     from regraft.stock.blueprint import StockBlueprint  # which imports transformers
 
-    model = StockBlueprint.at(location, with_weights)
-    return model if overlay is None else model.with_overlay(overlay)
+    return StockBlueprint.at(location, with_weights, overlay)

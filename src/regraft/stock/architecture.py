@@ -3,6 +3,8 @@
 from collections.abc import Mapping
 from typing import Any, Literal, Self
 
+from transformers import PreTrainedConfig
+
 from regraft.mixers.attention.cache_spec import CACHE_TENSORS
 from regraft.mixers.attention.spec import AttentionSpec
 from regraft.mixers.spec import MixerSpec
@@ -58,8 +60,10 @@ class StockArchitecture(Architecture):
     quantised_bits: float | None = None
 
     @classmethod
-    def of(cls, survey: Survey, quantisation: Mapping[str, Any] | None) -> Self:
-        limit = survey.context_limit or _UNSTATED_LIMIT
+    def of(cls, survey: Survey, config: PreTrainedConfig) -> Self:
+        text = config.get_text_config(decoder=True)
+        quantisation = getattr(config, "quantization_config", None) or getattr(text, "quantization_config", None)
+        limit = _extended(survey.context_limit or _UNSTATED_LIMIT, getattr(text, "rope_parameters", None) or {})
         # Windows stay as they are, unless the model has nothing else to compress.
         has_full = any(layer.kind == "full" for layer in survey.layers)
         mixers = [
@@ -123,6 +127,16 @@ def attention_of(layer: Layer) -> AttentionSpec:
     return AttentionSpec(
         heads=layer.heads, head_groups=layer.kv_heads, head_size=layer.head_size, window_size=layer.window
     )
+
+
+def _extended(stated: int, rope: Mapping[str, Any]) -> int:
+    """Return the longest context, by the rule of `Architecture.context_limit`."""
+    if by_layer_type := [each for each in rope.values() if isinstance(each, Mapping)]:
+        return max(_extended(stated, each) if each.get("rope_type") != "linear" else stated for each in by_layer_type)
+    original, kind = rope.get("original_max_position_embeddings") or stated, rope.get("rope_type")
+    if kind in ("yarn", "linear") or (kind == "llama3" and stated <= original):
+        return max(stated, int(original * (rope.get("factor") or 1)))
+    return stated
 
 
 def _bits(quantisation: Mapping[str, Any]) -> float:

@@ -16,7 +16,7 @@ from regraft.checkpoint.digest import file_digest
 from regraft.checkpoint.header import INDEX_FILE, OVERLAY_KEY, WEIGHTS_FILE
 from regraft.checkpoint.location import Location, read_json
 from regraft.checkpoint.reader import Shard, stored_tensors
-from regraft.checkpoint.side_files import SIDE_FILES, copy_side_files, without_local_settings
+from regraft.checkpoint.side_files import QUANTISATION_FILES, SIDE_FILES, copy_side_files, without_local_settings
 from regraft.checkpoint.writer import MAX_SHARD_SIZE, check_space, write_json
 from regraft.errors import UserError
 from regraft.mixers.attention.cache_spec import unfitted_weights
@@ -37,9 +37,6 @@ from regraft.surgery.overlay import OVERLAY_FOLDER, Overlay
 from regraft.surgery.parts import mixer_name
 from regraft.surgery.teacher import Teacher
 from regraft.terminal import progress
-
-# AutoGPTQ, AutoAWQ and ModelOpt repeat the config's quantisation in these, and some servers read it there.
-_QUANTISATION_FILES = ("quantize_config.json", "quant_config.json", "hf_quant_config.json")
 
 
 @dataclass(frozen=True)
@@ -71,13 +68,12 @@ class StockBlueprint(Blueprint):
     """What config.json gains beside an overlay."""
 
     @classmethod
-    def at(cls, location: Location, with_weights: bool = True) -> Self:
-        """Open a teacher or a hybrid, from its config and, `with_weights`, its headers."""
+    def at(cls, location: Location, with_weights: bool = True, overlay: Overlay | None = None) -> Self:
+        """Open a teacher or a hybrid, from its config and, `with_weights`, its headers. `overlay` replaces its own."""
         config = read_config(location)
         stated = read_json(location.folder / "config.json")
         text = config.get_text_config(decoder=True)
-        quantisation = getattr(config, "quantization_config", None) or getattr(text, "quantization_config", None)
-        architecture = StockArchitecture.of(survey(config), quantisation)
+        architecture = StockArchitecture.of(survey(config), config)
         plain = {key: value for key, value in without_local_settings(stated).items() if key != OVERLAY_KEY}
         model = cls(
             architecture=architecture,
@@ -88,11 +84,13 @@ class StockBlueprint(Blueprint):
             stated_dtype=dtype_name(config.dtype or text.dtype or torch.bfloat16),
             hybrid_keys=config_keys(config),
         )
+        if overlay is not None:
+            return model._with_overlay(overlay)
         if not stated.get(OVERLAY_KEY):
             return model
         overlay = Overlay.at(location)
         teacher = Teacher(**overlay.teacher.model_dump(include=set(Teacher.model_fields)))
-        return replace(model.with_overlay(overlay), teacher=teacher)
+        return replace(model._with_overlay(overlay), teacher=teacher)
 
     @property
     def dtype(self) -> str:
@@ -118,11 +116,11 @@ class StockBlueprint(Blueprint):
         saved = in_layers * (itemsize - architecture.weight_bits / 8) if architecture.weight_bits else 0
         return round(architecture.parameters * itemsize - saved) + super().nbytes
 
-    def with_overlay(self, overlay: Overlay) -> Self:
-        """Return this model with the overlay's caches in place of any that it has."""
+    def _with_overlay(self, overlay: Overlay) -> Self:
+        """Return this teacher with the overlay's caches."""
         surveyed = self.architecture.survey
         check_fit(overlay, surveyed)
-        mixers = StockArchitecture.of(surveyed, None).mixers
+        mixers = self.architecture.mixers
         for layer, spec in overlay.layers.items():
             attention = attention_of(surveyed.layers[layer])
             mixers[layer] = attention.model_copy(update={"cache": spec.cache, "window_size": None})
@@ -158,8 +156,8 @@ class StockBlueprint(Blueprint):
         """Copy the teacher's files, and add the overlay and the shim that attaches it."""
         overlay, total = Overlay.of(self), sum(self.files.sizes.values())
         check_space(folder, total)
-        for name in _QUANTISATION_FILES:
-            if path := self.location.file(name):
+        for name in QUANTISATION_FILES:
+            if (path := self.folder / name).is_file():
                 write_json(folder / name, without_local_settings(read_json(path)))
         copy_side_files(self.folder, folder, SIDE_FILES, same_class=True)
         if self.chat_templates:

@@ -7,7 +7,6 @@ import torch
 import transformers
 from transformers import CONFIG_MAPPING, AutoConfig, PreTrainedConfig, PreTrainedModel
 
-from regraft.checkpoint.header import WEIGHTS_FILE
 from regraft.checkpoint.location import Location, read_json
 from regraft.checkpoint.reader import stored_tensors
 from regraft.errors import UserError, install_command
@@ -55,7 +54,6 @@ def load_stock(location: Location, dtype: torch.dtype, device: torch.device | st
     config = read_config(location)
     model_class = getattr(transformers, survey(config).model_class)
     check_libraries(config, str(location))
-    location.file(f"{WEIGHTS_FILE}.index.json")
     for shard in {tensor.shard.name for tensor in stored_tensors(location).values()}:
         location.file(shard)  # which downloads it
     # Quantised layers are laid out for the device that they are loaded to.

@@ -7,14 +7,12 @@ from pathlib import Path
 from regraft.checkpoint.adapter import ADAPTER_WEIGHTS, locate_base, read_adapter
 from regraft.checkpoint.location import Folder, Location, Unreachable, read_json
 from regraft.checkpoint.reader import has_weights, locate, stored_tensors
+from regraft.checkpoint.side_files import QUANTISATION_FILES
 from regraft.errors import UserError
 from regraft.plan.initialiser import filled
 from regraft.plan.weight import RAW_DTYPES
 from regraft.surgery.blueprint import Blueprint
 from regraft.surgery.source import described, read_config, read_source
-
-# ModelOpt, AutoGPTQ and AutoAWQ may describe their quantisation only in these files.
-_QUANTISATION_FILES = ("hf_quant_config.json", "quantize_config.json", "quant_config.json")
 
 
 def outline(source: str | Path) -> Blueprint:
@@ -55,7 +53,7 @@ def _from_config(location: Location, base: Location) -> Blueprint:
 
 
 def _refuse_quantised(folder: Folder) -> None:
-    for path in filter(None, map(folder.file, _QUANTISATION_FILES)):
+    for path in filter(None, map(folder.file, QUANTISATION_FILES)):
         modelopt = read_json(path).get("quantization")
         only_kv_cache = isinstance(modelopt, dict) and not modelopt.get("quant_algo")
         if not only_kv_cache:

@@ -11,6 +11,7 @@ from pydantic import model_validator
 from regraft.checkpoint.header import OVERLAY_CONFIG, OVERLAY_KEY
 from regraft.checkpoint.location import Location, read_json
 from regraft.checkpoint.reader import Shard, Stored, locate
+from regraft.checkpoint.side_files import REPORT
 from regraft.checkpoint.writer import write_json, write_tensors
 from regraft.errors import UserError
 from regraft.mixers.attention.cache_spec import CACHE_TENSORS, CacheSpec
@@ -154,8 +155,8 @@ class Overlay:
 
 
 def _reported_context(hybrid: Location) -> int | None:
-    path = hybrid.file("report.json")
-    return read_json(path).get("goal", {}).get("context") if path else None
+    path = hybrid.folder / REPORT
+    return read_json(path).get("goal", {}).get("context") if path.is_file() else None
 
 
 def _stored_name(layer: int, name: str) -> str:
