@@ -16,6 +16,7 @@ import transformers
 from transformers.models.auto import modeling_auto
 
 import regraft
+from regraft.stock.hooks import new_cache
 from regraft.stock.survey import survey
 from tests.tiny_stock import tiny_config, tiny_overlay, tiny_stock
 
@@ -24,78 +25,86 @@ TYPES = sorted(
 )
 PASSES = (19, 9, 1, 1)  # columns in each call: a prefill in two chunks, and then decoding
 PADS = 5
-# Errors are root mean squares, over the spread of the logits.
-EXACT, ROUNDED = 1e-4, 0.05
+# A token's error is a root mean square over the spread of the logits. Where all tokens are exact, the worst counts.
+# Elsewhere the median does, since any rounding sends a few tokens of a random model to other experts.
+EXACT, ROUNDED = 2e-4, 0.06
 
 
-def logits(model, passes=PASSES):
+def logits(model, passes=PASSES, cache=None):
     """Return the logits of the real tokens of two rows, one of them padded on the left."""
     tokens = torch.randint(3, 259, (2, sum(passes)), generator=torch.Generator().manual_seed(0))
     mask = torch.ones_like(tokens)
     mask[0, :PADS] = 0
-    cache, outputs, stop = None, [], 0
+    outputs, stop, positions = [], 0, (mask.cumsum(dim=1) - 1).clamp(min=0)
     with torch.no_grad():
         for width in passes:
             stop += width
             inputs = {"input_ids": tokens[:, stop - width : stop], "attention_mask": mask[:, :stop], "cache": cache}
-            output = model(**inputs, use_cache=True)
+            output = model(**inputs, position_ids=positions[:, stop - width : stop], use_cache=True)
             cache = output.cache
             outputs.append(output.logits)
     return torch.cat(outputs, dim=1)[mask.bool()]
 
 
-def error(found, wanted):
-    return float((found - wanted).square().mean().sqrt() / wanted.std())
+def errors(found, wanted):
+    return (found - wanted).square().mean(dim=1).sqrt() / wanted.std()
 
 
 def examine(model_type):
-    """Return the outcome (passed, refused, unbuilt or failed), with its reason or its errors."""
+    """Return the outcome (passed, refused, not buildable small, or failed), with its reason or its errors."""
     try:
-        config = tiny_config(model_type)
-        # A model with nothing but windows gets windows that reach past these texts, and an overlay on them.
         model = tiny_stock(model_type)
-        stock = logits(model)
-        assert stock.isfinite().all(), "its logits are not finite"
     except Exception as failure:
-        return _refusal(model_type) or {"outcome": "unbuilt", "reason": f"{type(failure).__name__}: {failure}"[:300]}
+        return _at_full_size(model_type) or {"outcome": "not buildable small", "detail": _described(failure)}
     try:
-        kinds = [layer.kind for layer in survey(config).layers]
+        found = survey(tiny_config(model_type))
     except regraft.UserError as refusal:
-        return {"outcome": "refused", "reason": _reason(refusal)}
-    layers = None
-    if "full" not in kinds:
+        return _refused(refusal)
+    kinds, layers = [layer.kind for layer in found.layers], None
+    if "full" not in kinds:  # so the overlay goes on windows, which reach past these texts
         model = tiny_stock(model_type, window=64)
-        stock, layers = logits(model), [index for index, kind in enumerate(kinds) if kind == "window"]
-    overlays = {"exact": {"block": 32}, "rounded": {"block": 4}, "dropping": {"block": 4, "kept": (1, 0, 0)}}
-    errors = {
-        name: error(logits(regraft.attach(model, tiny_overlay(model, layers=layers, **settings))), stock)
-        for name, settings in overlays.items()
+        layers = [index for index, kind in enumerate(kinds) if kind == "window"]
+    stock, whole = logits(model, cache=new_cache(model)), logits(model, (sum(PASSES),))
+
+    def errors_under(**settings):
+        regraft.attach(model, tiny_overlay(model, layers=layers, **settings))
+        return errors(logits(model, cache=new_cache(model)), stock)
+
+    exact = float(errors_under(block=sum(PASSES)).max())
+    rounded, dropping = (float(errors_under(block=4, kept=kept).median()) for kept in ((4, 4, 4), (0, 0, 0)))
+    # The survey must also know whether the stock class itself gives the same logits in chunks as in one pass.
+    chunking = float(errors(stock, whole).max())
+    right = exact < EXACT and 0 < rounded < ROUNDED and (chunking < EXACT) == found.continues_in_chunks
+    return {
+        "outcome": "passed" if right and dropping > 5 * rounded else "failed",
+        **{"exact": exact, "rounded": rounded, "dropping": dropping, "kinds": kinds},
+        "stock_chunking": chunking,
     }
-    passed = errors["exact"] < EXACT and errors["rounded"] < ROUNDED and errors["dropping"] > 5 * errors["rounded"] > 0
-    whole = error(logits(regraft.detach(model), (sum(PASSES),)), stock)
-    return {"outcome": "passed" if passed else "failed", **errors, "stock_in_one_pass": whole, "kinds": kinds}
 
 
-def _refusal(model_type):
-    """A type that cannot be made small may still be refused at its full size, which needs no weights."""
+def _at_full_size(model_type):
+    """A type that cannot be made small may still be refused for what it is, since a survey needs no weights."""
     try:
         survey(transformers.CONFIG_MAPPING[model_type]())
-    except regraft.UserError as refusal:
-        if "does not run" not in str(refusal):
-            return {"outcome": "refused", "reason": _reason(refusal)}
-    except Exception:
-        pass
+    except Exception as failure:
+        if "cannot take a compressed cache" in str(failure) and "does not run" not in str(failure):
+            return _refused(failure)
     return None
 
 
-def _reason(refusal):
-    return str(refusal).partition(": ")[2].removesuffix(".")
+def _refused(refusal):
+    reason = str(refusal).partition(": ")[2].partition(" (")[0].removesuffix(".")
+    return {"outcome": "refused", "reason": reason, "detail": _described(refusal)}
+
+
+def _described(failure):
+    return f"{type(failure).__name__}: {failure}"[:300]
 
 
 def lists(results):
     groups = defaultdict(list)
     for name, result in sorted(results.items()):
-        groups[result["outcome"], result["reason"] if result["outcome"] == "refused" else ""].append(name)
+        groups[result["outcome"], result.get("reason", "")].append(name)
     rows = (
         f"| {outcome} | {reason} | {len(names)} | {', '.join(names)} |"
         for (outcome, reason), names in sorted(groups.items())
@@ -112,7 +121,7 @@ def main(path, again):
         try:
             results[name] = {"type": name, **examine(name)}
         except Exception as failure:
-            results[name] = {"type": name, "outcome": "failed", "reason": f"{type(failure).__name__}: {failure}"[:300]}
+            results[name] = {"type": name, "outcome": "failed", "detail": _described(failure)}
         print(results[name], file=sys.stderr)
         with path.open("a") as file:
             print(json.dumps(results[name]), file=file)

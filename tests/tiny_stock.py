@@ -14,7 +14,7 @@ from tests.tiny import tiny_tokenizer
 
 VOCABULARY = 288  # the tiny tokenizer's 259 tokens, and then those that stand for images and the like
 LAYERS = 4
-LARGEST = 30_000_000  # parameters
+LARGEST = 80_000_000  # parameters
 
 _SIZES = {
     VOCABULARY: "vocab_size vocab_size_per_layer_input unpadded_vocab_size",
@@ -45,7 +45,36 @@ _DEPTHS = ("num_hidden_layers", "n_layer", "n_layers", "num_layers", "decoder_la
 
 # What the rules above cannot know: features that a default config leaves off, and sizes that depend on each other.
 _GEMMA_SHARING = {"layer_types": ["sliding_attention", "full_attention"] * 3, "num_kv_shared_layers": 2}
+_ROPE = {"rope_type": "default", "rope_theta": 1e4}
+_THREE_AXES = {"rope_parameters": _ROPE | {"mrope_section": [2, 3, 3]}}
+_EXPERTS = {"n_routed_experts": 6, "num_experts_per_tok": 2}
+_NO_IMAGES = {"vocabulary_map": {"<image>": VOCABULARY - 1, "<|extra_200|>": VOCABULARY - 2}}
 _SETTINGS = {
+    **dict.fromkeys(("qwen2_vl_text", "qwen2_5_vl_text", "paddleocr_vl_text", "glm4v_text"), _THREE_AXES),
+    **dict.fromkeys(("glm_ocr_text", "cosmos3_edge_text", "qwen2_5_omni_text"), _THREE_AXES),
+    **{name: {"head_dim": 16} for name in ("hunyuan_v1_dense", "hunyuan_v1_moe", "ministral")},
+    **{name: {"vision_start_token_id": 270} for name in ("qwen2_5_omni_thinker", "qwen3_omni_moe_thinker")},
+    **{name: {"vision_feature_layer": [0]} for name in ("molmo2_adapter", "molmo3_adapter")},
+    "bamba": {"attn_layer_indices": [1, 3]},
+    "chameleon": _NO_IMAGES,
+    "cohere_compass_text": {"rope_parameters": {"full_attention": _THREE_AXES["rope_parameters"]}},
+    "dbrx": {"attn_config": {"rope_theta": 1e4, "clip_qkv": 8.0}},
+    "deepseek_ocr2_text": _EXPERTS | {"mlp_layer_types": ["dense", "sparse"] * 2},
+    "dots1": _EXPERTS | {"n_shared_experts": 1},
+    "emu3": _NO_IMAGES,
+    "emu3_vqgan": {"base_channels": 32},
+    "ernie4_5_vl_moe_text": {"rope_parameters": _ROPE | {"mrope_section": [3, 3, 2]}},
+    "glm4v_moe_text": {"rope_parameters": _ROPE | {"mrope_section": [2, 1, 1], "partial_rotary_factor": 0.5}},
+    "granite4_vision": {"deepstack_layer_map": [[-1, 0]], "downsample_rate": "1/2"},
+    "hunyuan_vl_text": {"head_dim": 16, "rope_parameters": _ROPE | {"mrope_section": [2, 2, 2, 2]}},
+    "jamba": {"attn_layer_period": 2, "attn_layer_offset": 1},
+    "lfm2_moe": {"layer_types": ["conv", "full_attention"] * 2},
+    "qwen4_exp_text": {f"indexer_{name}": 4 for name in ("n_heads", "budget", "compress_ratio")}
+    | {"indexer_kv_heads": 1, "indexer_head_dim": 16},
+    "step3p5": {"sliding_window": 12},
+    "apertus1p5": {"audio_config": {"codebook_dim": 64}},
+    "xmod": {"default_language": "en_XX"},
+    "zaya": {"num_experts_per_tok": 1},
     "granitemoehybrid": {"layer_types": ["linear_attention", "full_attention"] * 2},
     "gemma3n_text": _GEMMA_SHARING | {"num_hidden_layers": 6},
     "gemma4_text": _GEMMA_SHARING | {"num_hidden_layers": 6},
@@ -63,7 +92,7 @@ def _shrunk(default, settings, sizes, is_tower):
     }
     given = copy.deepcopy(given)
     depth = next((given[name] for name in _DEPTHS if isinstance(given.get(name), int)), 0)
-    settings = _SETTINGS.get(default.model_type, {}) | settings
+    settings = copy.deepcopy(_SETTINGS.get(default.model_type, {})) | settings
     kept = _kept_layers(given, depth, settings.get("num_hidden_layers", 1 if is_tower else LAYERS))
     special = iter(range(VOCABULARY - 1, 0, -1))
     for name, value in given.items():

@@ -216,12 +216,18 @@ def cache_bytes(cache: Cache) -> int:
     """Return the bytes of keys, values and states in a transformers cache, compressed or not."""
     total = 0
     for layer in cache.layers:
-        held = [getattr(layer, "keys", None), getattr(layer, "values", None)]
-        if isinstance(layer, LinearAttentionCacheLayerMixin):
-            held += [*layer.conv_states.values(), *layer.recurrent_states.values()]
+        held = [getattr(layer, "keys", None), getattr(layer, "values", None), *recurrent_states(layer)]
         total += sum(x.nbytes for x in held if x is not None)
         total += layer.nbytes if isinstance(layer, CompressedLayer) else 0
     return total
+
+
+def recurrent_states(layer: object) -> list[Tensor]:
+    """Return what a cache's layer holds for a recurrence or a short convolution."""
+    if not isinstance(layer, LinearAttentionCacheLayerMixin):
+        return []
+    held: Any = layer
+    return [x for x in (*held.conv_states.values(), *held.recurrent_states.values()) if x is not None]
 
 
 def _alike(one: CompressedCache, other: CompressedCache) -> bool:

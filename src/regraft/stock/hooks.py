@@ -76,6 +76,8 @@ class Hooked:
 
     def prepare(self, cache: Cache) -> None:
         """Give a cache its compressed layers now. They would otherwise come with its first pass."""
+        if type(cache) is not DynamicCache and type(cache) is self.survey.cache_class:
+            return  # a family's own class may count on its layers coming in order
         for route in self.routes.values():
             if isinstance(route.handler, CompressedAttention) and route.donor is None:
                 compressed_layer(cache, route.layer, route.handler.compressor)
@@ -97,7 +99,8 @@ def compressed(model: nn.Module, caches: Mapping[int, CompressedCache]) -> Abstr
 def new_cache(model: nn.Module) -> DynamicCache:
     """Return an empty cache that already has its compressed layers, so that they hear `activate_past_recording`."""
     hooked = Hooked(model)
-    cache = DynamicCache(config=hooked.root.config)
+    cache_class = hooked.survey.cache_class
+    cache = DynamicCache(config=hooked.root.config) if cache_class is DynamicCache else cache_class()
     hooked.prepare(cache)
     return cache
 

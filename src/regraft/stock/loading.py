@@ -1,7 +1,8 @@
 """Loading any checkpoint in its stock class, with safetensors only and no code from the checkpoint."""
 
 import importlib.util
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
 
 import torch
 import transformers
@@ -59,20 +60,24 @@ def load_stock(location: Location, dtype: torch.dtype, device: torch.device | st
     # Quantised layers are laid out for the device that they are loaded to.
     placement = {"device_map": device} if quantisation(config) else {}
     try:
-        model, report = model_class.from_pretrained(
-            location.folder,
-            config=config,
-            dtype=dtype,
-            use_safetensors=True,
-            trust_remote_code=False,
-            ignore_mismatched_sizes=True,
-            output_loading_info=True,
-            **placement,
-        )
+        with _without_progress_bars():
+            model, report = model_class.from_pretrained(
+                location.folder,
+                config=config,
+                dtype=dtype,
+                use_safetensors=True,
+                trust_remote_code=False,
+                ignore_mismatched_sizes=True,
+                output_loading_info=True,
+                **placement,
+            )
     except ImportError as error:
         raise UserError(f"{location} needs a library that is missing. {error}") from error
     _refuse(location, "lacks", report["missing_keys"])
     _refuse(location, "has another shape than its config says for", [name for name, *_ in report["mismatched_keys"]])
+    if placement:
+        with torch.inference_mode(False), torch.no_grad():  # compressed-tensors unpacks its weights in the first pass
+            model(input_ids=torch.zeros(1, 1, dtype=torch.long, device=device))
     return (model if placement else model.to(device)).requires_grad_(False).eval()
 
 
@@ -89,6 +94,15 @@ def check_libraries(config: PreTrainedConfig, name: str) -> None:
         modules, extra = _LIBRARIES.get(method, ((), "quantised"))
         if missing := [module for module in ("accelerate", *modules) if not importlib.util.find_spec(module)]:
             raise UserError(f"{name} has {method} weights, which need {missing[0]}. Run: {install_command(extra)}")
+
+
+@contextmanager
+def _without_progress_bars() -> Iterator[None]:
+    hook = transformers.logging.set_tqdm_hook(lambda bar, args, options: bar(*args, **options | {"disable": True}))
+    try:
+        yield
+    finally:
+        transformers.logging.set_tqdm_hook(hook)
 
 
 def _refuse(location: Location, fault: str, names: Collection[str]) -> None:

@@ -4,12 +4,16 @@ import copy
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Literal
 
 import torch
-from torch import nn
-from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING, PreTrainedConfig
-from transformers.cache_utils import LinearAttentionCacheLayerMixin
+from torch import Tensor, nn
+from transformers import (
+    MODEL_FOR_CAUSAL_LM_MAPPING,
+    MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING,
+    DynamicCache,
+    PreTrainedConfig,
+)
 from transformers.models.auto.auto_factory import _get_model_class
 
 from regraft.errors import UserError
@@ -69,6 +73,9 @@ class Survey:
     layers: tuple[Layer, ...]
     stack: str
     """The path of the list of decoder layers."""
+    cache_class: type[DynamicCache]
+    continues_in_chunks: bool
+    """False if its recurrent layers forget their state unless they are given one token at a time."""
     hidden_size: int
     vocab_size: int
     context_limit: int | None
@@ -133,6 +140,8 @@ def _describe(run: Trace) -> Survey:
         model_type=text.model_type,
         layers=layers,
         stack=run.stack,
+        cache_class=type(run.cache),
+        continues_in_chunks=run.continues_in_chunks,
         hidden_size=text.hidden_size,
         vocab_size=text.vocab_size,
         context_limit=getattr(text, "max_position_embeddings", None),
@@ -145,7 +154,7 @@ def _describe(run: Trace) -> Survey:
 
 
 def _layer(run: Trace, index: int) -> Layer:
-    state = _state(run.cache.layers[index] if index < len(run.cache.layers) else None)
+    state = _numbers(run.states(index))
     if (traced := run.attention.get(index)) is None:
         return Layer("recurrent" if any(state) else "none", *state)
     call = traced.call
@@ -173,10 +182,7 @@ def _kind(traced: Traced) -> Kind:
     return "chunked" if traced.chunked else "window"
 
 
-def _state(cache_layer: Any) -> tuple[int, int]:
-    if not isinstance(cache_layer, LinearAttentionCacheLayerMixin):
-        return 0, 0
-    held = [x for x in (*cache_layer.conv_states.values(), *cache_layer.recurrent_states.values()) if x is not None]
+def _numbers(held: list[Tensor]) -> tuple[int, int]:
     in_float32 = sum(x.numel() for x in held if x.dtype == torch.float32)
     return sum(x.numel() for x in held) - in_float32, in_float32
 

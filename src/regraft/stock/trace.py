@@ -1,16 +1,19 @@
 """Runs a few tokens through a stock class without weights, and refuses attention that our cache would get wrong."""
 
 import re
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from transformers import Cache, PreTrainedConfig, PreTrainedModel
+from torch.utils._pytree import tree_leaves
+from transformers import Cache, DynamicCache, PreTrainedConfig, PreTrainedModel
+from transformers.cache_utils import DynamicCompressedLayer
 
 from regraft.errors import UserError
-from regraft.stock.cache import replaceable
+from regraft.stock.cache import recurrent_states, replaceable
 from regraft.stock.mask import Mask, read
 from regraft.stock.router import Call, Route, Router, eager_attention
 from regraft.stock.weightless import Weightless
@@ -43,6 +46,7 @@ class Trace:
     stack: str = ""
     attention: dict[int, Traced] = field(default_factory=dict)
     cache: Any = None
+    continues_in_chunks: bool = True
     _writes: list[tuple[int, Tensor, Tensor]] = field(default_factory=list)
     """Each update of the cache: the layer, and the keys and values that came back."""
     _topks: list[tuple[int, int]] = field(default_factory=list)
@@ -58,10 +62,11 @@ class Trace:
         modules = [each for each in paths if eager_attention(type(each)) and hasattr(each, "config")]
         router = Router([each for each in paths if isinstance(each, PreTrainedModel)], modules)
         router.routes = {each: Route(0, None, partial(self._attend, paths[each]), self._watch) for each in modules}
-        for module, path in paths.items():
-            module.register_forward_hook(partial(self._left, path))
-        with torch.no_grad(), Weightless(lambda *sizes: self._topks.append(sizes)):
-            self.model(input_ids=torch.arange(_TOKENS)[None] + 5, use_cache=True)
+        hooks = [module.register_forward_hook(partial(self._left, path)) for module, path in paths.items()]
+        usual = self.model._supports_default_dynamic_cache() if self.model.can_generate() else True
+        output = self._feed(DynamicCache(config=self.model.config) if usual else None, self._note_topk)
+        for hook in hooks:
+            hook.remove()
 
         if not self.attention:
             raise Unsupported("none of its layers uses transformers' attention interface")
@@ -69,6 +74,37 @@ class Trace:
             raise Unsupported("some of its layers do not use transformers' attention interface")
         if any(paths[each].startswith(f"{self.stack}.") for each in modules if each not in self._ran):
             raise Unsupported("it has cross-attention")
+        if self.model.get_output_embeddings() is not None and getattr(output, "cache", None) is None:
+            raise Unsupported("it keeps its state outside its cache")
+        router.routes = {each: Route(0, None, lambda call: call.raw_q) for each in modules}
+        self.continues_in_chunks = self._reads_states()
+
+    def states(self, layer: int) -> list[Tensor]:
+        """Return the recurrent states that the cache has for a layer. A family's own class may keep them in a list."""
+        own = [each[layer] for each in vars(self.cache).values() if isinstance(each, list) and layer < len(each)]
+        held = [x for each in own for x in (*recurrent_states(each), each)]
+        return [x for x in held if isinstance(x, Tensor)]
+
+    def _feed(self, cache: Cache | None, watch: Callable[[Any, tuple[Any, ...]], None]) -> Any:
+        with torch.no_grad(), Weightless(watch):
+            return self.model(input_ids=torch.arange(_TOKENS)[None] + 5, cache=cache, use_cache=True)
+
+    def _note_topk(self, op: Any, args: tuple[Any, ...]) -> None:
+        """A top-k is how a router shows itself."""
+        if op is torch.ops.aten.topk.default:
+            self._topks.append((args[0].shape[-1], args[1]))
+
+    def _reads_states(self) -> bool:
+        """Whether a second pass of several tokens reads every recurrent state. Some start again from zeros."""
+        unread = {id(x): x for layer in self.cache.layers for x in recurrent_states(layer)}
+
+        def note(op: Any, args: tuple[Any, ...]) -> None:
+            for each in tree_leaves(args[1:] if op is torch.ops.aten.copy_.default else args):
+                unread.pop(id(each), None)
+
+        if unread:
+            self._feed(self.cache, note)
+        return not unread
 
     def _watch(self, cache: Cache) -> None:
         if self.cache is None:
@@ -130,8 +166,10 @@ def trace(model_class: Any, config: PreTrainedConfig) -> Trace:
             _check_formula(call)
     except Unsupported:
         raise
+    except ImportError as error:
+        raise UserError(f"A {config.model_type} model cannot be built. {' '.join(str(error).split())}") from error
     except Exception as error:
-        if "Mask" in str(error):
+        if re.search(r"\bMask\b", str(error)):
             raise Unsupported("it computes with its attention mask, as ALiBi and dynamic masks do") from error
         first_line = str(error).strip().partition("\n")[0].rstrip(".")
         raise Unsupported(f"it does not run on text alone ({type(error).__name__}: {first_line})") from error
@@ -142,25 +180,30 @@ def _check_call(call: Call, hidden_size: int) -> None:
     for name, reason in _OPTIONS.items():
         if name in call.options and (call.options[name] is not None or name != "position_bias"):
             raise Unsupported(reason)
+    if call.cache is None:
+        raise Unsupported("it keeps no KV cache")
+    if not isinstance(call.cache, DynamicCache):
+        raise Unsupported("it has cross-attention")
+    if any(isinstance(layer, DynamicCompressedLayer) for layer in call.cache.layers):
+        raise Unsupported(_SPARSE)
     if call.v.shape != call.k.shape:
         raise Unsupported("its values have another size than its keys, as in latent attention")
     if call.hidden.shape != (1, _TOKENS, hidden_size) or call.k.shape[2] != _TOKENS:
         raise Unsupported("its attention reads more than one hidden state for each token")
     if not isinstance(call.mask, Mask):
-        raise Unsupported("it is an encoder" if call.mask is None else "it builds its own attention mask")
+        raise Unsupported("it builds its own attention mask")
     try:
         causal = read(call.mask, None, call.mask.arguments.get("local_size")).last_seen is None
     except UserError:
         causal = False
     if not causal:
         raise Unsupported("its attention is not causal, as in an encoder")
-    if call.cache is None:
-        raise Unsupported("it keeps no KV cache")
 
 
 def _is_chunked(mask: Mask) -> bool:
     """Whether the first query past the mask's size is the first of a chunk, and so sees no earlier key."""
-    if (size := mask.arguments.get("local_size")) is None or size < 2:
+    size = mask.arguments.get("local_size")
+    if size is None or size != getattr(mask.arguments["config"], "attention_chunk_size", None):
         return False
     row, query = torch.tensor(0), torch.tensor(size)
     return not mask.arguments["mask_function"](row, row, query, query - 1)
@@ -173,7 +216,7 @@ def _check_formula(call: Call) -> None:
     q *= _LOGIT_SPREAD / (call.scale * q.shape[3] ** 0.5)
     eager = eager_attention(type(call.module))
     assert eager is not None
-    with torch.no_grad(), Weightless(lambda *sizes: None):
+    with torch.no_grad(), Weightless():
         theirs = eager(call.module, q, k, v, torch.zeros(1, 1, _TOKENS, _TOKENS), **call.options)[0].transpose(1, 2)
         k, v = (x.repeat_interleave(q.shape[1] // x.shape[1], dim=1) for x in (k, v))
         logits = q @ k.mT * call.scale

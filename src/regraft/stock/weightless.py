@@ -17,15 +17,15 @@ _SMALL = 2**18  # elements
 
 
 class Weightless(TorchDispatchMode):
-    """`on_topk` gets the number of candidates and k of every top-k, which is how a router shows itself."""
+    """`watch` is shown each operation and its arguments."""
 
-    def __init__(self, on_topk: Callable[[int, int], None]) -> None:
+    def __init__(self, watch: Callable[[Any, tuple[Any, ...]], None] | None = None) -> None:
         super().__init__()
-        self._on_topk = on_topk
+        self._watch = watch
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if op is torch.ops.aten.topk.default:
-            self._on_topk(args[0].shape[-1], args[1])
+        if self._watch:
+            self._watch(op, args)
         inputs = tree_map_only(torch.device, _on_cpu, tree_map_only(Tensor, _real_if_small, (args, kwargs or {})))
         tensors = [each for each in tree_leaves(inputs) if isinstance(each, Tensor)]
         if not any(each.is_meta for each in tensors) and not _broadcasts_widely(op, tensors):
