@@ -1,7 +1,7 @@
 """A stock layer's attention over the compressed cache."""
 
 from dataclasses import dataclass, fields, replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -10,6 +10,7 @@ from transformers.masking_utils import find_packed_sequence_indices
 
 from regraft.errors import UserError
 from regraft.mixers.attention.compressed import CompressedCache
+from regraft.mixers.span import Padding, Span
 from regraft.stock.cache import CompressedLayer, Tokens, compressed_layer
 from regraft.stock.mask import Mask, Reading, read
 from regraft.stock.router import Call
@@ -101,13 +102,10 @@ def _flash_would_split(call: Call) -> bool:
     return unmasked and positions is not None and find_packed_sequence_indices(positions) is not None
 
 
-def _moved(reading: Reading, device: torch.device) -> Reading:
-    """Return the reading on another device of a model that is spread over several."""
-    if reading.real.device == device:
-        return reading
-    padding, span = (
-        replace(each, **{f.name: x.to(device) for f in fields(each) if isinstance(x := getattr(each, f.name), Tensor)})
-        for each in (reading.padding, reading.span)
-    )
-    last_seen = None if reading.last_seen is None else reading.last_seen.to(device)
-    return Reading(padding, span, last_seen, reading.real.to(device))
+def _moved(part: Any, device: torch.device) -> Any:
+    """Return a reading, or a part of one, on another device of a model that is spread over several."""
+    if isinstance(part, Reading):
+        return part if part.real.device == device else Reading(*(_moved(each, device) for each in part))
+    if isinstance(part, Padding | Span):
+        return replace(part, **{field.name: _moved(getattr(part, field.name), device) for field in fields(part)})
+    return part.to(device) if isinstance(part, Tensor) else part

@@ -71,10 +71,10 @@ class CompressedLayer(CacheLayerMixin):
         self._recording: _Recording | None = None
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "CompressedLayer":
-        """A copy shares the overlay's tensors, and the record of pads, which is replaced and never changed."""
+        """A copy shares the overlay's tensors."""
         memo.setdefault(id(self.compressor), self.compressor)
         twin = copy.copy(self)
-        vars(twin).update(copy.deepcopy(vars(self), memo))
+        twin.__dict__.update(copy.deepcopy(vars(self), memo))
         return twin
 
     @property
@@ -206,7 +206,7 @@ def compressed_layer(cache: Cache, index: int, compressor: CompressedCache) -> C
         raise UserError("This cache was filled without the overlay, and cannot be compressed now. Start a new one.")
     new = _REPLACEMENTS[type(old)](compressor, getattr(old, "sliding_window", None))
     if isinstance(old, LinearAttentionCacheLayerMixin):
-        vars(new).update(vars(old))  # the recurrence may have run already
+        new.__dict__.update(vars(old))  # the recurrence may have run already
     new.record_past = getattr(old, "record_past", False)
     cache.layers[index] = new
     return new

@@ -11,11 +11,11 @@ from torch import Tensor, nn
 Linear = Callable[[Tensor], Tensor]
 
 
-def matrix_of(linear: Linear, inputs: int, dtype: torch.dtype, device: torch.device) -> Tensor:
-    """Return the weight [outputs, inputs] of any linear layer, however it is stored, by feeding it the identity."""
+def matrix_of(linear: Linear, inputs: int, dtype: torch.dtype, device: torch.device) -> tuple[Tensor, Tensor]:
+    """Return the matrix [inputs, outputs] and the bias of any linear layer, however it stores them."""
     with torch.no_grad():
-        rows = linear(torch.eye(inputs + 1, inputs, dtype=dtype, device=device))  # the last gives the bias
-    return (rows[:-1] - rows[-1]).T
+        outputs = linear(torch.eye(inputs + 1, inputs, dtype=dtype, device=device)[None])[0]  # the last row is zeros
+    return outputs[:-1] - outputs[-1], outputs[-1]
 
 
 @contextmanager
@@ -51,4 +51,4 @@ class _Through(torch.autograd.Function):
 
     @staticmethod
     def backward(context: Any, gradient: Tensor) -> tuple[None, Tensor]:
-        return None, gradient @ context.matrix().to(gradient.dtype)
+        return None, gradient @ context.matrix()[0].T.to(gradient.dtype)

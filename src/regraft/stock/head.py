@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from regraft.errors import UserError
+from regraft.stock.gradients import matrix_of
 
 # Values that the head is made to give. No cap bends the first, and any cap flattens the last.
 _PROBES = (1e-3, -20.0, 3.0, 40.0, 1e7)
@@ -54,14 +55,6 @@ def head_inputs_of(model: PreTrainedModel) -> Iterator[list[Tensor]]:
         yield collected
 
 
-def matrix_of(layer: nn.Module, inputs: int, model: PreTrainedModel) -> tuple[Tensor, Tensor]:
-    """Return the matrix [inputs, outputs] and the bias of any linear layer, however it stores them."""
-    device = next((each.device for each in layer.state_dict().values()), model.device)
-    basis = torch.eye(inputs + 1, inputs, dtype=model.dtype, device=device)  # its last row is zeros
-    outputs = layer(basis[None])[0]
-    return outputs[:-1] - outputs[-1], outputs[-1]
-
-
 def _as_linear(module: Any, scale: float, model: PreTrainedModel) -> nn.Linear:
     linear = nn.Linear(1, 1, bias=False, device="meta")
     weight: Tensor
@@ -69,7 +62,7 @@ def _as_linear(module: Any, scale: float, model: PreTrainedModel) -> nn.Linear:
     if type(module) is nn.Linear and set(module.state_dict()) <= {"weight", "bias"}:
         weight, bias = module.weight, module.bias
     else:
-        matrix, bias = matrix_of(module, module.in_features, model)
+        matrix, bias = matrix_of(module, module.in_features, model.dtype, model.device)
         weight = matrix.T.contiguous()
     linear.weight = nn.Parameter(weight, False)
     if bias is not None:

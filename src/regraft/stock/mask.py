@@ -45,8 +45,9 @@ class Mask:
         if isinstance(mask, Tensor) and mask.ndim == 4:
             keys = mask.shape[3]
         offset = past + length - keys
-        arguments = {"batch_size": batch, "q_length": length, "kv_length": keys, "q_offset": past, "kv_offset": offset}
-        arguments |= {"device": q.device, "mask_function": causal_mask_function, "attention_mask": None}
+        arguments: dict[str, Any] = {"batch_size": batch, "device": q.device, "attention_mask": None}
+        arguments |= {"q_length": length, "q_offset": past, "kv_length": keys, "kv_offset": offset}
+        arguments["mask_function"] = causal_mask_function
         if mask is None:
             return cls("sdpa", arguments)
         if not isinstance(mask, Tensor) or mask.ndim != 4 or mask.shape[1:3] != (1, length) or offset < 0:

@@ -15,7 +15,8 @@ from torch.utils.checkpoint import checkpoint
 from regraft.kernels.attention import Softmax
 from regraft.mixers.attention.inputs import AttentionInputs, join_heads
 from regraft.stock.decoder import StockDecoder
-from regraft.stock.head import head_inputs_of, matrix_of
+from regraft.stock.gradients import matrix_of, passing_gradients
+from regraft.stock.head import head_inputs_of
 from regraft.stock.hooks import intercept, output_projection
 from regraft.stock.router import Call
 
@@ -60,7 +61,8 @@ def output_matrices(teacher: StockDecoder, layer: int) -> Tensor:
     projections = [projection for each in users if (projection := output_projection(model, each)) is not None]
     if len(projections) < len(users):
         return torch.eye(surveyed.head_size).expand(surveyed.heads, -1, -1)
-    matrices = [matrix_of(each, shape[0] * shape[1], model)[0].unflatten(0, shape) for each in projections]
+    width = shape[0] * shape[1]
+    matrices = [matrix_of(each, width, model.dtype, model.device)[0].unflatten(0, shape) for each in projections]
     return join_heads(matrices, surveyed.kv_heads)
 
 
@@ -100,7 +102,7 @@ def attention_gradients(
             with torch.no_grad():
                 teacher.last_logits(ids[:, :start], cache=cache)
         overwriting = allow_mutation_on_saved_tensors() if is_recurrent else nullcontext()
-        with torch.enable_grad(), overwriting:
+        with torch.enable_grad(), passing_gradients(model), overwriting:
             hidden = teacher.head_inputs(ids[:, start:], cache=cache)[0]
             with torch.no_grad():
                 at_head = direction(hidden.detach())

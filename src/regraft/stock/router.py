@@ -102,7 +102,7 @@ class Router:
     def __init__(self, models: Iterable[nn.Module], modules: Iterable[nn.Module]) -> None:
         self.routes: Mapping[nn.Module, Route] = {}
         models, modules = list(models), list(modules)
-        self._configs = list({id(each.config): each.config for each in models + modules}.values())
+        self._configs: list[Any] = list({id(each.config): each.config for each in models + modules}.values())
         self._hooks = [model.register_forward_pre_hook(self._claim) for model in models]
         for module in modules:
             self._hooks.append(module.register_forward_pre_hook(self._enter, with_kwargs=True))
@@ -140,9 +140,14 @@ def stock_implementation(config: Any) -> str:
     return (config._attn_implementation or "eager").removeprefix(_PREFIX)
 
 
-@cache
-def eager_attention(module_class: type[nn.Module]) -> Callable[..., Any] | None:
+def eager_attention(module: object) -> Callable[..., Any] | None:
     """Return the function that a module passes to the attention interface as its default, or None if it has none."""
+    module_class: Any = type(module)
+    return _eager_attention_of(module_class)
+
+
+@cache
+def _eager_attention_of(module_class: type) -> Callable[..., Any] | None:
     for forward in (inspect.unwrap(vars(each)["forward"]) for each in module_class.__mro__ if "forward" in vars(each)):
         for name in forward.__code__.co_names if inspect.isfunction(forward) else ():
             if name.endswith("eager_attention_forward"):
@@ -186,7 +191,7 @@ def _stock(
     implementation: str, module: Any, q: Tensor, k: Tensor, v: Tensor, mask: Any, options: dict[str, Any]
 ) -> tuple[Tensor, Tensor | None]:
     """Run the model's own attention. Where it needs a dense mask, a long pass runs a tile of queries at a time."""
-    attend = ALL_ATTENTION_FUNCTIONS.get_interface(implementation, eager_attention(type(module)))
+    attend = ALL_ATTENTION_FUNCTIONS.get_interface(implementation, eager_attention(module))
     if "flash" in implementation:  # which looks up its kernel by the name in the module's config
         module = _Except(module, config=_Except(module.config, _attn_implementation=implementation))
     if not isinstance(mask, Mask):

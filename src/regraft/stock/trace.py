@@ -59,7 +59,7 @@ class Trace:
 
     def run(self) -> None:
         paths = {module: path for path, module in self.model.named_modules()}
-        modules = [each for each in paths if eager_attention(type(each)) and hasattr(each, "config")]
+        modules = [each for each in paths if eager_attention(each) and hasattr(each, "config")]
         router = Router([each for each in paths if isinstance(each, PreTrainedModel)], modules)
         router.routes = {each: Route(0, None, partial(self._attend, paths[each]), self._watch) for each in modules}
         hooks = [module.register_forward_hook(partial(self._left, path)) for module, path in paths.items()]
@@ -134,7 +134,7 @@ class Trace:
             raise Unsupported("a layer attends more than once for each token")
         _check_call(call, self.model.config.get_text_config(decoder=True).hidden_size)
         donor = self._donor(call, layer)
-        holder = call.cache.layers[layer if donor is None else donor]
+        holder = self.cache.layers[layer if donor is None else donor]
         if not replaceable(holder):
             raise Unsupported(f"its layers keep more than keys and values, in a {type(holder).__name__}")
         window = call.mask.arguments.get("local_size") or getattr(holder, "sliding_window", None)
@@ -158,7 +158,7 @@ def trace(model_class: Any, config: PreTrainedConfig) -> Trace:
         with torch.device("meta"):
             options = {"attn_implementation": "eager", "experts_implementation": "eager"}
             run = Trace(model_class._from_config(config, dtype=torch.bfloat16, **options).eval())
-        if not any(eager_attention(type(each)) for each in run.model.modules()):
+        if not any(eager_attention(each) for each in run.model.modules()):
             raise Unsupported("none of its layers uses transformers' attention interface")
         run.run()
         # Layers of one class run one formula, and only their options could tell them apart.
@@ -214,7 +214,7 @@ def _check_formula(call: Call) -> None:
     generator = torch.Generator().manual_seed(0)
     q, k, v = (torch.randn(x.shape, generator=generator) for x in (call.raw_q, call.k, call.v))
     q *= _LOGIT_SPREAD / (call.scale * q.shape[3] ** 0.5)
-    eager = eager_attention(type(call.module))
+    eager = eager_attention(call.module)
     assert eager is not None
     with torch.no_grad(), Weightless():
         theirs = eager(call.module, q, k, v, torch.zeros(1, 1, _TOKENS, _TOKENS), **call.options)[0].transpose(1, 2)
