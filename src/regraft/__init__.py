@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from regraft.exporters.inspect import inspect
     from regraft.perf.bench import bench
     from regraft.pipeline.distill import distill
+    from regraft.pipeline.forecast import forecast
     from regraft.pipeline.retrofit import retrofit
     from regraft.pipeline.search import search
     from regraft.stock.attach import attach, detach
@@ -33,6 +34,7 @@ __all__ = [
     "distill",
     "eval",
     "export",
+    "forecast",
     "generate",
     "inspect",
     "preview",
@@ -48,6 +50,7 @@ _HOMES = {
     "distill": "pipeline.distill:distill",
     "eval": "evaluation.suite:evaluate",
     "export": "exporters.export:export",
+    "forecast": "pipeline.forecast:forecast",
     "generate": "execution.replies:generate",
     "inspect": "exporters.inspect:inspect",
     "preview": "data.preview:preview",

@@ -2,6 +2,7 @@ import pytest
 
 from regraft.errors import UserError
 from regraft.perf import machine
+from regraft.perf.cost import Cost
 from regraft.perf.devices import Device, serving_device, stated_device
 from regraft.perf.goal import Goal
 from regraft.surgery.blueprint import open_model
@@ -23,6 +24,7 @@ def test_weights_cost_their_bytes_until_arithmetic_is_the_limit():
     [
         ({"device": "h10"}, "'h100'"),
         ({"bandwidth": "900GB/s"}, "give its --memory"),
+        ({"device": "h100", "memory": "48"}, "Give a unit"),
         ({"bandwidth": "900", "memory": "24GB"}, "Give a unit"),
     ],
 )
@@ -69,3 +71,15 @@ def test_the_kernels_are_timed_at_every_batch(tiny_llama, monkeypatch):
     monkeypatch.delenv("REGRAFT_WEIGHT_COST")
     costs = serving_device(Goal(), open_model(tiny_llama), remember=False).weight_costs
     assert list(costs) == [1, 4, 8, 32] and costs[32] > costs[1] > 0
+
+
+def test_a_cpu_pays_for_a_compressed_cache_by_its_tokens_and_a_gpu_by_its_bytes(tiny_llama):
+    teacher = open_model(tiny_llama)
+
+    def speedup(bits, on_cpu):
+        cache = {"block": 16, "heads": [{"kept": [16, 8, 4], "key_bits": bits, "value_bits": bits}]}
+        hybrid = teacher.apply({"decoder": {"block": {"mixer": {"cache": cache}}}})
+        return Cost(teacher.architecture, 512, 8, 2, 1, on_cpu).speedup(hybrid.architecture)
+
+    assert speedup(2, on_cpu=True) == speedup(8, on_cpu=True) < speedup(2, on_cpu=False)
+    assert speedup(2, on_cpu=False) > speedup(8, on_cpu=False)

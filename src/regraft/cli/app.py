@@ -8,6 +8,7 @@ from typing import Annotated
 import typer
 
 from regraft.cli.building import convert, distill, retrofit, search
+from regraft.cli.forecasting import forecast
 from regraft.cli.measuring import bench, eval
 from regraft.cli.using import export, generate, inspect, preview
 from regraft.errors import UserError, never_missing_interrupts
@@ -21,7 +22,7 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-for command in (retrofit, convert, inspect, preview, distill, search, eval, bench, generate, export):
+for command in (retrofit, convert, inspect, preview, distill, search, eval, bench, forecast, generate, export):
     app.command()(command)
 
 

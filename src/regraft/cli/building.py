@@ -37,6 +37,11 @@ def retrofit(
     device: options.Device = None,
     memory: options.Memory = None,
     bandwidth: options.Bandwidth = None,
+    lengths: options.Lengths = None,
+    shared_prefix: options.SharedPrefix = None,
+    weights: options.Weights = None,
+    gpus: options.Gpus = None,
+    kv_memory: options.KvMemory = None,
     reuse: Annotated[
         Path | None, Option(metavar="RUN", help="Take the search of this finished run, and build for another aim.")
     ] = None,
@@ -70,6 +75,11 @@ def retrofit(
         device=device,
         memory=memory,
         bandwidth=bandwidth,
+        lengths=lengths,
+        shared_prefix=shared_prefix,
+        weights=weights,
+        gpus=gpus,
+        kv_memory=kv_memory,
         reuse=reuse,
         seed=seed,
         template_options=template_option or (),

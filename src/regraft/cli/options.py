@@ -30,6 +30,24 @@ Device = Annotated[
 ]
 Memory = Annotated[str | None, Option(metavar="SIZE", help="That device's memory, such as 48GB.")]
 Bandwidth = Annotated[str | None, Option(metavar="RATE", help="That device's memory bandwidth, such as 900GB/s.")]
+Lengths = Annotated[
+    list[str] | None,
+    Option(
+        metavar="PROMPT+REPLY",
+        help="Tokens of the requests to forecast: 8k+500, or a mix like 2k+300:70%,32k+1k:30%.  [default: --context]",
+    ),
+]
+SharedPrefix = Annotated[
+    str | None, Option(metavar="T", help="Forecast prompts that all begin alike, for 4k tokens or 50% of each.")
+]
+Weights = Annotated[
+    str | None,
+    Option(metavar="FORMAT", help="Forecast weights in bf16, fp8, int8, int4, mxfp4 or nvfp4.  [default: as stored]"),
+]
+Gpus = Annotated[int | None, Option(min=1, metavar="N", help="Forecast tensor parallelism over N such devices.")]
+KvMemory = Annotated[
+    str | None, Option(metavar="SIZE", help="Forecast this KV cache on each, as in vLLM's log.  [default: estimated]")
+]
 TemplateOption = Annotated[
     list[str] | None,
     Option(metavar="NAME=VALUE", help="An option of the chat template, such as enable_thinking=false. Repeatable."),

@@ -32,8 +32,10 @@ def open_any(source: ModelSource, overlay: str | Path | None = None) -> Blueprin
         return in_own_class(locate(source))
 
 
-def outline_any(source: str | Path) -> Blueprint:
-    """Return `outline(source)` for any model. Only its config has to be at hand."""
+def outline_any(source: str | Path, overlay: Overlay | None = None) -> Blueprint:
+    """Return `outline(source)` for any model, with any `overlay` attached. Only its config has to be at hand."""
+    if overlay is not None:
+        return _outline_in_own_class(locate_config(source), overlay)
     try:
         return outline(source)
     except NoRecord:
@@ -69,11 +71,11 @@ def _record_drops_vision(location: Location) -> bool:
     return bool(format and FAMILIES[format].drops_vision)
 
 
-def _outline_in_own_class(location: Location) -> Blueprint:
+def _outline_in_own_class(location: Location, overlay: Overlay | None = None) -> Blueprint:
     if not isinstance(location, Folder) or has_weights(location):
         with suppress(Unreachable):  # offline, a cached config still gives a forecast
-            return in_own_class(location)
-    return in_own_class(location, with_weights=False)
+            return in_own_class(location, overlay=overlay)
+    return in_own_class(location, with_weights=False, overlay=overlay)
 
 
 def in_own_class(location: Location, with_weights: bool = True, overlay: Overlay | None = None) -> Blueprint:

@@ -44,12 +44,18 @@ class Loader:
     """
 
     def __init__(
-        self, base: Blueprint, dtype: torch.dtype | None = None, tensor_parallel: int = 1, decoding: bool = False
+        self,
+        base: Blueprint,
+        dtype: torch.dtype | None = None,
+        tensor_parallel: int = 1,
+        decoding: bool = False,
+        gpu_memory: int | None = None,
     ) -> None:
-        self.base, self.device = base, default_device()
+        """A forecast gives `gpu_memory` and a `dtype`, to see what would be done on a GPU that is not here."""
+        self.base, self.device = base, torch.device("cuda") if gpu_memory else default_device()
         self._tensor_parallel, self._decoding = tensor_parallel, decoding
         self.dtype = dtype or (decoding_dtype(base.dtype, self.device) if decoding else compute_dtype(self.device))
-        self.memory, self.base_bytes = device_memory(self.device), loaded_bytes(base, self.dtype)
+        self.memory, self.base_bytes = gpu_memory or device_memory(self.device), loaded_bytes(base, self.dtype)
         room = (_DECODING_SHARE if decoding else _WEIGHT_SHARE) * self.memory
         if self.device.type == "cpu" and not decoding:
             room = min(_CPU_WEIGHT_SHARE * self.memory, _CPU_WEIGHT_BYTES)

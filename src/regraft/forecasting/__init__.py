@@ -1,6 +1,1 @@
-"""`retrofit --dry-run`: what a run would gain and what it would cost, from the teacher's config alone."""
-
-from regraft.forecasting.gain import forecast
-from regraft.forecasting.result import Forecast
-
-__all__ = ["Forecast", "forecast"]
+"""Forecasts from configs alone: how one hybrid would serve a workload, and what a run that makes it would cost."""

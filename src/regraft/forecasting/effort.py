@@ -16,6 +16,7 @@ import torch
 from regraft.evaluation.long.suite import plan
 from regraft.evaluation.sizes import Sizes
 from regraft.execution.weights import Loader
+from regraft.forecasting.host import OF_PEAK_FLOPS
 from regraft.mixers.attention.spec import AttentionSpec
 from regraft.perf.bench import USABLE_MEMORY
 from regraft.perf.machine import matmul_flops
@@ -34,7 +35,6 @@ _TOKENS_A_QUESTION = 200  # the suite decodes one reply at a time, which costs a
 _FIT_LENGTH = 1024
 
 _FIXED_SECONDS = 45  # imports, compiling the kernels, tokenizing, and the last timing
-_OF_DATA_SHEET = 0.6  # the share of a GPU's stated FLOPS that a run could reach
 _LIBRARY_BYTES = 0.8e9
 _TAIL_TOKENS = 1100  # that a search takes its backward pass over
 
@@ -69,7 +69,7 @@ def run_seconds(loader: Loader, work: list[Work], peak_flops: float | None = Non
         for spec in attention
     )
     if peak_flops is not None:
-        return _FIXED_SECONDS + (in_products + in_attention) / (_OF_DATA_SHEET * peak_flops)
+        return _FIXED_SECONDS + (in_products + in_attention) / (OF_PEAK_FLOPS * peak_flops)
     product_rate = matmul_flops(loader.dtype)
     attention_rate = matmul_flops(torch.float32) if loader.device.type == "cpu" else product_rate
     return _FIXED_SECONDS + in_products / product_rate + in_attention / attention_rate
@@ -88,7 +88,10 @@ def peak_bytes(loader: Loader, schedule: Schedule, context: int, share: float) -
                 phases.append(_optimiser_bytes(scheduled, stage) + _activation_bytes(loader, tokens, recomputed))
 
     # The report's timing holds the weights and both models' KV caches, as far as those fit.
-    decoding = Loader(loader.base, decoding=True)
+    if loader.device.type == "cpu":
+        decoding = Loader(loader.base, decoding=True)
+    else:
+        decoding = Loader(loader.base, loader.dtype, decoding=True, gpu_memory=loader.memory)
     caches = schedule.goal.batch * (1 + share) * teacher.cache_bytes(context, decoding.dtype.itemsize)
     weights = _weight_bytes(decoding)
     timing = min(weights + caches, max(USABLE_MEMORY * decoding.memory, weights))

@@ -1,104 +1,96 @@
-"""A forecast's figures, and how they are printed."""
+"""What `forecast` and a dry run return, and how it is printed."""
 
 import textwrap
-from collections.abc import Sequence
-
-from pydantic import BaseModel
 
 from regraft.checkpoint.sizes import format_size
+from regraft.forecasting.deployment import Deployment
+from regraft.forecasting.figures import BreakEven, Capacity, Contender, Speedups
+from regraft.forecasting.host import in_gibibytes
+from regraft.forecasting.tables import by_length_table, load_table
 from regraft.perf.goal import Goal
 from regraft.schema import Record
-from regraft.terminal import format_table
+
+_WIDTH = 110
 
 
-class Workload(BaseModel):
-    """Speed-ups of decoding over the teacher, for one batch and context."""
-
-    batch: int
-    context: int
-    max_speedup: float
-    """That of a hybrid with the smallest mixer everywhere, which would keep few answers."""
-    speedup: float
-    """That of a hybrid with the planned share of the KV cache."""
-    kv8_speedup: float
-    """That of the teacher with an 8-bit KV cache, assuming that reading such a cache costs only its bytes."""
-    teacher_fits: bool
-
-
-class Capacity(BaseModel):
-    """The KV cache of one request, and how many requests fit on the device beside the weights."""
-
-    context: int
-    teacher_cache_bytes: int
-    cache_bytes: int
-    teacher_requests: int
-    requests: int
-    kv8_requests: int
-
-
-class Forecast(Record, Workload, Capacity):
-    """The figures at the top level are for the goal's batch and context."""
+class Forecast(Record, Speedups, Capacity):
+    """One hybrid in one deployment. At the top level, requests and loads are for the deployment's own lengths."""
 
     teacher: str
     parameters: int
     weight_bytes: int
-    recipe: str
+    weight_bits: float
     goal: Goal
+    deployment: Deployment
     device: str
     device_memory_bytes: int
+    kv_memory_bytes: int
+    """What each device has for the teacher's KV cache."""
     cache_ratio: float
-    workloads: list[Workload]
+    break_even: dict[Contender, BreakEven]
+    workloads: list[Speedups]
     capacities: list[Capacity]
-    seconds: float
-    """The time of the run on this machine."""
-    peak_memory_bytes: int
-    device_seconds: float | None
-    """A lower bound for the run on the device that was named, from its data sheet."""
+    choice: Contender | None
+    """What serves this workload best for the trouble. None if nothing fits."""
+    verdict: str
     notes: list[str]
 
     def __str__(self) -> str:
-        planned = f"{self.cache_ratio:.0%} of the KV cache"
-        speeds = [
-            [
-                f"{each.context:,}",
-                str(each.batch),
-                f"{each.speedup:.2f}×",
-                f"{each.max_speedup:.2f}×",
-                f"{each.kv8_speedup:.2f}×",
-                "" if each.teacher_fits else "the teacher does not fit",
-            ]
-            for each in self.workloads
+        parts = [self._setting(), _filled(self.verdict)]
+        if self.choice is not None:
+            parts.append(load_table(self.loads, self.break_even, self.deployment))
+        if self.kv_memory_bytes and self.capacities:
+            parts.append(by_length_table(self.capacities, self.deployment))
+        notes = [_filled(note, "- ") for note in self.notes]
+        return "\n\n".join([*parts, *map(_filled, self._paragraphs()), *filter(None, ["\n".join(notes)])])
+
+    def _setting(self) -> str:
+        gpus, each = self.deployment.gpus, " on each" if self.deployment.gpus > 1 else ""
+        devices = f"{gpus} × {self.device}" if gpus > 1 else self.device
+        weights = f"{format_size(self.weight_bytes)} in {self.weight_bits:.2g} bits"
+        return (
+            f"Teacher:   {self.teacher}, {self.parameters:,} parameters, {weights}\n"
+            f"Hybrid:    {self.cache_ratio:.0%} of the teacher's KV cache at {self.context:,} tokens\n"
+            f"Served by: vLLM on {devices}, with {in_gibibytes(self.kv_memory_bytes)} of KV cache{each}\n"
+            f"Requests:  {self.deployment}"
+        )
+
+    def _paragraphs(self) -> list[str]:
+        if self.speedup is None:
+            return []
+        most = f", and no hybrid of this kind would pass {self.max_speedup:.2f}×" if self.max_speedup else ""
+        return [
+            f"Under a light load, at batch {self.batch} and {self.context:,} tokens, the hybrid would decode about "
+            f"{self.speedup:.2f}× as fast as the teacher{most}. The 8-bit cache would give {self.kv8_speedup:.2f}×, "
+            f"and the 4-bit cache {self.kv4_speedup:.2f}×."
         ]
-        sizes = [
-            [
-                f"{each.context:,}",
-                *map(format_size, (each.teacher_cache_bytes, each.cache_bytes)),
-                *(f"{count:,}" for count in (each.teacher_requests, each.requests, each.kv8_requests)),
-            ]
-            for each in self.capacities
-        ]
-        run = f"about {_roughly(self.seconds)} and {format_size(self.peak_memory_bytes)} of memory on this machine"
-        elsewhere = f", and at least {_roughly(self.device_seconds)} on that device" if self.device_seconds else ""
-        parts = [
-            f"{self.teacher}: {self.parameters:,} parameters, {format_size(self.weight_bytes)}\n"
-            f"Served on {self.device}",
-            f"At batch {self.batch} and {self.context:,} tokens, the hybrid would keep {planned} and decode about "
-            f"{self.speedup:.2f}× as fast.\n"
-            f"No hybrid from the recipe {self.recipe} would pass {self.max_speedup:.2f}×. "
-            f"An 8-bit KV cache alone would give up to {self.kv8_speedup:.2f}×.",
-            "Decoding, as times the teacher's speed, for a hybrid that is made for each context\n"
-            + _table(["context", "batch", f"with {planned}", "at most", "8-bit KV cache alone", ""], speeds),
-            f"The KV cache of one request, and the requests that fit in {format_size(self.device_memory_bytes)}\n"
-            + _table(["context", "teacher", "hybrid", "teacher's requests", "hybrid's", "8-bit KV cache's"], sizes),
-            f"The run would take {run}{elsewhere}.\n"
-            "These are forecasts. What the hybrid still answers, only a run shows.",
-        ]
-        return "\n\n".join([*parts, *self.notes])
+
+
+class DryRun(Forecast):
+    """The forecast for the hybrid that a run would make, and that run's cost on one rank."""
+
+    recipe: str
+    seconds: float
+    peak_memory_bytes: int
+    device_seconds: float | None
+    """A lower bound for a run on the device that was stated."""
+    device_peak_memory_bytes: int | None
+
+    def _paragraphs(self) -> list[str]:
+        run = f"The run would take about {_roughly(self.seconds)} and {format_size(self.peak_memory_bytes)} of memory "
+        run += "on this machine."
+        if self.device_seconds and self.device_peak_memory_bytes:
+            peak = format_size(self.device_peak_memory_bytes)
+            run += f" On one such device it would take at least {_roughly(self.device_seconds)}, and {peak}."
+        return [*super()._paragraphs(), run]
 
 
 def _roughly(seconds: float) -> str:
     return f"{max(seconds / 60, 2):.0f} minutes" if seconds < 2 * 3600 else f"{seconds / 3600:,.0f} hours"
 
 
-def _table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
-    return textwrap.indent(format_table([header, *rows], right=range(len(header))), "  ")
+def _filled(text: str, bullet: str = "") -> str:
+    indent = " " * len(bullet)
+    return textwrap.fill(
+        text, _WIDTH, initial_indent=bullet, subsequent_indent=indent, break_on_hyphens=False, break_long_words=False
+    )

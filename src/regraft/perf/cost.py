@@ -2,8 +2,23 @@
 
 from dataclasses import dataclass
 
+from regraft.mixers.attention.spec import AttentionSpec
 from regraft.mixers.spec import MixerSpec
 from regraft.surgery.architecture import Architecture
+
+# Arithmetic limits a CPU's reading of a quantised token. Whatever its bits, it takes this share of a 16-bit one's time.
+CPU_TOKEN_COST = 2 / 3
+
+
+def cache_cost(spec: MixerSpec, context: int, itemsize: int, on_cpu: bool) -> float:
+    """Return the time to read one sequence's cache, in bytes of an ordinary KV cache."""
+    cost = 0.0
+    for member in spec.main.members:
+        if on_cpu and isinstance(member, AttentionSpec) and (layout := member.cache_layout):
+            cost += layout.exact_bytes(itemsize) + CPU_TOKEN_COST * 4 * member.head_size * layout.entries(context)
+        else:
+            cost += member.cache_bytes(context, itemsize)
+    return cost
 
 
 @dataclass(frozen=True)
@@ -15,11 +30,12 @@ class Cost:
     batch: int
     itemsize: int
     weight_cost: float
+    on_cpu: bool = False
 
     def of_mixer(self, spec: MixerSpec) -> int:
         weights = spec.decode_bytes(self.teacher.hidden_size, self.context, 0, self.itemsize)
-        whole = spec.decode_bytes(self.teacher.hidden_size, self.context, self.batch, self.itemsize)
-        return round(whole + (self.weight_cost - 1) * weights)
+        cache = cache_cost(spec, self.context, self.itemsize, self.on_cpu)
+        return round(self.weight_cost * weights + self.batch * cache)
 
     def of_rest(self, architecture: Architecture) -> int:
         """Return the cost of the MLPs, the norms and the head. A step reads only the experts that are picked."""
@@ -35,18 +51,10 @@ class Cost:
     def speedup(self, architecture: Architecture) -> float:
         return self.of_model(self.teacher) / self.of_model(architecture)
 
-    def speedup_keeping(self, share: float) -> float:
-        """Return the speed-up of a model with the teacher's weights and this share of its KV cache."""
-        return 1 / (1 - (1 - share) * self.cache_part)
-
     def share_for(self, speedup: float) -> float:
-        """Invert `speedup_keeping`."""
-        return 1 - (1 - 1 / speedup) / self.cache_part
-
-    @property
-    def cache_part(self) -> float:
-        """The part of the teacher's step that goes on its KV cache."""
-        return self.batch * self.teacher.cache_bytes(self.context, self.itemsize) / self.of_model(self.teacher)
+        """Return the share of the teacher's KV cache that gives this speed-up, with the teacher's weights."""
+        cache_part = self.batch * self.teacher.cache_bytes(self.context, self.itemsize) / self.of_model(self.teacher)
+        return 1 - (1 - 1 / speedup) / cache_part
 
     def cache_ratio(self, architecture: Architecture) -> float:
         ours, theirs = (each.cache_bytes(self.context, self.itemsize) for each in (architecture, self.teacher))

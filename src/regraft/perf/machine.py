@@ -48,6 +48,13 @@ def matmul_flops(dtype: torch.dtype) -> float:
     return 2 * size**3 / min(race({"product": partial(linear, x, x)}, rounds=8)["product"])
 
 
+def memory_bandwidth() -> float:
+    """Return the bytes a second at which this machine reads its device's memory."""
+    device = default_device()
+    x = torch.ones((_CPU_BYTES if device.type == "cpu" else _GPU_BYTES) // 4, dtype=torch.float32, device=device)
+    return x.nbytes / min(race({"sum": x.sum}, rounds=4)["sum"])
+
+
 def _weight_costs(teacher: Blueprint, device: torch.device, remember: bool) -> dict[int, float]:
     """Time the kernels, and return the weight cost at each batch.
 

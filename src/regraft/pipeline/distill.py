@@ -3,9 +3,6 @@
 from pathlib import Path
 from typing import Any
 
-from pydantic import ValidationError
-
-from regraft.checkpoint.location import read_json
 from regraft.data.sources import Sources, as_sources
 from regraft.errors import UserError
 from regraft.model.template_options import TemplateOptions, with_template_options
@@ -15,11 +12,10 @@ from regraft.pipeline.preflight import preflight
 from regraft.pipeline.reporting import write_report
 from regraft.pipeline.run import Output, Run
 from regraft.pipeline.runner import Runner
-from regraft.pipeline.teachers import find_teacher
+from regraft.pipeline.teachers import find_teacher, report_of
 from regraft.recipes.budget import scaled_report
 from regraft.recipes.recipe import load_recipe
 from regraft.recipes.schedule import training_schedule
-from regraft.report.record import Report
 from regraft.schema import Settings
 from regraft.surgery.blueprint import Blueprint, ModelSource, as_blueprint
 from regraft.terminal import say
@@ -55,7 +51,7 @@ def distill(
     model = with_template_options(as_blueprint(student), template_options)
     # A blueprint may have had surgery since its folder was written, so only a folder counts as finished.
     is_finished = not isinstance(student, Blueprint) and any(map(model.location.file, ("report.json", "training.json")))
-    earlier = _report_of(model) if is_finished else None
+    earlier = report_of(model) if is_finished else None
     if teacher is None and earlier is not None and any(stage.needs_teacher for stage in given.stages):
         teacher = find_teacher(model, earlier)
         say(f"Its teacher is {teacher.location}")
@@ -101,18 +97,6 @@ def _asked(given: TrainingConfig, training: TrainingConfig, tokens: int | None) 
     unstated = _DEFAULTED - given.model_fields_set
     asked = {key: value for key, value in training.stored().items() if key not in unstated}
     return asked | {"tokens": tokens} if "stages" in unstated else asked
-
-
-def _report_of(model: Blueprint) -> Report | None:
-    path = model.location.file("report.json")
-    if path is None:
-        return None
-    try:
-        report = Report.model_validate(read_json(path))
-        Command.parse_all(report.command)
-    except (ValidationError, ValueError):
-        raise UserError(f"{path} is not a report of regraft's. Move it away, and pass --teacher.") from None
-    return report
 
 
 def _check_side_outputs(config: TrainingConfig, out: Path) -> None:

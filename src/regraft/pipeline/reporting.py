@@ -18,7 +18,7 @@ from regraft.execution.weights import Loader
 from regraft.model.device import dtype_name
 from regraft.perf.bench import USABLE_MEMORY, compare_decoding, memory_needed
 from regraft.perf.cost import Cost
-from regraft.perf.devices import stated_device, weight_cost
+from regraft.perf.devices import is_cpu, stated_device, weight_cost
 from regraft.perf.goal import Goal
 from regraft.pipeline.commands import Command
 from regraft.pipeline.runner import Runner
@@ -102,6 +102,7 @@ def _measure(runner: Runner, hybrid: Blueprint, command: Command, sizes: Sizes, 
         )
         for size in _doublings_up_to(goal.context)
     ]
+    cost = Cost(theirs, goal.context, goal.batch, itemsize, weight_cost(goal, teacher), is_cpu(goal))
     report = Report(
         version=__version__,
         command=str(command),
@@ -114,7 +115,7 @@ def _measure(runner: Runner, hybrid: Blueprint, command: Command, sizes: Sizes, 
         mixers=head_mixers(shown, goal.context, itemsize),
         layer_map=hybrid.layer_map(),
         cache=caches,
-        predicted_speedup=Cost(theirs, goal.context, goal.batch, itemsize, weight_cost(goal, teacher)).speedup(ours),
+        predicted_speedup=cost.speedup(ours),
         device=device.description if device else "the machine that made it",
         speed=speed,
         quality=quality,

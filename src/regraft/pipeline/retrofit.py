@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 from regraft.data.sources import DataSource, Sources, as_sources, check_sources
 from regraft.errors import UserError, check_seed
 from regraft.execution.opening import with_source
+from regraft.forecasting.deployment import Deployment
 from regraft.perf.devices import serving_device
 from regraft.perf.goal import Goal
 from regraft.pipeline.commands import Command
@@ -21,7 +22,7 @@ from regraft.selection.config import mixer_kind
 from regraft.surgery.blueprint import Blueprint, open_model
 
 if TYPE_CHECKING:
-    from regraft.forecasting import Forecast
+    from regraft.forecasting.result import DryRun
     from regraft.report.record import Report
 
 
@@ -43,12 +44,17 @@ def retrofit(
     device: str | None = None,
     memory: str | None = None,
     bandwidth: str | None = None,
+    lengths: str | int | Sequence[str | int] | None = None,
+    shared_prefix: str | int | None = None,
+    weights: str | int | None = None,
+    gpus: int | None = None,
+    kv_memory: str | int | None = None,
     reuse: str | Path | None = None,
     template_options: Mapping[str, Any] | Sequence[str] | None = None,
     seed: int | None = None,
     overwrite: bool = False,
     dry_run: bool = False,
-) -> "Report | Forecast":
+) -> "Report | DryRun":
     """Turn `source` into a hybrid at `out`, with `report.json`, `report.html` and a model card beside its weights.
 
     The arguments are the flags of `regraft retrofit`. Work in progress lives in OUT.retrofitting, and the same call
@@ -56,6 +62,12 @@ def retrofit(
     """
     if out is None and not dry_run:
         raise UserError("Give OUT, the folder for the hybrid. Only --dry-run needs none.")
+    deployment = Deployment.of(lengths, shared_prefix, weights, gpus, kv_memory)
+    if deployment != Deployment() and not dry_run:
+        raise UserError(
+            "--lengths, --shared-prefix, --weights, --gpus and --kv-memory describe a forecast, and do not change the "
+            "hybrid. Add --dry-run, or leave them out and give them to `regraft forecast OUT` afterwards."
+        )
     flags: dict[str, Any] = {"mixer": mixer, "layers": layers, "speedup": speedup, "cache": cache, "max_kl": max_kl}
     flags |= {"target": target, "context": context, "batch": batch, "device": device, "memory": memory}
     flags |= {"bandwidth": bandwidth, "recipe": recipe, "reuse": reuse, "tokens": tokens, "seed": seed}
@@ -64,7 +76,7 @@ def retrofit(
     run = _resolve(source, output, data, flags, dry_run)
 
     # Only now is torch loaded, so that most mistakes are told at once.
-    from regraft.forecasting import forecast
+    from regraft.forecasting.dry_run import forecast_run
     from regraft.model.template_options import with_template_options
     from regraft.pipeline.preflight import preflight
     from regraft.pipeline.reporting import write_report
@@ -72,7 +84,7 @@ def retrofit(
 
     checked = preflight(replace(run, model=with_template_options(run.model, template_options or ())))
     if dry_run:
-        found = forecast(checked.loader, checked.run.schedule, reuses_scores=checked.run.reuse is not None)
+        found = forecast_run(checked.loader, checked.run.schedule, deployment, checked.run.reuse is not None)
         found.notes[:0] = filter(None, [known_loss(checked.run.schedule)])
         return found
     runner = Runner(checked)

@@ -8,8 +8,12 @@ from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 
+from pydantic import ValidationError
+
+from regraft.checkpoint.location import read_json
 from regraft.checkpoint.output import cache_folder, write_whole
 from regraft.errors import UserError
+from regraft.pipeline.commands import Command
 from regraft.pipeline.saved_search import searched_teacher
 from regraft.report.record import Report
 from regraft.report.teacher import TEACHER
@@ -29,6 +33,18 @@ def remember(teacher: Blueprint) -> None:
     if Path(name).is_dir():
         with suppress(OSError):  # a home may be read-only
             write_whole(_entry(teacher.fingerprint()), str(Path(name).resolve()))
+
+
+def report_of(model: Blueprint) -> Report | None:
+    path = model.location.file("report.json")
+    if path is None:
+        return None
+    try:
+        report = Report.model_validate(read_json(path))
+        Command.parse_all(report.command)
+    except (ValidationError, ValueError):
+        raise UserError(f"{path} is not a report of regraft's. Move it away, and pass --teacher.") from None
+    return report
 
 
 def find_teacher(hybrid: Blueprint, report: Report) -> Blueprint:

@@ -13,14 +13,14 @@ from typing import Literal, NamedTuple
 
 from regraft.plan.cache_layout import STREAMS, CacheLayout
 
-PREFIX_STEP = 256  # prefixes are shared in steps of so many tokens, unless --block-size is given
+PREFIX_STEP = 128  # prefixes are shared in steps of so many tokens, unless --block-size is given
 NATIVE_TOKENS = 16  # in a block of vLLM's own attention, on a GPU
 EXACT, SINKS = STREAMS, STREAMS + 1  # a layer's other parts, where a stream's number is expected
 
 _ALIGNMENT = 16
 _EXACT_PAGE_TOKENS = (8, 16, 32, 64, 128, 256)
 _LENGTHS = (1024, 8192, 32768)  # of the requests whose memory a plan is judged by
-_GROUP_COST = 0.005  # as a share of memory, since vLLM works on each group for each request on every step
+_GROUP_COST = 0.01  # as a share of memory, since vLLM works on each group for each request on every step
 _SIZES_IN_A_DOUBLING = 32
 
 
@@ -62,6 +62,11 @@ class LayerShare:
     sinks: int
     layout: CacheLayout | None = None
 
+    @property
+    def token_bytes(self) -> int:
+        """Of one exact token's keys and values."""
+        return 2 * self.kv_heads * self.head_size * self.element_bytes
+
     def retentions(self) -> dict[int, Retention]:
         """For each part that holds anything."""
         parts = {EXACT: Retention("exact", self.window - 1 if self.window else None)}
@@ -73,12 +78,11 @@ class LayerShare:
 
     def part_bytes(self, part: int, tokens: int) -> int:
         """What a part takes of a block of `tokens` tokens."""
-        exact_token = 2 * self.kv_heads * self.head_size * self.element_bytes
         if part == SINKS:
-            return _round_up(self.sinks * exact_token, _ALIGNMENT)
+            return _round_up(self.sinks * self.token_bytes, _ALIGNMENT)
         if part == EXACT:
             scores = 4 * self.kv_heads if self.layout else 0
-            return _round_up(tokens * (exact_token + scores), _ALIGNMENT)
+            return _round_up(tokens * (self.token_bytes + scores), _ALIGNMENT)
         assert self.layout is not None
         return tokens // self.layout.block * self.layout.page_bytes(part)
 
@@ -115,6 +119,11 @@ class PoolPlan:
     def block_bytes(self) -> int:
         """What one block takes of a rank's KV budget."""
         return self.group_size * self.page_bytes
+
+    @property
+    def prefix_step(self) -> int:
+        """Prefixes are shared in steps of so many tokens."""
+        return math.lcm(*(shelf.tokens for shelf in self.shelves))
 
     def groups(self, shelf: Shelf) -> int:
         return math.ceil(shelf.layers / self.group_size)

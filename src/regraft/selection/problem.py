@@ -16,7 +16,7 @@ from regraft.exporters.runtimes import Target, check_teacher, require, runtime
 from regraft.mixers.attention.spec import AttentionSpec
 from regraft.mixers.spec import MixerSpec
 from regraft.perf.cost import Cost
-from regraft.perf.devices import stated_device, weight_cost
+from regraft.perf.devices import is_cpu, stated_device, weight_cost
 from regraft.perf.goal import Goal
 from regraft.selection.cache_menu import CacheMenu
 from regraft.selection.config import SearchConfig, has_scorer, kind_of, needs_fit
@@ -155,7 +155,9 @@ class SearchProblem:
     def cost(self) -> Cost:
         """It is made when it is first needed, since it may have to time the machine."""
         weights = weight_cost(self.goal, self.teacher)
-        return Cost(self.teacher.architecture, self.context, self.goal.batch, self._itemsize, weights)
+        return Cost(
+            self.teacher.architecture, self.context, self.goal.batch, self._itemsize, weights, is_cpu(self.goal)
+        )
 
     @property
     def counts_layers(self) -> bool:

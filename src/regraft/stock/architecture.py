@@ -75,6 +75,7 @@ class StockArchitecture(Architecture):
         return cls(
             hidden_size=survey.hidden_size,
             vocab_size=survey.vocab_size,
+            tie_word_embeddings=any(getattr(each, "tie_word_embeddings", False) for each in (config, text)),
             embeddings=Embeddings(max_position_embeddings=limit),
             decoder=BlockSequence.of([Block(mixer=mixer, mlp=Mlp(intermediate_size=1)) for mixer in mixers]),
             survey=survey,
@@ -115,7 +116,8 @@ class StockArchitecture(Architecture):
         idle_share = (1 - survey.experts_per_token / survey.experts) ** batch if survey.experts else 0
         attentions = (spec for spec in self.mixers if isinstance(spec, AttentionSpec))
         projections = sum(2 * (spec.heads + spec.head_groups) * spec.head_size * hidden for spec in attentions)
-        return survey.text_parameters - idle_share * survey.expert_parameters - projections
+        embeddings = 0 if self.tie_word_embeddings else self.vocab_size * hidden  # a step reads only a row of them
+        return survey.text_parameters - embeddings - idle_share * survey.expert_parameters - projections
 
     def cache_bytes(self, context: int, itemsize: int) -> int:
         layers = zip(self.mixers, self.survey.layers, strict=True)

@@ -111,7 +111,7 @@ class StockBlueprint(Blueprint):
             return sum(self.files.sizes.values()) + super().nbytes
         architecture, itemsize = self.architecture, RAW_DTYPES[self.dtype].itemsize
         # Quantisers leave the embeddings, the head and any tower as they are.
-        tables = (1 if self.files.config.get("tie_word_embeddings") else 2) * architecture.vocab_size
+        tables = (1 if architecture.tie_word_embeddings else 2) * architecture.vocab_size
         in_layers = max(architecture.survey.text_parameters - tables * architecture.hidden_size, 0)
         saved = in_layers * (itemsize - architecture.weight_bits / 8) if architecture.weight_bits else 0
         return round(architecture.parameters * itemsize - saved) + super().nbytes

@@ -58,31 +58,28 @@ def prefix_step(layers: Sequence[LayerShare], block_size: int = PREFIX_STEP, sta
 def pool_plan(
     mixers: Sequence[MixerSpec], element_bytes: int, ranks: int = 1, flag: CacheFlag | None = None
 ) -> PoolPlan:
-    """Plan the pool of a teacher or a hybrid, as vLLM and the plugin do on a GPU with their default settings."""
-    ours = paged_by_us(mixers)
-    others = [spec for mixer in mixers for spec in mixer.members if not is_paged_by_us(spec, len(mixer.members) > 1)]
-    step = prefix_step(ours)
-    natives = _native_layers(others, element_bytes, ranks, step if ours else NATIVE_TOKENS, flag)
-    return plan_pool([shares(spec, ranks, element_bytes) for spec in ours], natives, step)
+    """Plan the pool of a teacher or a hybrid, as vLLM and the plugin do on a GPU with their default settings.
 
-
-def _native_layers(
-    specs: Sequence[MixerSpec], element_bytes: int, ranks: int, step: int, flag: CacheFlag | None
-) -> list[NativeLayer]:
-    """Beside a recurrent state, vLLM lengthens attention's blocks, by `step` tokens, until their page can hold it."""
+    A `flag` quantises the cache of the attention that vLLM serves itself.
+    """
+    members = [(spec, len(mixer.members) > 1) for mixer in mixers for spec in mixer.members]
+    others = [spec for spec, in_group in members if not is_paged_by_us(spec, in_group)]
+    ours = [shares(spec, ranks, element_bytes) for spec in paged_by_us(mixers)]
 
     def rank_bytes(spec: MixerSpec, length: int) -> int:
         parts = min(ranks, spec.head_groups) if isinstance(spec, AttentionSpec) else ranks
         whole = spec.flag_cache_bytes(flag, length, element_bytes) if flag else spec.cache_bytes(length, element_bytes)
         return whole // parts
 
-    growth = [(spec, rank_bytes(spec, 2) - rank_bytes(spec, 1)) for spec in specs]
-    states = [rank_bytes(spec, 1) for spec, token_bytes in growth if not token_bytes]
+    growth = [(spec, rank_bytes(spec, 2) - rank_bytes(spec, 1)) for spec in others]
+    states = [size for spec, token_bytes in growth if not token_bytes and (size := rank_bytes(spec, 1))]
     attention = [(spec, token_bytes) for spec, token_bytes in growth if token_bytes]
-    tokens = step if any(states) else NATIVE_TOKENS
-    if any(states) and attention:
-        tokens *= math.ceil(max(states) / (step * max(token_bytes for _, token_bytes in attention)))
-    return [NativeLayer(Retention("state"), size, tokens) for size in states if size] + [
+    step = prefix_step([first for first, *_ in ours], PREFIX_STEP if ours else NATIVE_TOKENS, max(states, default=0))
+    tokens = step if states else NATIVE_TOKENS
+    if states and attention:  # vLLM lengthens its attention's blocks until their page can hold a state
+        step = tokens = step * math.ceil(max(states) / (step * max(token_bytes for _, token_bytes in attention)))
+    natives = [NativeLayer(Retention("state"), size, tokens) for size in states] + [
         NativeLayer(Retention("attention", int(spec.reach) - 1 if spec.bounded else None), size * tokens, tokens)
         for spec, size in attention
     ]
+    return plan_pool(ours, natives, step)
