@@ -15,7 +15,7 @@ from jinja2 import TemplateError, TemplateSyntaxError
 from transformers import PreTrainedTokenizerBase
 
 from regraft.data.documents import KNOWN_MARKERS, THINK, BadRow, Markers, Message, is_learnt, split_trace
-from regraft.data.tool_use import find_tool_form, spelled_out
+from regraft.data.tool_use import SAMPLE_CALL, find_tool_form, spelled_out
 from regraft.errors import UserError
 from regraft.terminal import say_once
 
@@ -91,6 +91,7 @@ class ChatFormat:
         """Whether a reply may begin with a reasoning trace."""
         self.without_trace = self._before_plain_answer(prompt) if self.thinks else ""
         """What follows a prompt where the model is to answer at once."""
+        self._call_markers = self._find_call_markers(finished)
 
     def prompt(self, messages: Sequence[Message], tools: Sequence[Any] = (), options: Options = None) -> list[int]:
         """The tokens from which a model writes the next reply, as it would in use."""
@@ -98,7 +99,7 @@ class ChatFormat:
 
     def reply_text(self, prompt: Sequence[int], reply: Sequence[int], stop: Collection[int]) -> tuple[str, bool]:
         """What a model wrote after `prompt` as a message's content, and whether it ended its turn."""
-        markers, special = "".join(self._markers), self._tokenizer.added_tokens_decoder
+        markers, special = "".join(self._markers) + self._call_markers, self._tokenizer.added_tokens_decoder
         hidden = {id for id in set(reply) & special.keys() if special[id].special and str(special[id]) not in markers}
         text = self._tokenizer.decode([token for token in reply if token not in stop and token not in hidden])
         ended = any(token in stop for token in reply[-1:])
@@ -190,6 +191,12 @@ class ChatFormat:
         written = self._after_question([_ANSWERED | {"reasoning_content": _TRACE, "thinking": _TRACE}])
         match = re.match(f"(.*){_TRACE}(.*\\S.*){_ANSWER}", written.removeprefix(self._header), re.DOTALL)
         return match and Markers(match[1], match[2])
+
+    def _find_call_markers(self, plain_turn: str) -> str:
+        """The special tokens that the template writes only in a tool call, without which it could not be read."""
+        turn = self._trial(self._tool_form([_ASKED, SAMPLE_CALL])).partition(_QUESTION)[2] if self._tool_form else ""
+        tokens = (str(token) for token in self._tokenizer.added_tokens_decoder.values() if token.special)
+        return "".join(token for token in tokens if token in turn and token not in plain_turn) if turn else ""
 
     def _adapted(self, messages: Sequence[Message], tools: Sequence[Any]) -> tuple[list[Message], list[Any]]:
         """The messages and tools, with traces in the model's own markers and tool calls in the template's form."""

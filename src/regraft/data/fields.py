@@ -38,8 +38,12 @@ class Fields:
         return any(self._sources.get(name) in self.named for name in names)
 
     def inner(self, row: Any, prefix: str) -> "Fields":
-        self._inner.append(Fields(row, prefix))
-        return self._inner[-1]
+        return self.include(Fields(row, prefix))
+
+    def include(self, fields: "Fields") -> "Fields":
+        """Report what is ignored of `fields` with what is ignored here."""
+        self._inner.append(fields)
+        return fields
 
     @property
     def read(self) -> set[str]:

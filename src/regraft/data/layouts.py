@@ -11,14 +11,14 @@ from regraft.data.documents import BadRow, Document, Message, SkippedRow, is_lea
 from regraft.data.fields import Fields, as_text, as_truth, decoded, is_blank, normal_fields, shown
 from regraft.data.messages import parse_messages, parse_tools, with_trace
 
-_CHAT = ("messages", "conversations", "conversation", "chat", "dialog", "dialogue")
+CHAT_COLUMNS = ("messages", "conversations", "conversation", "chat", "dialog", "dialogue")
 _CONTEXT = ("context", "passage", "document", "article")
-_PROMPT = ("instruction", "prompt", "question", "problem", "query", "input", "inputs")
+PROMPT_COLUMNS = ("instruction", "prompt", "question", "problem", "query", "input", "inputs")
 _CHOSEN = ("chosen", "chosen_response", "preferred_output")
 _REPLY = (*_CHOSEN, "completion", "response", "solution", "answer", "output", "reply", "assistant", "target", "targets")
 _REPLIES = ("completions", "answers", "summary")
 _TEXT = ("text", "content")
-CONTENT_COLUMNS = frozenset((*_CHAT, *_PROMPT, *_TEXT, *_CHOSEN, "user"))
+CONTENT_COLUMNS = frozenset((*CHAT_COLUMNS, *PROMPT_COLUMNS, *_TEXT, *_CHOSEN, "user"))
 
 
 def row_fields(row: Any, columns: Mapping[str, str] | None = None) -> Fields:
@@ -42,8 +42,8 @@ def parse_document(fields: Fields, place: object) -> Document:
     if "role" in fields and "content" in fields:
         raise BadRow("it is a single message. Put each chat's messages in a list called 'messages'")
     answered = fields.peek(*_REPLY, *_REPLIES) is not None
-    if fields.peek(*_CHAT) is not None:
-        messages = parse_messages(decoded(fields.take(*_CHAT), "the messages"), fields)
+    if fields.peek(*CHAT_COLUMNS) is not None:
+        messages = parse_messages(decoded(fields.take(*CHAT_COLUMNS), "the messages"), fields)
     elif fields.peek(*_TEXT) is None or answered:
         messages = _prompt(fields)
     else:
@@ -73,7 +73,7 @@ def _plain(fields: Fields, place: object, finished: bool, answered: bool) -> Doc
         if isinstance(text, bool):
             raise SkippedRow("its text is only true or false")
         return Document(place, text=as_text(text), finished=finished)
-    if answered and fields.knows(_PROMPT):
+    if answered and fields.knows(PROMPT_COLUMNS):
         raise BadRow("it has an answer but its question is empty")
     if not fields.ignored or fields.knows(CONTENT_COLUMNS):
         raise SkippedRow("it is blank")
@@ -85,9 +85,9 @@ def _plain(fields: Fields, place: object, finished: bool, answered: bool) -> Doc
 
 def _prompt(fields: Fields) -> list[Message]:
     """Every field that is part of the question, in one message. Some data sets hold it twice, plain and formatted."""
-    if isinstance(fields.peek(*_PROMPT), list):
-        return parse_messages(fields.take(*_PROMPT), fields)
-    names = [name for name in (*_CONTEXT, *_PROMPT) if name in fields]
+    if isinstance(fields.peek(*PROMPT_COLUMNS), list):
+        return parse_messages(fields.take(*PROMPT_COLUMNS), fields)
+    names = [name for name in (*_CONTEXT, *PROMPT_COLUMNS) if name in fields]
     if not names or (names[-1] in _CONTEXT and fields.peek(*_REPLY, *_REPLIES) is None):
         names = ["user"] if "user" in fields and "assistant" in fields else []
     parts = list(dict.fromkeys(_joined(fields.take(name), "\n\n") for name in names))

@@ -1,4 +1,4 @@
-"""Messages and tools, from the forms of OpenAI, ShareGPT and axolotl to the one that chat templates take."""
+"""Messages and tools, from the forms of OpenAI, ShareGPT, axolotl and Ragas to the one that chat templates take."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -13,7 +13,7 @@ _MASK = ("weight", "train", "training", "loss")
 _ROLES = {
     **dict.fromkeys(("system", "developer"), "system"),
     **dict.fromkeys(("user", "human", "prompter"), "user"),
-    **dict.fromkeys(("assistant", "gpt", "chatgpt", "model", "bot", "function_call"), "assistant"),
+    **dict.fromkeys(("assistant", "gpt", "chatgpt", "ai", "model", "bot", "function_call"), "assistant"),
     **dict.fromkeys(("tool", "observation", "function", "function_response", "ipython"), "tool"),
 }
 
@@ -35,7 +35,9 @@ def with_trace(content: str, fields: Fields) -> str:
 
 
 def _message(fields: Fields) -> Message:
-    speaker = fields.take("role", "from", "speaker")
+    speaker = fields.take("role", "from", "speaker", "type")
+    if speaker == "system" and str(fields.peek("name")).startswith("example_"):  # the examples of OpenAI's evals
+        speaker = fields.take("name").removeprefix("example_")
     if not isinstance(speaker, str):
         raise BadRow("a message has no role")
     speaker = speaker.strip().lower()
@@ -61,7 +63,9 @@ def _message(fields: Fields) -> Message:
 def _tool_call(call: Any) -> dict[str, Any]:
     function = _function(call)
     # Arrow pads objects, but not the JSON in a string, whose nulls are meant.
-    arguments = decoded(_without_nulls(function.get("arguments")) or {}, "a tool call's arguments")
+    arguments = decoded(
+        _without_nulls(function.get("arguments", function.get("args"))) or {}, "a tool call's arguments"
+    )
     identity = {"id": call["id"]} if call.get("id") else {}
     return {"type": "function", "function": {"name": function["name"], "arguments": arguments}, **identity}
 

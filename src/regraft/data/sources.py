@@ -39,9 +39,9 @@ class DataSource(Strict):
     @model_validator(mode="before")
     @classmethod
     def _from_path(cls, given: Any) -> Any:
-        if isinstance(given, str) and (match := _WITH_COLUMNS.fullmatch(given)) and not Path(given).exists():
-            pairs = (pair.split("=", 1) for pair in match[2].split(","))
-            given = {"path": match[1], "columns": {ours.strip().lower(): theirs for ours, theirs in pairs}}
+        if isinstance(given, str):
+            path, columns = split_columns(given)
+            given = {"path": path, "columns": columns} if columns else path
         if isinstance(given, str | Path):
             given = {"path": given}
         if isinstance(given, dict) and isinstance(given.get("path"), str | Path):
@@ -58,6 +58,14 @@ class DataSource(Strict):
 
 
 Sources = Iterable[DataSource | str | Path] | DataSource | Path
+
+
+def split_columns(source: str) -> tuple[str, dict[str, str]]:
+    """The path and the mapping in `FILE#ours=theirs,...`. A file that has such a name is only a path."""
+    if not (match := _WITH_COLUMNS.fullmatch(source)) or Path(source).exists():
+        return source, {}
+    pairs = (pair.split("=", 1) for pair in match[2].split(","))
+    return match[1], {ours.strip().lower(): theirs for ours, theirs in pairs}
 
 
 def as_sources(sources: Sources) -> list[DataSource]:

@@ -11,10 +11,11 @@ from regraft.data.documents import Message
 
 _NAME, _RESULT, _DESCRIPTION = "probe_name", "probe_result", "probe_description"
 _TOOL = {"name": _NAME, "description": _DESCRIPTION, "parameters": {"type": "object", "properties": {}}}
-_CALL = {"type": "function", "id": "call_1", "function": {"name": _NAME, "arguments": {"probe_argument": 1}}}
+_CALL = {"type": "function", "id": "call_1", "function": {"name": _NAME, "arguments": {"probe_argument": "a"}}}
+SAMPLE_CALL: Message = {"role": "assistant", "content": "", "tool_calls": [_CALL]}
 _CHAT: list[Message] = [
     {"role": "user", "content": "a"},
-    {"role": "assistant", "content": "", "tool_calls": [_CALL]},
+    SAMPLE_CALL,
     {"role": "tool", "content": _RESULT},
 ]
 

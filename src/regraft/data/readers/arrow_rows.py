@@ -66,9 +66,12 @@ class ArrowFile:
 
 
 class HubDataset:
-    """`name` is `owner/name[@revision][:subset[:split]]`, or a folder in place of `owner/name`. A block is a shard."""
+    """`name` is `owner/name[@revision][:subset[:split]]`, or a folder in place of `owner/name`. A block is a shard.
 
-    def __init__(self, name: str, default_split: str) -> None:
+    If it names no split, the first of `default_splits` that the data set has is read.
+    """
+
+    def __init__(self, name: str, *default_splits: str) -> None:
         datasets = import_extra("datasets", "datasets", f"Reading the data set {name}")
         self._name = name
         repository, subset, split = [*name.split(":"), "", ""][:3]
@@ -78,14 +81,19 @@ class HubDataset:
         else:
             repository, _, revision = repository.partition("@")
         try:
-            self._dataset = datasets.load_dataset(
-                repository, subset or None, split=split or default_split, revision=revision or None, streaming=True
+            found = datasets.load_dataset(
+                repository, subset or None, split=split or None, revision=revision or None, streaming=True
             )
         except Exception as error:  # the library passes on whatever its transports and parsers raise
             raise UserError(
                 f"{name} is not a file or folder of data, and cannot be opened as a data set "
                 f"(owner/name[:subset[:split]]): {error}"
             ) from error
+        default = None if split else next((each for each in default_splits if each in found), None)
+        if not split and default is None:
+            splits = ", ".join(found)
+            raise UserError(f"{name} has no split '{default_splits[0]}', only {splits}. Write owner/name:subset:split.")
+        self._dataset = found if split else found[default]
         self.blocks = self._dataset.num_shards
 
     def rows(self, block: int) -> Iterator[Row]:

@@ -10,6 +10,7 @@ from regraft.errors import UserError
 
 SEPARATORS = ",;\t|"
 _ROWS_ABOVE_HEADER = 20
+_COLUMNS_NAMED, _USUAL_COLUMNS = 12, {"messages", "prompt", "question", "text"}
 
 
 def records(
@@ -85,7 +86,11 @@ def _find_header(path: Path, wanted: Collection[str]) -> tuple[int, str, list[st
         raise UserError(f"{path} is empty.")
     offset, separator, names = max(early, key=lambda row: (len(set(row[2]) & set(wanted)), -row[0]))
     if not set(names) & set(wanted):
-        raise UserError(f"{path} has no header row that names one of these columns: {', '.join(sorted(wanted))}.")
+        some = sorted(wanted) if len(wanted) <= _COLUMNS_NAMED else sorted(_USUAL_COLUMNS & set(wanted))
+        raise UserError(
+            f"{path} has no header row that names a column such as: {', '.join(some)}. It begins with "
+            f"{separator.join(names)[:100]!r}. To map other names, write 'FILE#prompt=COLUMN,completion=COLUMN'."
+        )
     if repeated := next((name for name in names if name and names.count(name) > 1), None):
         raise UserError(f"{Line(path, offset)}: two columns are named '{repeated}'.")
     return offset, separator, names

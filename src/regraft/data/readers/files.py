@@ -13,8 +13,8 @@ from regraft.errors import UserError
 
 TEXT_SUFFIXES = (".txt", ".md", ".text", ".raw")
 _JSON_SUFFIXES = (".jsonl", ".json", ".ndjson")
-_TABLE_SUFFIXES = (".csv", ".tsv")
-_SUFFIXES = (*TEXT_SUFFIXES, *_JSON_SUFFIXES, *_TABLE_SUFFIXES, ".parquet", ".arrow")
+TABLE_SUFFIXES = (".csv", ".tsv")
+_SUFFIXES = (*TEXT_SUFFIXES, *_JSON_SUFFIXES, *TABLE_SUFFIXES, ".parquet", ".arrow")
 _KINDS = "text (.txt, .md), JSON, JSONL, CSV, TSV, Parquet or Arrow"
 _HIDDEN = re.compile(r"(^|/)(\.|__MACOSX/)")
 _NOT_DATA = re.compile(r"(readme|licen[cs]e)\.\w+|(dataset_infos?|dataset_dict|state)\.json")
@@ -90,7 +90,7 @@ def open_rows(path: Path, wanted: Collection[str]) -> Reader:
     suffix = path.suffix.lower()
     if suffix in _JSON_SUFFIXES:
         return open_json(path)
-    if suffix in _TABLE_SUFFIXES:
+    if suffix in TABLE_SUFFIXES:
         return open_csv(path, wanted)
     if suffix == ".parquet":
         return ParquetFile(path)

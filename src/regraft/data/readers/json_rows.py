@@ -12,8 +12,12 @@ from regraft.data.documents import SkippedRow
 from regraft.data.readers.rows import MAX_ROW_BYTES, NOT_UTF8, TOO_LONG, IndexedFile, Line, Reader, Row, block_bytes
 from regraft.errors import UserError
 
-# An array of rows, bare or as the first value of a wrapper. An array of messages is itself one row.
-_ARRAY = re.compile(rb'\s*(\{\s*"(?:data|rows|train|examples|items|records)"\s*:\s*)?\[(?!\s*\{\s*"(?:role|from)")')
+# An array of rows, bare or as the first value of a wrapper, or the next after its version. An array of messages is
+# itself one row.
+_ARRAY = re.compile(
+    rb'\s*(\{\s*(?:"version"\s*:\s*[^,{\[]+,\s*)?"(?:data|rows|train|examples|items|records)"\s*:\s*)?'
+    rb'\[(?!\s*\{\s*"(?:role|from)")'
+)
 _ONE_LINE_VALUE = re.compile(rb'\s*[\[{"].*[\]}"][ \t\r]*\n\s*[\[{"]')
 _NOT_LINES = re.compile(rb"\s*\{\s*\n|[^\n]*\r[^\n]")  # indented objects, or lines that end in a bare CR
 _BETWEEN_VALUES = re.compile(r"[\s,]*")
