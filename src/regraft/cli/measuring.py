@@ -33,7 +33,7 @@ def eval(
         str | None,
         Option(
             metavar="HOW",
-            help="How your own tasks are scored: exact, contains or choice.  [default: from their rows]",
+            help="How your own tasks are scored: auto, exact, contains or choice.  [default: from their rows]",
         ),
     ] = None,
     fail_under: Annotated[

@@ -9,6 +9,7 @@ from transformers import PreTrainedTokenizerBase
 
 from regraft.errors import UserError, import_extra, suggest
 from regraft.evaluation.estimates import around
+from regraft.evaluation.harness_model import harness_model
 from regraft.evaluation.scoring import NO_MEMO, Memo
 from regraft.execution.ranks import share
 from regraft.model import RegraftForCausalLM
@@ -64,7 +65,6 @@ class HarnessTask:
         }
 
     def _run(self, model: RegraftForCausalLM, tokenizer: PreTrainedTokenizerBase) -> _HarnessRun:
-        wrapper = import_extra("lm_eval.models.huggingface", "lm-eval", self.name).HFLM
         longest = 0
 
         def note_length(_: object, __: object, output: Any) -> None:
@@ -74,7 +74,7 @@ class HarnessTask:
 
         with contextlib.redirect_stdout(sys.stderr), model.register_forward_hook(note_length):
             results = self._library.simple_evaluate(
-                wrapper(pretrained=model, tokenizer=tokenizer, backend="causal", batch_size=_BATCH),
+                harness_model(model, tokenizer, self._chat_template, _BATCH),
                 tasks=[self.name],
                 task_manager=self._manager,
                 num_fewshot=self._shots,

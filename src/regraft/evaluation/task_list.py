@@ -11,7 +11,7 @@ from regraft.errors import UserError, suggest
 from regraft.evaluation import harness
 from regraft.evaluation.sizes import Sizes
 from regraft.evaluation.tasks import BENCHMARKS, ChoiceTask, Task, load_own_task, load_task
-from regraft.evaluation.tasks.own import MATCHES, check_lengths
+from regraft.evaluation.tasks.own import check_lengths
 
 DEFAULT_TASKS = ("likelihood", "recall", "generation", "long")
 
@@ -34,8 +34,6 @@ class TaskList:
         chat_template: bool = False,
     ) -> "TaskList":
         """Load the tasks that `specs` name. `limit` is the longest text that the models take."""
-        if match not in (None, *MATCHES):
-            raise UserError(f"Unknown --match '{match}'. {suggest(str(match), MATCHES)}")
         if chat_template and not tokenizer.chat_template:
             raise UserError("--chat-template needs a model that has one, and this is a base model.")
         tasks = cls(set(), [], [])

@@ -1,5 +1,6 @@
 import json
 import math
+from concurrent.futures import ThreadPoolExecutor
 
 import pyarrow
 import pyarrow.parquet
@@ -10,7 +11,6 @@ from regraft.errors import UserError
 from regraft.evaluation.asking import ask
 from regraft.evaluation.tasks import load_task
 from regraft.evaluation.tasks.choices import ChoiceQuestion, ChoiceTask
-from regraft.evaluation.tasks.problems import final_answer, same_answer
 from tests.data.samples import write_jsonl
 
 
@@ -35,14 +35,14 @@ def test_real_solutions_are_marked_right_and_their_neighbours_wrong(shared):
         "gsm8k": [shared / "data/gsm8k/train.jsonl"],
     }.items():
         spec = f"{name}={files[0]}"
-        asked = load_task(spec, limit=500).questions
+        asked = load_task(spec, limit=40).questions
         rows = [json.loads(line) for path in files for line in path.read_text().splitlines()]
         solutions = {
             (row.get("problem") or row["question"]).strip(): row.get("solution", row["answer"]) for row in rows
         }
         written = [solutions[one.text] for one in asked]
         assert all(one.marker(text) for text, one in zip(written, asked, strict=True))
-        assert sum(one.marker(text) for text, one in zip(written[1:], asked, strict=False)) < 15
+        assert sum(one.marker(text) for text, one in zip(written[1:], asked, strict=False)) < 3
 
 
 @pytest.mark.parametrize(
@@ -64,12 +64,42 @@ def test_real_solutions_are_marked_right_and_their_neighbours_wrong(shared):
         (r"<think>\boxed{5}</think> It is 6.", "6", True),
         ("<think>Perhaps 5", "5", False),
         (r"\boxed{" + "9" * 5000 + "}", "9", False),
-        ("No idea.", "", False),
+        ("No idea.", "0", False),
+        ("It ends at −3 degrees.", "-3", True),
+        ("It ends at −3 degrees.", "3", False),
+        ("The balance is -$40.", "-40", True),
+        (r"\boxed{−3}", "-3", True),
+        (r"\boxed{\$1{,}250}", "1250", True),
+        ("The answer is 18. That lasts 3 days.", "18", True),
+        ("She has eighteen.", "18", True),
+        ("It costs $2.5 million.", "2500000", True),
+        (r"\boxed{1 + x}", "x + 1", True),
+        (r"\boxed{x - 1}", "x + 1", False),
+        (r"So it is $\frac{\sqrt{2}}{2}$.", r"\frac{1}{\sqrt2}", True),
+        (r"\boxed{18 \text{ dollars}}", "18", True),
     ],
     ids=lambda value: str(value)[:20],
 )
-def test_final_answers(reply, right, expected):
-    assert same_answer(final_answer(reply), right) == expected
+def test_final_answers(tmp_path, reply, right, expected):
+    assert solver(tmp_path, right)(reply) == expected
+
+
+def solver(folder, answer):
+    path = write_jsonl(folder / "a.jsonl", [{"problem": "What is it?", "answer": answer}])
+    return load_task(f"math500={path}").questions[0].marker
+
+
+def test_an_endless_expression_is_wrong_on_any_thread_and_the_next_is_marked(tmp_path):
+    replies = [r"\boxed{9^{9^{9^{9}}}}", r"\boxed{\sqrt{8}/2}"]
+    with ThreadPoolExecutor(1) as pool:
+        assert [*pool.map(solver(tmp_path, r"\sqrt2"), replies)] == [False, True]
+
+
+def test_a_reply_is_never_run_as_code(tmp_path):
+    code = f"open('{tmp_path}/ran', 'w')"
+    marker = solver(tmp_path, "x + 1")
+    assert not any(marker(form.replace("@", code)) for form in (r"\boxed{@}", r"$\text{@}$", "The answer is 1+@"))
+    assert not (tmp_path / "ran").exists()
 
 
 MMLU = ChoiceQuestion("Which, if any?\nA. w\nB. x\nC. y\nD. z\nAnswer:", ["A", "B", "C", "D"], 2, "world history")

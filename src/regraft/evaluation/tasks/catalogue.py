@@ -2,7 +2,7 @@
 
 import random
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import chain
 from pathlib import Path
 from typing import Any
@@ -10,7 +10,7 @@ from typing import Any
 from regraft.data.documents import located
 from regraft.data.fields import normal_fields
 from regraft.data.readers.arrow_rows import HubDataset
-from regraft.data.readers.files import data_files, files_of_split, is_dataset
+from regraft.data.readers.files import data_files, files_of_split, held_out_files, is_dataset
 from regraft.data.readers.rows import Row, all_rows
 from regraft.errors import UserError, suggest
 from regraft.evaluation.tasks import forms
@@ -52,7 +52,9 @@ def load_task(
         raise UserError(f"Unknown task '{name}'. {suggest(name, BENCHMARKS)}")
     benchmark = BENCHMARKS[name]
     source = source or benchmark.hub
-    questions = _parsed(benchmark, scored_rows(source, benchmark.read, benchmark.scored))
+    files = () if is_dataset(source) else tuple(scored_files(data_files(source), benchmark.scored).values())
+    rows = chain.from_iterable(map(benchmark.read, files)) if files else all_rows(HubDataset(source, benchmark.scored))
+    questions = _parsed(benchmark, rows)
     if not questions:
         raise UserError(f"{source} holds no questions.")
     solved = _parsed(benchmark, _solved_rows(benchmark, source)) if shots else []
@@ -62,16 +64,15 @@ def load_task(
     questions = random.Random(seed).sample(questions, min(limit, len(questions)))
     if isinstance(questions[0], ChoiceQuestion):
         return ChoiceTask(name, questions, solved, shots)
-    return problem_task(name, questions, solved[:shots], answer_tokens)
+    return replace(problem_task(name, questions, solved[:shots], answer_tokens), source=source, files=files)
 
 
-def scored_rows(source: str, read: Callable[[Path], Iterator[Row]], scored: str = "test") -> Iterator[Row]:
-    """The rows to score. A folder gives its first split with public answers, or else all of its files."""
-    if is_dataset(source):
-        return all_rows(HubDataset(source, scored))
-    files = data_files(source)
+def scored_files(files: dict[str, Path], scored: str = "test") -> dict[str, Path]:
+    """Of a folder's files, those of its first split with public answers, or else all of them."""
     named = (files_of_split(files, split) for split in (scored, *_SCORED_SPLITS))
-    return chain.from_iterable(map(read, next(filter(None, named), files.values())))
+    held_out = [files[name] for name in held_out_files(files)]
+    chosen = set(next(filter(None, named), held_out or files.values()))
+    return {name: path for name, path in files.items() if path in chosen}
 
 
 def _solved_rows(benchmark: Benchmark, source: str) -> Iterator[Row]:

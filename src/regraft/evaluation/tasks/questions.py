@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 from transformers import PreTrainedTokenizerBase
@@ -46,6 +47,8 @@ class Task:
     reply_tokens: int
     match: str | None = None  # how a user's own task is marked; None for a benchmark
     shots: int = 0
+    source: str = ""  # a file, a folder or a data set, without any mapping of its columns
+    files: tuple[Path, ...] = ()  # those that were read
 
     @property
     def has_answers(self) -> bool:
