@@ -110,7 +110,7 @@ DATES = [
 TRUTHS = [
     *((reply, "yes|true|Yes.", "no|false") for reply in (
         "Yes.", "yes", "**Yes**, it is.", "Yes, there is no fee.", "True", "That is true.", "The answer is yes.",
-        "Yes it is", "Correct.", "It is not false.", "Ja.", "Oui, bien sûr.", "是的。", "はい、そうです。", "네",
+        "Yes it is", "Y", "Correct.", "It is not false.", "Ja.", "Oui, bien sûr.", "是的。", "はい、そうです。", "네",
         '{"answer": true}', "Absolutely!", "No doubt about it: yes.", "<think>No.</think>Yes", "Yes or no? I say yes.",
     )),
     *((reply, "no|false", "yes|true") for reply in (
@@ -244,6 +244,17 @@ def test_a_reply_picks_one_label(labels, reply, picked, copies):
 )
 def test_where_answers_repeat_they_are_labels_and_one_counts(reply, picked):
     assert picks(SENTIMENT.split("|") * 2, reply) == ({picked} if picked else set())
+
+
+def test_answers_that_repeat_are_still_marked_by_their_kind():
+    assert picks(["5 km", "5 m"] * 5, "5 kilometres") == {"5 km"}
+    assert picks(["3 May", "4 May"] * 5, "It is May 3rd.") == {"3 May"}
+    assert picks(["Ann", "Oslo", "Rome"] * 5, "Ann lives in Oslo.", "Where does Ann live?") == {"Oslo"}
+    quoted = [
+        Reference("Who won?", [answer], has_documents=True, is_quoted=True)
+        for answer in ["Broncos", "Denver Broncos"] * 5
+    ]
+    assert markers(quoted)[0]("The Denver Broncos")
 
 
 def picks(answers, reply, question="?"):

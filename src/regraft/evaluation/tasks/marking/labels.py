@@ -14,14 +14,15 @@ from regraft.evaluation.tasks.marking.words import split_words
 _OPPOSING = (*sorted(NEGATORS), "un", "in", "im", "ir", "il", "dis")
 _JOINERS = OR | ARTICLES | word_set("and und et")
 _INTRODUCERS = word_set("is s are as be say choose pick select therefore so overall ist est es")
+_LAST_SENTENCE = 100  # characters
 _DOUBTS = word_set("could might may maybe perhaps possibly either if")
 
 _YES = "yes|yeah|yep|true|correct|ja|oui|sí|sì|sim|evet|да|wahr|richtig|vrai|verdadero|نعم"
 _YES += "|はい|是的?|对的?|正确|네|예|ใช่(?:ครับ|ค่ะ)?"
 _NO = "no|nope|false|incorrect|nein|nee|non|não|hayır|нет|falsch|faux|falso|لا"
 _NO += "|いいえ|不是的?|否|不对|错误|不|아니[요오]|ไม่ใช่(?:ครับ|ค่ะ)?"
-_AGREES = "absolutely|certainly|definitely|of course|indeed|sure"
-_DISAGREES = f"(?:{_AGREES}) not|not at all|not really|(?:it|they) (?:is|are|does|do) not"
+_AGREES = "absolutely|certainly|definitely|of course|indeed|sure|y"
+_DISAGREES = f"(?:{_AGREES}) not|n|not at all|not really|(?:it|they) (?:is|are|does|do) not"
 _TRUTH = regex.compile(rf"(?i)(?P<yes>{_YES})|{_NO}")
 _TRUTH_IN_TEXT = regex.compile(
     rf"(?i)(?<![\p{{L}}\d])(?:(?P<denied>not (?:\w+ly )?)?(?:(?P<yes>yes|true)|false|untrue)\b"
@@ -73,12 +74,29 @@ class Labels:
 
     def given(self, reply: str, question: str = "") -> str | None:
         """The key of the label that the reply picks, or None if it picks none or several."""
+        text, mentions = self._read(reply, question)
+        return _picked(text, _unlisted(text, mentions))
+
+    def picks(self, reply: str, label: str, question: str) -> bool | None:
+        """Whether the reply picks `label`, or None if it names no label.
+
+        To "Where does Ann live?", "Ann lives in Oslo" does not pick Ann, even if that is another question's answer.
+        """
+        text, mentions = self._read(reply, question)
+        if not mentions:
+            return None
+        key, asked = label_key(label), Text(question[-_LAST_SENTENCE:], text.language)
+        echoed = {each.label for each in self._mentions(asked)}
+        offered = [each for each in _unlisted(text, mentions) if key in echoed or each.label not in echoed]
+        return _picked(text, offered) == key
+
+    def _read(self, reply: str, question: str) -> tuple[Text, list[_Mention]]:
+        """What the reply states, if that has a label, or else all of it."""
         language = language_of(reply, question)
-        for part in filter(None, [stated(reply), reply]):
-            text = Text(part, language)
-            if mentions := self._mentions(text):
-                return _picked(text, _unlisted(text, mentions))
-        return None
+        text = Text(stated(reply) or "", language)
+        if not self._mentions(text):
+            text = Text(reply, language)
+        return text, self._mentions(text)
 
     def outweigh(self, reply: str, label: str) -> bool:
         """Whether the reply names `label` only as a part of a longer label, or in a list of labels."""

@@ -44,6 +44,7 @@ class Reference:
     labels: list[str] = field(default_factory=list)  # from which the answer is to be picked, if the row lists them
     is_label: bool = False  # whether its column says that the answer is a class
     has_documents: bool = False
+    is_quoted: bool = False  # whether its documents have an answer, word for word
     calls: list[Call] | None = None  # an empty list wants no call
     tools: list[Any] = field(default_factory=list)
 
@@ -112,11 +113,13 @@ class _Kinds:
             return
         keys = list(dict.fromkeys(map(label_key, counts)))
         are_named = any(each.is_label for each in answered)
-        are_repeated = 2 * len(keys) <= len(answered) and not any(map(is_prose, counts))
+        are_quoted = 2 * sum(each.is_quoted for each in answered) > len(answered)
+        are_words = not any(is_prose(answer) or any(map(str.isdigit, answer)) for answer in counts)
+        are_repeated = 2 * len(keys) <= len(answered) and are_words and not are_quoted
         if len(keys) > 1 and (are_named or are_repeated or (len(keys) <= _FEW_ANSWERS and opposites(keys))):
             self._labels = Labels(list(counts))
         elif len(keys) <= _FEW_ANSWERS and not any(each.has_documents for each in answered):
-            self._rivals = Labels(list(counts))
+            self._rivals = Labels([answer for answer in counts if "," not in answer])
 
     def is_right(self, reference: Reference, reply: str, answer: str) -> bool:
         question = reference.question[-_QUESTION_CHARACTERS:]
@@ -144,11 +147,9 @@ class _Kinds:
                 return False
         if is_maths(answer) or (boxed(reply) and regex.fullmatch(r"-?[\d.,/]+", answer)):
             return solves(reply, answer)
-        if self._labels and (label := self._labels.given(reply, question)) is not None:
-            return label == label_key(answer)
-        if (rivals := self._labels or self._rivals) and rivals.outweigh(reply, answer):
-            return False
-        if self._labels and names(reply, answer):  # beside other labels, with none picked
+        if self._labels and (picks := self._labels.picks(reply, answer, question)) is not None:
+            return picks
+        if self._rivals and self._rivals.outweigh(reply, answer):
             return False
         return gives(reply, answer, question) or (is_prose(answer) and covers(reply, answer, question))
 

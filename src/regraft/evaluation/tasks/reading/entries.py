@@ -84,6 +84,7 @@ def parse_entry(record: Record) -> Entry:
         turns[-1]["content"] += f"\n\n{instruction}"
     if choices.texts:
         turns[-1]["content"] += f"\n\n{_PICK}" + "".join(f"\n- {choice}" for choice in choices.texts)
+    reference.is_quoted = any(answer in passage for answer in reference.answers for passage in passages)
     if column:
         reference.is_label = column in LABELS or "label" in record.columns.given
         reference.needs_all = len(reference.answers) > 1 and suites.needs_all(record, column, turns[0]["content"])
