@@ -2,6 +2,7 @@
 
 import copy
 import pickle
+from itertools import pairwise
 
 import peft
 import pytest
@@ -65,6 +66,16 @@ def test_logits_do_not_depend_on_the_cache_or_on_how_a_text_is_split(model_type)
     assert (regraft.detach(model)(TOKENS).logits - whole).std() > 0.1 * whole.std()
 
 
+def test_a_compressed_window_beside_a_stock_one():
+    model = tiny_stock("gemma2")
+    regraft.attach(model, tiny_overlay(model, layers=[0, 1], **LOSSY | {"lifetimes": (4, 8, 8), "sinks": 0}))
+    mask, cache = torch.ones_like(TOKENS), DynamicCache(config=model.config)
+    mask[0, :5] = 0
+    parts = [model(TOKENS[:, a:b], mask[:, :b], cache=cache).logits for a, b in pairwise([0, 9, 25, 26, 27, 40])]
+    assert_close(torch.cat(parts, dim=1)[:, 5:], model(TOKENS, mask, use_cache=False).logits[:, 5:])
+    assert cache.is_initialized
+
+
 @pytest.mark.parametrize("pads", [slice(0, 7), slice(33, 40), slice(15, 22)])
 def test_pads_leave_no_trace(model, pads):
     mask = torch.ones_like(TOKENS)
@@ -87,7 +98,7 @@ def test_every_way_to_generate_agrees(model_type):
         {"cache": DynamicCache(config=model.config)},
     ]
     if model_type == "llama":
-        ways += [{"assistant_model": attached(seed=1)}, {"do_sample": True, "top_k": 1}]
+        ways += [{"assistant_model": attached(seed=1)}, {"assistant_early_exit": 2}, {"do_sample": True, "top_k": 1}]
     for way in ways:
         assert model.generate(prompt, **way, **GREEDY).tolist() == wanted.tolist(), way
 
@@ -124,7 +135,7 @@ def test_crop_goes_back_past_blocks_and_pads(model):
     assert_close(model(TOKENS[:, 21:], mask, cache=cache).logits, wanted)
 
 
-def test_caches_that_cannot_work_are_refused(model):
+def test_what_cannot_work_is_refused(model):
     for name in ("static", "offloaded", "quantized"):
         with pytest.raises(UserError, match=f"{name}.* cannot hold"):
             model.generate(TOKENS, cache_implementation=name, **GREEDY)
@@ -132,6 +143,8 @@ def test_caches_that_cannot_work_are_refused(model):
         model(TOKENS, cache=StaticCache(model.config, 64))
     with pytest.raises(UserError, match="continuous batching"):
         model.generate_batch([[3, 4]])
+    with pytest.raises(UserError, match="output_attentions"):
+        model(TOKENS, output_attentions=True)
 
 
 def test_a_cache_goes_on_only_under_the_overlay_that_filled_it(model):

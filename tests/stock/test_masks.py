@@ -3,6 +3,9 @@
 import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
+from transformers import AttentionInterface, AttentionMaskInterface
+from transformers.integrations.sdpa_attention import sdpa_attention_forward
+from transformers.masking_utils import flash_attention_mask
 
 import regraft
 from regraft import UserError
@@ -43,6 +46,21 @@ def test_other_masks_are_refused():
     mask[0, 3] = 0
     with pytest.raises(UserError, match="which of the cached tokens are pads"):
         model(TOKENS[:, 30:], mask, cache=cache)
+
+
+def test_flash_attention_finds_its_own_name_and_cannot_split_a_cached_row():
+    def attend(module, *args, **kwargs):
+        assert module.config._attn_implementation == "flash_stand_in"
+        return sdpa_attention_forward(module, *args, **kwargs)
+
+    AttentionInterface.register("flash_stand_in", attend)
+    AttentionMaskInterface.register("flash_stand_in", flash_attention_mask)
+    model = tiny_stock("llama")
+    wanted = regraft.attach(model, tiny_overlay(model, layers=[1], **LOSSY))(TOKENS).logits
+    model.config._attn_implementation = "flash_stand_in"
+    assert_close(model(TOKENS).logits, wanted)
+    with pytest.raises(UserError, match="Packed documents"):
+        model(TOKENS[:1], position_ids=torch.arange(40)[None] % 20)
 
 
 def gemma3():

@@ -3,6 +3,7 @@
 import importlib.util
 import json
 
+import peft
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
@@ -32,12 +33,13 @@ def edit_config(folder, **keys):
 
 @pytest.mark.parametrize(
     ("model_type", "auto"),
-    [("olmo3", AutoModelForCausalLM), ("qwen3_5", AutoModelForImageTextToText), ("qwen3_5", AutoModelForCausalLM)],
+    [("olmo3", AutoModelForCausalLM), ("llama4", AutoModelForImageTextToText), ("llama4", AutoModelForCausalLM)],
 )
 def test_a_saved_model_loads_with_its_overlay_and_the_teacher_stays_plain(tmp_path, model_type, auto):
     teacher, model = save_tiny_stock(tmp_path / "teacher", model_type), attached(model_type)
     model.save_pretrained(out := tmp_path / "out")
     assert (out / "model.safetensors").read_bytes() == (teacher / "model.safetensors").read_bytes()
+    assert "regraft|" not in (out / "config.json").read_text()
     loaded, plain = (auto.from_pretrained(each, trust_remote_code=True) for each in (out, teacher))
     assert type(loaded) is type(plain)
     assert_close(loaded(TOKENS).logits, model(TOKENS).logits)
@@ -48,6 +50,20 @@ def test_a_saved_model_loads_with_its_overlay_and_the_teacher_stays_plain(tmp_pa
     assert_close(regraft.attach(plain, out)(TOKENS).logits, model(TOKENS).logits)
     regraft.detach(loaded).save_pretrained(tmp_path / "detached")
     assert not {"auto_map", "regraft_overlay"} & json.loads((tmp_path / "detached/config.json").read_text()).keys()
+
+
+def test_the_shim_finds_the_overlay_of_a_model_on_the_hub_and_under_an_adapter(tmp_path):
+    model, repository, commit = attached(), tmp_path / "models--someone--hybrid", "0" * 40
+    model.save_pretrained(snapshot := repository / "snapshots" / commit)
+    options = {"cache_dir": tmp_path, "revision": commit, "local_files_only": True, "trust_remote_code": True}
+    loaded = AutoModelForCausalLM.from_pretrained("someone/hybrid", **options)
+    assert_close(loaded(TOKENS).logits, model(TOKENS).logits)
+
+    loaded = AutoModelForCausalLM.from_pretrained(snapshot, trust_remote_code=True)
+    adapted = peft.get_peft_model(loaded, peft.LoraConfig(init_lora_weights=False))
+    adapted.save_pretrained(tmp_path / "adapter")
+    loaded = AutoModelForCausalLM.from_pretrained(tmp_path / "adapter", trust_remote_code=True)
+    assert_close(loaded(TOKENS).logits, adapted(TOKENS).logits)
 
 
 def test_a_pipeline_runs_on_the_overlay_or_fails(tmp_path):

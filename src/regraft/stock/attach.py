@@ -37,7 +37,7 @@ def attach(model: Model, overlay: str | Path | Overlay) -> Model:
     # Its files may be gone, or be the ones to overwrite, by the time that the model is saved.
     overlay = replace(overlay, weights={name: Held.of(weight.read()) for name, weight in overlay.weights.items()})
     hooked.routes = hooked.compressing(compressors(overlay))
-    methods = _Methods(hooked.root, overlay)
+    methods = _Methods(hooked, overlay)
     vars(hooked.root).update({name: getattr(methods, name) for name in _Methods.NAMES if hasattr(hooked.root, name)})
     return model
 
@@ -90,8 +90,12 @@ class _Methods:
 
     NAMES = ("save_pretrained", "_prepare_cache_for_generation", "init_continuous_batching")
 
-    model: Any
+    hooked: Hooked
     overlay: Overlay
+
+    @property
+    def model(self) -> Any:
+        return self.hooked.root
 
     def _stock(self, name: str) -> Callable[..., Any]:
         return getattr(type(self.model), name).__get__(self.model)
@@ -122,7 +126,7 @@ class _Methods:
             )
         self._stock("_prepare_cache_for_generation")(generation_config, model_kwargs, *args, **kwargs)
         if (cache := model_kwargs.get("cache")) is not None:
-            Hooked(self.model).prepare(cache)
+            self.hooked.prepare(cache)
             if generation_config.is_assistant:
                 cache.activate_past_recording(recurrent_states_to_keep=generation_config.num_assistant_tokens)
 

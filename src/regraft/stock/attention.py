@@ -15,6 +15,11 @@ from regraft.stock.cache import CompressedLayer, Tokens, compressed_layer
 from regraft.stock.mask import Mask, Reading, read
 from regraft.stock.router import Call
 
+_REFUSED_OPTIONS = {
+    "output_attentions": "it never holds the attention weights",
+    "return_shared_kv_states": "it has no exact keys and values to share with a drafting model",
+}
+
 
 class _Pass(NamedTuple):
     """What a layer leaves for those that share its keys and values."""
@@ -60,6 +65,9 @@ class CompressedAttention:
         return padding.restore(mixed.transpose(1, 2))[:, skipped:].transpose(1, 2).to(call.v.device)
 
     def _begin(self, call: Call) -> _Pass:
+        for option, reason in _REFUSED_OPTIONS.items():
+            if call.options.get(option):
+                raise UserError(f"A compressed cache cannot give {option}: {reason}.")
         held = None if call.cache is None else call.cache.layers[self.layer]
         cached = None if held is None else held.real
         past, device = 0 if cached is None else cached.shape[1], call.k.device
@@ -98,8 +106,9 @@ def _flash_would_split(call: Call) -> bool:
     bounds, positions = call.options.get("cu_seq_lens_q"), call.options.get("position_ids")
     if bounds is not None:
         return len(bounds) > len(call.k) + 1
-    unmasked = isinstance(call.mask, Mask) and call.mask.built is None
-    return unmasked and positions is not None and find_packed_sequence_indices(positions) is not None
+    if positions is None or positions.ndim != 2 or not isinstance(call.mask, Mask) or call.mask.built is not None:
+        return False
+    return find_packed_sequence_indices(positions) is not None
 
 
 def _moved(part: Any, device: torch.device) -> Any:

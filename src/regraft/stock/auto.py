@@ -4,13 +4,13 @@ import copy
 from pathlib import Path
 from typing import Any
 
-import transformers
 from transformers.utils import cached_file
 
 from regraft.checkpoint.header import OVERLAY_CONFIG
 from regraft.errors import UserError
 from regraft.stock.attach import attach
 from regraft.stock.shim import remove_keys
+from regraft.stock.survey import auto_classes
 from regraft.surgery.overlay import OVERLAY_FOLDER, OVERLAY_WEIGHTS, Overlay
 
 _HUB_OPTIONS = ("cache_dir", "force_download", "local_files_only", "proxies", "revision", "token")
@@ -26,8 +26,11 @@ class _Loader:
         overlay = _fetch_overlay(source, options)  # first, since the weights take longer
         config = copy.deepcopy(config)
         remove_keys(config)
-        options.pop("_from_auto", None)
-        stock = getattr(transformers, cls.__name__)
+        stock: Any = auto_classes(config)[cls.__name__]
+        if stock.config_class is config.sub_configs.get("text_config"):  # a vision-language model's text model alone
+            whole, config = config, config.get_text_config()
+            if quantisation := getattr(whole, "quantization_config", None):
+                config.quantization_config = quantisation
         return attach(stock.from_pretrained(source, *args, config=config, **options), overlay)
 
     @classmethod

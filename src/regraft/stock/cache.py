@@ -50,7 +50,6 @@ class CompressedLayer(CacheLayerMixin):
     """Holds a `CompressedState`. The model's `update` stores nothing, since the attention call that follows it does."""
 
     is_croppable = True
-    supports_early_init = False
 
     def __init__(self, compressor: CompressedCache, window: int | None) -> None:
         CacheLayerMixin.__init__(self)
@@ -153,7 +152,7 @@ class CompressedLayer(CacheLayerMixin):
 class CompressedAndLinearLayer(CompressedLayer, LinearAttentionLayer):
     """For a layer that runs a recurrence beside its attention."""
 
-    is_compileable = False
+    is_compileable = supports_early_init = False
 
     def lazy_initialization(self, *keys_and_values: Tensor, **states: Any) -> None:
         if states:

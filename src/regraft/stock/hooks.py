@@ -79,7 +79,9 @@ class Hooked:
         if type(cache) is not DynamicCache and type(cache) is self.survey.cache_class:
             return  # a family's own class may count on its layers coming in order
         for route in self.routes.values():
-            if isinstance(route.handler, CompressedAttention) and route.donor is None:
+            # A model that drafts for itself with its first layers makes a cache for those alone.
+            is_cached = route.layer < len(cache.layers) or cache.layer_class_to_replicate
+            if isinstance(route.handler, CompressedAttention) and route.donor is None and is_cached:
                 compressed_layer(cache, route.layer, route.handler.compressor)
 
 

@@ -188,9 +188,11 @@ def _numbers(held: list[Tensor]) -> tuple[int, int]:
 
 
 def _holds_experts(module: nn.Module, experts: int) -> bool:
-    """Experts are a list of modules, or matrices that are stacked in one tensor."""
+    """Most families have a class for a layer's experts. Others have a list of modules, or stacked matrices."""
     if experts < 2 or isinstance(module, nn.Conv1d):
         return False
+    if type(module).__name__.endswith("Experts"):
+        return True
     if isinstance(module, nn.ModuleList):
         return len(module) == experts and not any(hasattr(each, "layer_idx") for each in module.modules())
     return any(weight.ndim == 3 and len(weight) == experts for weight in module.parameters(recurse=False))

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
@@ -26,6 +27,10 @@ _OPTIONS = {"position_bias": "it adds a position bias to its scores", "indices":
 
 class Unsupported(Exception):
     """The reason, as a clause."""
+
+
+class _Answered(Exception):
+    """Ends a pass that has shown what it was run for."""
 
 
 @dataclass
@@ -95,15 +100,18 @@ class Trace:
             self._topks.append((args[0].shape[-1], args[1]))
 
     def _reads_states(self) -> bool:
-        """Whether a second pass of several tokens reads every recurrent state. Some start again from zeros."""
-        unread = {id(x): x for layer in self.cache.layers for x in recurrent_states(layer)}
+        """Whether a second pass of several tokens reads the first recurrent layer's state. Some start from zeros."""
+        unread = {id(x): x for x in next(filter(None, map(recurrent_states, self.cache.layers)), [])}
 
         def note(op: Any, args: tuple[Any, ...]) -> None:
             for each in tree_leaves(args[1:] if op is torch.ops.aten.copy_.default else args):
                 unread.pop(id(each), None)
+            if not unread:
+                raise _Answered
 
         if unread:
-            self._feed(self.cache, note)
+            with suppress(_Answered):
+                self._feed(self.cache, note)
         return not unread
 
     def _watch(self, cache: Cache) -> None:
