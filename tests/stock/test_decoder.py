@@ -10,7 +10,8 @@ from regraft.execution.weights import Loader
 from regraft.stock import decoder
 from tests.tiny_stock import VOCABULARY, save_tiny_stock, tiny_overlay, tiny_stock
 
-# A capped head, a scaled one, one with a bias, a recurrence, sink logits, shared keys and values, a vision tower.
+# A capped head, a scaled one, one with a bias, a recurrence, sink logits, shared keys and values, a vision tower,
+# and classes that take one token at a time, need to be told positions, and have a cache class of their own.
 KINDS = {
     "gemma2": {"final_logit_softcapping": 2.0},
     "cohere": {"logit_scale": 0.5},
@@ -19,6 +20,9 @@ KINDS = {
     "gpt_oss": {},
     "gemma4_text": {},
     "qwen3_vl": {},
+    "jamba": {},
+    "bamba": {},
+    "minimax": {},
 }
 LLAMA3_BANDS = {"low_freq_factor": 1.0, "high_freq_factor": 4.0}
 IDS = torch.randint(3, 259, (2, 70), generator=torch.Generator().manual_seed(0))

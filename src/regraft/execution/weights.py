@@ -55,7 +55,8 @@ class Loader:
         self.base, self.device = base, torch.device("cuda") if gpu_memory else default_device()
         self._tensor_parallel, self._decoding = tensor_parallel, decoding
         self.dtype = dtype or (decoding_dtype(base.dtype, self.device) if decoding else compute_dtype(self.device))
-        self.memory, self.base_bytes = gpu_memory or device_memory(self.device), loaded_bytes(base, self.dtype)
+        self.memory = gpu_memory or device_memory(self.device)
+        self.base_bytes = loaded_bytes(base, self.dtype, self.device)
         room = (_DECODING_SHARE if decoding else _WEIGHT_SHARE) * self.memory
         if self.device.type == "cpu" and not decoding:
             room = min(_CPU_WEIGHT_SHARE * self.memory, _CPU_WEIGHT_BYTES)

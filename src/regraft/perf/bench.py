@@ -175,5 +175,7 @@ def memory_needed(blueprints: Sequence[Blueprint], batch: int, context: int, dty
     weights = {weight for blueprint in blueprints for weight in blueprint.plan.values()}
     caches = sum(blueprint.architecture.cache_bytes(context, dtype.itemsize) for blueprint in blueprints)
     # Stock models in one timing are a teacher and its hybrid, which share what is loaded.
-    stock = max((loaded_bytes(each, dtype) for each in blueprints if each.architecture.stock_class), default=0)
+    stock = max(
+        (loaded_bytes(each, dtype, default_device()) for each in blueprints if each.architecture.stock_class), default=0
+    )
     return sum(math.prod(weight.shape) for weight in weights) * dtype.itemsize + stock + batch * caches

@@ -10,6 +10,7 @@ from regraft.mixers.attention.spec import AttentionSpec
 from regraft.mixers.spec import MixerSpec
 from regraft.plan.cache_flags import CacheFlag
 from regraft.plan.weight import Shape
+from regraft.stock.loading import quantisation
 from regraft.stock.survey import Layer, Survey
 from regraft.surgery.architecture import Architecture, Embeddings
 from regraft.surgery.blocks import Block, BlockSequence, Mlp
@@ -57,12 +58,14 @@ class StockArchitecture(Architecture):
     """Of `decoder`, only the mixers mean anything, and of those only their heads and caches. `survey` has the rest."""
 
     survey: Survey
+    quantisation: str | None = None
+    """The format of the weights, such as "awq"."""
     quantised_bits: float | None = None
 
     @classmethod
     def of(cls, survey: Survey, config: PreTrainedConfig) -> Self:
         text = config.get_text_config(decoder=True)
-        quantisation = getattr(config, "quantization_config", None) or getattr(text, "quantization_config", None)
+        stated = getattr(config, "quantization_config", None) or getattr(text, "quantization_config", None)
         limit = _extended(survey.context_limit or _UNSTATED_LIMIT, getattr(text, "rope_parameters", None) or {})
         # Windows stay as they are, unless the model has nothing else to compress.
         has_full = any(layer.kind == "full" for layer in survey.layers)
@@ -79,7 +82,8 @@ class StockArchitecture(Architecture):
             embeddings=Embeddings(max_position_embeddings=limit),
             decoder=BlockSequence.of([Block(mixer=mixer, mlp=Mlp(intermediate_size=1)) for mixer in mixers]),
             survey=survey,
-            quantised_bits=_bits(quantisation) if quantisation else None,
+            quantisation=quantisation(config),
+            quantised_bits=_bits(stated) if stated else None,
         )
 
     @property
@@ -141,12 +145,12 @@ def _extended(stated: int, rope: Mapping[str, Any]) -> int:
     return stated
 
 
-def _bits(quantisation: Mapping[str, Any]) -> float:
+def _bits(stated: Mapping[str, Any]) -> float:
     """Estimate the bits of a weight, with its share of a scale, from a `quantization_config`."""
-    if (method := str(quantisation.get("quant_method")).lower()) in _FORMAT_BITS:
+    if (method := str(stated.get("quant_method")).lower()) in _FORMAT_BITS:
         return _FORMAT_BITS[method]
-    groups = (group.get("weights") for group in (quantisation.get("config_groups") or {}).values())
-    weights = next(filter(None, groups), quantisation)
+    groups = (group.get("weights") for group in (stated.get("config_groups") or {}).values())
+    weights = next(filter(None, groups), stated)
     bits = weights.get("num_bits") or weights.get("bits") or (4 if weights.get("load_in_4bit") else 8)
     group = weights.get("group_size", _USUAL_GROUP) or 0
     return bits + (_SCALE_BITS / group if group > 0 else 0)

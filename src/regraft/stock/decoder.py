@@ -8,7 +8,7 @@ from typing import Any, Self
 
 import torch
 from torch import Tensor
-from transformers import DynamicCache, GenerationConfig, PreTrainedModel
+from transformers import Cache, DynamicCache, GenerationConfig, PreTrainedModel
 from transformers.cache_utils import DynamicLayer
 
 from regraft.errors import UserError
@@ -19,6 +19,7 @@ from regraft.model.device import keep_freed_pages
 from regraft.stock.architecture import StockArchitecture
 from regraft.stock.cache import cache_bytes
 from regraft.stock.head import head_inputs_of
+from regraft.stock.hooks import new_cache
 from regraft.stock.models import LoadedStock
 
 Rounding = Callable[[Tensor, Tensor], tuple[Tensor, Tensor]]
@@ -27,23 +28,12 @@ Rounding = Callable[[Tensor, Tensor], tuple[Tensor, Tensor]]
 _GPU_TOKENS_AT_ONCE = 4096
 
 
-class RoundingCache(DynamicCache):
-    """Stores keys and values as `rounding` leaves them. The model then attends to what it has stored."""
-
-    rounding: Rounding | None = None
-
-    def update(self, key_states: Tensor, value_states: Tensor, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
-        if self.rounding is not None:
-            key_states, value_states = self.rounding(key_states, value_states)
-        return super().update(key_states, value_states, *args, **kwargs)
-
-
 class StockCache:
     """transformers' cache, with the record of pads that its model wants back at every pass."""
 
     shared_bytes = 0
 
-    def __init__(self, layers: RoundingCache) -> None:
+    def __init__(self, layers: Cache) -> None:
         self.layers = layers
         self.real: Tensor | None = None
         """[B, columns], false at pads."""
@@ -81,7 +71,9 @@ class StockCache:
     def batch_select_indices(self, indices: Tensor) -> None:
         if self.real is not None:
             self.real = self.real[indices.to(self.real.device)]
-            self.layers.reorder_cache(indices)  # the one method that recurrent layers have too
+            # transformers' recurrent layers can only be reordered, and a model's own cache class may only select.
+            is_plain = type(self.layers) is DynamicCache
+            (self.layers.reorder_cache if is_plain else self.layers.batch_select_indices)(indices)
 
 
 class StockDecoder:
@@ -100,7 +92,7 @@ class StockDecoder:
         self._loaded, self._caches = loaded, caches
         self._rounding: Rounding | None = None
         self._keeps_logits = "logits_to_keep" in inspect.signature(loaded.model.forward).parameters
-        self._reads_in_pieces = not _rescales_positions(loaded.model.config.get_text_config(decoder=True))
+        self._rescales_positions = _rescales_positions(loaded.model.config.get_text_config(decoder=True))
 
     @property
     def model(self) -> PreTrainedModel:
@@ -117,9 +109,7 @@ class StockDecoder:
         return self._loaded.model.dtype
 
     def new_cache(self) -> StockCache:
-        layers = RoundingCache(config=self.model.config)
-        self._loaded.hooked.prepare(layers)
-        return StockCache(layers)
+        return StockCache(new_cache(self.model))
 
     @contextmanager
     def rounding_cache(self, rounding: Rounding) -> Iterator[None]:
@@ -168,20 +158,40 @@ class StockDecoder:
         real = real.bool() if cache.real is None else torch.cat([cache.real, real.bool()], dim=1)
         if bool((real[:, :-1] & ~real[:, 1:]).any()) and cache.real is not None:
             raise UserError("A stock model takes pads only before a row's first token.")
-        at_once = CPU_TOKENS_AT_ONCE if input_ids.is_cpu else _GPU_TOKENS_AT_ONCE
-        columns = max(at_once // batch, FEWEST_COLUMNS) if self._reads_in_pieces else width
         keywords: dict[str, Any] = {"logits_to_keep": keep} if self._keeps_logits else {}
-        is_padded, logits = not bool(real.all()), []
+        is_padded, positions, logits = not bool(real.all()), (real.cumsum(1) - 1).clamp(min=0), []
         keep_freed_pages()
-        cache.layers.rounding = self._rounding
-        for piece in input_ids.split(columns, dim=1):
-            cache.real = real[:, : cache.columns + piece.shape[1]]
-            if is_padded:
-                positions = (cache.real.cumsum(1) - 1).clamp(min=0)
-                keywords |= {"attention_mask": cache.real.long(), "position_ids": positions[:, -piece.shape[1] :]}
-            logits.append(model(input_ids=piece, cache=cache.layers, use_cache=True, **keywords).logits[:, -keep:])
-        cache.layers.rounding = None
+        with _storing_rounded(cache.layers, self._rounding):
+            for piece in input_ids.split(self._columns_at_once(batch, width, cache), dim=1):
+                start, stop = cache.columns, cache.columns + piece.shape[1]
+                cache.real, keywords["position_ids"] = real[:, :stop], positions[:, start:stop]
+                if is_padded:
+                    keywords["attention_mask"] = cache.real.long()
+                logits.append(model(input_ids=piece, cache=cache.layers, use_cache=True, **keywords).logits[:, -keep:])
         return logits
+
+    def _columns_at_once(self, batch: int, width: int, cache: StockCache) -> int:
+        if not self.architecture.survey.continues_in_chunks:
+            return 1 if cache.columns else width
+        if self._rescales_positions:
+            return width
+        return max((CPU_TOKENS_AT_ONCE if self.device.type == "cpu" else _GPU_TOKENS_AT_ONCE) // batch, FEWEST_COLUMNS)
+
+
+@contextmanager
+def _storing_rounded(cache: Cache, rounding: Rounding | None) -> Iterator[None]:
+    """Have a cache of any class round the keys and values that it is given. The model attends to what it stores."""
+
+    def update(keys: Tensor, values: Tensor, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
+        assert rounding is not None
+        return type(cache).update(cache, *rounding(keys, values), *args, **kwargs)
+
+    if rounding is not None:
+        vars(cache)["update"] = update
+    try:
+        yield
+    finally:
+        vars(cache).pop("update", None)
 
 
 def _rescales_positions(config: Any) -> bool:

@@ -10,11 +10,14 @@ from regraft.checkpoint.sizes import format_size
 from regraft.errors import UserError
 from regraft.mixers.attention.compressed import CompressedCache
 from regraft.model.device import device_memory
+from regraft.stock.architecture import StockArchitecture
 from regraft.stock.blueprint import StockBlueprint, StockFiles
 from regraft.stock.head import Head
 from regraft.stock.hooks import Hooked
 from regraft.stock.loading import load_stock
 from regraft.surgery.blueprint import Blueprint
+
+_PACKED = {"cpu": ("awq", "gptq"), "cuda": ("awq", "gptq", "bitsandbytes", "fp8", "fbgemm_fp8", "mxfp4")}
 
 
 class LoadedStock:
@@ -40,7 +43,7 @@ class StockModels:
         for loaded in self._loaded:
             if loaded.files.same_as(blueprint.files):
                 return loaded
-        check_room(blueprint, self._dtype, device_memory(self._device))
+        check_room(blueprint, self._dtype, self._device)
         model = load_stock(blueprint.location, self._dtype, self._device)
         _check_finite(model, blueprint)
         self._kept.append(LoadedStock(model, blueprint.files))
@@ -52,16 +55,20 @@ class StockModels:
         self._kept.clear()
 
 
-def loaded_bytes(blueprint: Blueprint, dtype: torch.dtype) -> int:
-    architecture = blueprint.architecture
-    return blueprint.nbytes if architecture.weight_bits else architecture.parameters * dtype.itemsize
+def loaded_bytes(blueprint: Blueprint, dtype: torch.dtype, device: torch.device) -> int:
+    """Return the memory that the weights take. transformers unpacks those that it has no kernels for."""
+    architecture, packed = blueprint.architecture, _PACKED.get(device.type, _PACKED["cpu"])
+    if isinstance(architecture, StockArchitecture) and architecture.quantisation in packed:
+        return blueprint.nbytes
+    return architecture.parameters * dtype.itemsize
 
 
-def check_room(blueprint: StockBlueprint, dtype: torch.dtype, memory: int) -> None:
-    if (needed := loaded_bytes(blueprint, dtype)) > memory:
+def check_room(blueprint: StockBlueprint, dtype: torch.dtype, device: torch.device) -> None:
+    needed, memory = loaded_bytes(blueprint, dtype, device), device_memory(device)
+    if needed > memory:
         raise UserError(
             f"{blueprint.location} runs in its own class, which holds its {format_size(needed)} of weights at once, "
-            f"and this device has {format_size(memory)}. Make the overlay on a quantised copy: it suits either."
+            f"and this device has {format_size(memory)}. Make the overlay on a GPTQ or AWQ copy: it suits either."
         )
 
 
