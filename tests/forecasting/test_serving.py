@@ -22,11 +22,11 @@ def requests(found):
 def test_the_teacher_s_throughput_counts_prefill_weights_and_cache(hybrid):
     found = regraft.forecast(hybrid(), device="h100", lengths="7750+500", kv_memory="40GiB")
     assert requests(found) == [40, 81, 154]  # of 8,000 tokens on average, at 512, 256 and 136 bytes a head
-    step = (2 * (IN_LAYERS + TABLE) + 40 * 8000 * TOKEN) / (0.8 * 3350e9)
+    weights, cache = 2 * (IN_LAYERS + TABLE) / (0.8 * 3350e9), 8000 * TOKEN / (0.8 * 3350e9)
     prefill = (2 * IN_LAYERS * 7750 + 2 * 32 * 4096 * 7750**2) / (0.6 * 989e12)
     load = found.loads["teacher"]
-    assert load.decode_tokens_per_second == pytest.approx(40 / step, rel=1e-3)
-    assert load.tokens_per_second == pytest.approx(500 / (prefill + 500 * step / 40), rel=1e-3)
+    assert load.decode_tokens_per_second == pytest.approx(40 / (weights + 40 * cache), rel=1e-3)
+    assert load.tokens_per_second == pytest.approx(500 / (prefill + 500 * (weights / 40 + cache)), rel=0.02)
     assert found.requests > 2 * found.kv4_requests and found.choice == "hybrid"
 
 
@@ -36,6 +36,11 @@ def test_arithmetic_limits_a_large_batch_and_vllm_limits_its_size(hybrid):
     bound = 0.6 * 989e12 / (2 * (IN_LAYERS + TABLE))
     assert all(0.75 * bound < load.decode_tokens_per_second < bound for load in found.loads.values())
     assert found.choice == "teacher" and "Neither" in found.verdict
+
+
+def test_short_replies_end_before_the_memory_is_full(hybrid):
+    found = regraft.forecast(hybrid(), device="l40s", lengths="8092+100")
+    assert found.loads["hybrid"].running == 25 < found.requests / 4 and "only about 25" in found.notes[0]
 
 
 def test_long_replies_weigh_more_in_a_mix_since_they_stay_longer(hybrid):

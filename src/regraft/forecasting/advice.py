@@ -30,7 +30,7 @@ def verdict_on(
         return "kv8", f"The 8-bit cache ({FP8.option}) is the better choice, since the hybrid does not fit."
     if max(rates["hybrid"], rates["kv8"]) <= CLEAR_GAIN * rates["teacher"]:
         return "teacher", (
-            f"Neither a hybrid nor a flag gains much here. The hybrid would write "
+            "Neither a hybrid nor an 8-bit cache gains much here. The hybrid would write "
             f"{rates['hybrid'] / rates['teacher']:.2f}× the teacher's tokens a second, {_why_little(hybrid, kv8)}."
         )
     return "kv8", (
@@ -46,14 +46,19 @@ def notes_on(loads: Mapping[Contender, Load], light: Speedups, goal: Goal, host:
             f"A batch of {goal.batch} does not fit at {light.context:,} tokens, so the light load has {light.batch}."
         )
     if "batch" in goal.model_fields_set and (light.max_speedup or light.speedup or _LITTLE_GAIN) < _LITTLE_GAIN:
+        remedy = " Quantising those would do more than any KV cache." if host.weight_bits >= 16 else ""
         notes.append(
-            f"At batch {light.batch} there is little speed to gain, since a decode step mostly reads the weights. "
-            "Quantising those would do more than a hybrid or an 8-bit KV cache."
+            f"At batch {light.batch} there is little speed to gain, since a step mostly reads weights.{remedy}"
         )
     if hybrid.requests < hybrid.requests_in_memory:
         notes.append(
-            f"vLLM runs at most {hybrid.requests:,} requests here, unless you raise its --max-num-seqs. "
+            f"vLLM admits at most {hybrid.requests:,} requests here, unless you raise its --max-num-seqs. "
             f"The hybrid's memory would hold {hybrid.requests_in_memory:,}."
+        )
+    if hybrid.running < hybrid.requests:
+        notes.append(
+            f"With replies this short, only about {hybrid.running:,} of the hybrid's requests would be running, since "
+            f"vLLM reads prompts {host.limits.step_tokens:,} tokens a step (--max-num-batched-tokens)."
         )
     if host.device.bandwidth is None:
         return [*notes, "These figures are calculated for this machine. For another, give --device, such as h100."]
@@ -82,7 +87,7 @@ def _lead(hybrid: Load, kv8: Load, deployment: Deployment) -> str:
     faster = f"it would write {gain:.2f}× the tokens a second of the 8-bit cache ({FP8.option})"
     if hybrid.requests <= kv8.requests:
         return faster
-    return f"{faster}, and run {hybrid.requests:,} requests at once to its {kv8.requests:,}"
+    return f"{faster}, and admit {hybrid.requests:,} requests at once to its {kv8.requests:,}"
 
 
 def _on_4_bits(rates: Mapping[Contender, float]) -> str:

@@ -1,4 +1,4 @@
-"""One model in vLLM under a full load: the requests that it runs at once, and the tokens that it writes a second.
+"""One model in vLLM under a full load: the requests that it admits, and the tokens that it writes a second.
 
 With n requests running, the time for a request of P prompt tokens and R reply tokens is
 
@@ -37,16 +37,15 @@ class Load(BaseModel):
     """The KV cache of the mean running request, over all GPUs, without the prefix that it shares."""
     requests_in_memory: int
     requests: int
-    """Those that run at once. vLLM's default --max-num-seqs may allow fewer than the memory holds."""
+    """The most that it admits at once. vLLM's default --max-num-seqs may allow fewer than the memory holds."""
+    running: int
+    """Fewer still, if replies end as fast as it can read new prompts."""
     tokens_per_second: float
     """Of replies, with the time for their prompts counted."""
     decode_tokens_per_second: float
+    prefill_time_share: float
     cache_time_share: float
     """The part of all the time that goes on reading the KV cache."""
-
-    @property
-    def prefill_time_share(self) -> float:
-        return 1 - self.tokens_per_second / self.decode_tokens_per_second
 
 
 @dataclass(frozen=True)
@@ -60,22 +59,32 @@ class Server:
         return self.host.kv_memory(self.model)
 
     def load(self, deployment: Deployment) -> Load:
+        limits, reply = self.host.limits, deployment.mean_reply
         shared = {kind: self._reused(deployment.prefix_of(kind)) for kind in deployment.lengths}
         own = _mean_running(deployment, lambda kind, tokens: self._pool.request_bytes(tokens - shared[kind]))
         fitting = self._fitting(shared, own)
-        running = min(fitting, self.host.limits.requests)
-        overall = decoding = cache = 0.0
+        admitted = min(fitting, limits.requests)
+
+        # A step has a token of each running request, and the rest of its tokens bring the next requests in.
+        prompt = sum(kind.share * (kind.prompt - start) for kind, start in shared.items())
+        running = min(admitted, math.ceil(limits.step_tokens * reply / (prompt + reply)))
+        overall = decoding = cache = prefill = 0.0
         if running:
             cache = _mean_running(deployment, lambda _, tokens: self._cache_seconds(tokens))
-            decoding = running / (self._weights_seconds(running) + running * cache)
+            decoding = 1 / (self._weights_seconds(admitted) / admitted + cache)
+            # A step that reads a prompt is bound by arithmetic, so its other requests get the weights' bytes free.
+            with_prompt = min(running * prompt / reply / max(limits.step_tokens - running, 1), 1)
+            weights = with_prompt * self._token_seconds + (1 - with_prompt) * self._weights_seconds(running) / running
             prefill = sum(kind.share * self._prefill_seconds(start, kind.prompt) for kind, start in shared.items())
-            overall = 1 / (1 / decoding + prefill / deployment.mean_reply)
+            overall = 1 / (weights + cache + prefill / reply)
         return Load(
             request_bytes=round(own * self.host.gpus),
             requests_in_memory=fitting,
-            requests=running,
+            requests=admitted,
+            running=running,
             tokens_per_second=overall,
             decode_tokens_per_second=decoding,
+            prefill_time_share=prefill / reply * overall,
             cache_time_share=cache * overall,
         )
 
@@ -145,8 +154,12 @@ class Server:
         nbytes = (read - head) * host.weight_bits / 8 + head * host.itemsize
         rows_a_weight = batch * self._active_parameters / read  # an expert multiplies only the rows that picked it
         reading = host.device.weight_cost(rows_a_weight) * nbytes / host.rates.bandwidth
-        multiplying = batch * self._token_flops(with_head=True) / host.rates.flops
-        return max(reading, multiplying) / host.gpus + batch * self._exchange_seconds
+        return max(reading / host.gpus + batch * self._exchange_seconds, batch * self._token_seconds)
+
+    @cached_property
+    def _token_seconds(self) -> float:
+        """What a decoded token takes besides its KV cache, where arithmetic is the limit."""
+        return self._token_flops(with_head=True) / self.host.rates.flops / self.host.gpus + self._exchange_seconds
 
     @cached_property
     def _weights_read(self) -> tuple[list[int], list[float]]:

@@ -27,11 +27,11 @@ def load_table(
     rows = [
         ["Under a full load", *TITLES.values()],
         ["  KV cache of a request", *(format_size(loads[name].request_bytes) for name in TITLES)],
-        ["  Requests at once", *(f"{loads[name].requests:,}" for name in TITLES)],
+        ["  Requests admitted", *(f"{loads[name].requests:,}" for name in TITLES)],
         row("  Reply tokens a second", lambda load: _rate(load.tokens_per_second)),
         row("    over the teacher", lambda load: _gain(load, loads["teacher"])),
         row("    if there were no prefill", lambda load: _rate(load.decode_tokens_per_second)),
-        row("    for each request", lambda load: _rate(load.tokens_per_second / load.requests)),
+        row("    for each request", lambda load: _rate(load.tokens_per_second / load.running)),
         ["Lengths at which the hybrid"],
         ["  takes less memory", *(smaller(break_even[name]) for name in RIVALS)],
         [f"  is {CLEAR_GAIN - 1:.0%} faster or more", *(faster(break_even[name]) for name in RIVALS)],
