@@ -235,6 +235,13 @@ def test_a_spreadsheets_headers_negatives_and_dates_are_read_as_it_means_them(lo
     assert marks == [[True] * 3, [False] * 3]
 
 
+def test_a_spreadsheets_total_serial_dates_and_hard_spaces_are_not_misread_in_silence(load, capsys):
+    rows = ['When is it?,"[""45415"",\N{NO-BREAK SPACE}""45416""]"', "Total,90831"]
+    (question,) = load("\n".join(["question,answers", *rows]), name="a.csv").questions
+    said = capsys.readouterr().err
+    assert question.answers == ["45415", "45416"] and "spreadsheet's total" in said and "spreadsheet's date" in said
+
+
 def test_fields_that_are_not_read_are_named(load, capsys):
     load({"question": CODE, "answer": "4417", "reference": "page 3", "manual": GATE * 20})
     said = " ".join(capsys.readouterr().err.split())

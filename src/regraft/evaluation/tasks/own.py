@@ -1,6 +1,7 @@
 """A user's own task."""
 
 import random
+import re
 from collections import Counter
 from collections.abc import Sequence
 
@@ -27,6 +28,9 @@ from regraft.terminal import say, say_once
 
 _CLASSIFY = "Give the text below one of these labels, and reply with the label alone:"
 _MOST_LABELS = 300
+_TOTAL = re.compile(r"(grand |sub)?totals?:?|sum:?", re.IGNORECASE)
+_SERIAL_DATE = re.compile(r"[34]\d{4}|5[0-4]\d{3}")  # a spreadsheet's count of days, from 1982 to 2050
+_ASKS_FOR_DATE = re.compile(r"\b(when|dates?|day)\b", re.IGNORECASE)
 
 
 def load_own_task(
@@ -85,7 +89,10 @@ def _entries(records: Sequence[Record], tally: Tally) -> list[Entry]:
         tally.rows += 1
         with located(record.place):
             try:
-                entries.append(parse_entry(record))
+                entry = parse_entry(record)
+                if record.is_table and _TOTAL.fullmatch(entry.reference.question.strip()):
+                    raise SkippedRow("it is a spreadsheet's total, not a question")
+                entries.append(entry)
             except SkippedRow as error:
                 tally.skip(record.place, error)
                 continue
@@ -144,6 +151,12 @@ def _remarks(records: Sequence[Record], entries: Sequence[Entry], tally: Tally) 
         remarks.append(f"A reply must give all of a row's '{column}'. If any one will do, add #answers={column}.")
     if len(date_orders(answer for each in entries for answer in each.reference.answers)) > 1:
         remarks.append("Its dates could have the day or the month first, so both count. Write them as 2024-05-03.")
+    dated = [each for each in entries if each.reference.answers and _ASKS_FOR_DATE.search(each.reference.question)]
+    if records[0].is_table and dated and all(_SERIAL_DATE.fullmatch(each.reference.answers[0]) for each in dated):
+        remarks.append(
+            f"{dated[0].place}: {dated[0].reference.answers[0]} is taken for a number. If it is a spreadsheet's date, "
+            "format that column as 2024-05-03 and save it again."
+        )
 
     unread = Counter[str]()
     for record in records:

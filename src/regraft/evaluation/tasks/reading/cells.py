@@ -19,6 +19,7 @@ def unpacked(value: Any) -> Any:
     """The list or object that a string spells, or else the value as it is."""
     if not isinstance(value, str) or not (text := value.strip()).startswith(("[", "{")) or text[-1] not in "]}":
         return value
+    text = text.replace("\N{NO-BREAK SPACE}", " ")  # which neither parser takes between items
     with suppress(*_UNREADABLE):
         return json.loads(text, strict=False)
     with suppress(*_UNREADABLE), warnings.catch_warnings(action="ignore"):
