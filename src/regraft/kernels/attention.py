@@ -95,6 +95,49 @@ def attention_until(
     return out if sink_logits is None else out * (log_sums - sink_logits[:, None]).sigmoid()[..., None].to(out.dtype)
 
 
+def attention_after_prefix(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    keys: Tensor,
+    values: Tensor,
+    expiry: Tensor,
+    prefix_keys: Tensor,
+    prefix_values: Tensor,
+    real: Tensor | None = None,
+    sink_logits: Tensor | None = None,
+) -> Tensor:
+    """As `attention_until`, where every query of every row also sees one prefix [1, G, P, d].
+
+    All the queries of a group meet the prefix as one row, so it is read once. The two softmaxes are then joined by
+    their log-sum-exps, as in Hydragen (Juravsky et al., 2024). Pads, where `real` [B, T] is false, skip the prefix.
+    """
+
+    def attend(*inputs: Tensor, expiry: Tensor) -> tuple[Tensor, Tensor]:
+        new, cached = inputs[1], inputs[3]
+        arrival = torch.arange(-cached.shape[2], new.shape[2], device=q.device).expand(*new.shape[:2], -1)
+        return _ExpiringAttention.apply(None, *inputs, arrival, expiry.expand_as(arrival))
+
+    own, own_sums = attend(q, k, v, keys, values, expiry=expiry)
+    tokens = slice(None) if real is None else real.flatten()
+    queries = q.transpose(0, 1).flatten(1, 2)[:, tokens].reshape(1, k.shape[1], -1, q.shape[3])
+    # The queries stand in for that row's new keys, which have expired before any step could see them.
+    count, shared = queries.shape[2], prefix_keys.shape[2]
+    only_prefix = count * (torch.arange(shared + count, device=q.device) < shared)
+
+    def as_batch(x: Tensor, at_pads: float) -> Tensor:
+        whole = x.new_full((q.shape[1], len(q) * q.shape[2], *x.shape[3:]), at_pads)
+        whole[:, tokens] = x.reshape(q.shape[1], -1, *x.shape[3:])
+        return whole.unflatten(1, (len(q), -1)).transpose(0, 1)
+
+    far, far_sums = attend(queries, queries, queries, prefix_keys, prefix_values, expiry=only_prefix)
+    far, far_sums = as_batch(far, 0), as_batch(far_sums, -torch.inf)
+    log_sums = own_sums.logaddexp(far_sums)
+    if sink_logits is not None:
+        log_sums = log_sums.logaddexp(sink_logits[:, None])
+    return (own * (own_sums - log_sums).exp()[..., None] + far * (far_sums - log_sums).exp()[..., None]).to(q.dtype)
+
+
 class _ExpiringAttention(torch.autograd.Function):
     """Gives the output, and the log-sum-exp of each query's scores."""
 

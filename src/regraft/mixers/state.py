@@ -58,6 +58,21 @@ class MixerState:
         for state in self._states().values():
             state.select(rows)
 
+    def branch(self, rows: Tensor, special: Callable[["MixerState"], "MixerState | None"]) -> "MixerState":
+        """Return a new state with copies of these rows. `special` may give any state's branch in another way."""
+
+        def branched(value: Any) -> Any:
+            if isinstance(value, Tensor):
+                return value.index_select(0, rows.to(value.device))
+            if type(value) in (list, tuple):
+                return type(value)(map(branched, value))
+            return value.branch(rows, special) if isinstance(value, MixerState) else value
+
+        if (state := special(self)) is None:
+            state = copy.copy(self)
+            vars(state).update({name: branched(value) for name, value in vars(self).items()})
+        return state
+
     def compact(self, rows: list[int]) -> None:
         """Keep these rows, copying only those that move. No row may move to where a kept row stands."""
         for name, tensor in self._own().items():

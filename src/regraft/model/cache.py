@@ -11,10 +11,14 @@ from torch import Tensor
 from transformers import Cache
 
 from regraft.errors import UserError
+from regraft.mixers.attention.shared_prefix import KeyValuesAfterPrefix, can_share
+from regraft.mixers.attention.state import KeyValues
 from regraft.mixers.layer import Mixer
 from regraft.mixers.span import Span
 from regraft.mixers.state import MixerState, RecurrentState, copied
 from regraft.model.rollback import History, fork
+
+_SHORTEST_SHARED = 256  # tokens
 
 
 class HybridCache(Cache):
@@ -98,6 +102,34 @@ class HybridCache(Cache):
 
     def fork(self) -> Self:
         return fork(self)
+
+    def branch(self, rows: Sequence[int]) -> Self:
+        """Return a new cache with these rows. Several that come from one long row share its full attention."""
+        branch, shares = copy.copy(self), len(rows) > 1 and self._is_shareable
+        if self.lengths is None:
+            return branch
+
+        def sharing(state: MixerState) -> MixerState | None:
+            return KeyValuesAfterPrefix.of(state, self.longest, len(rows)) if shares and can_share(state) else None
+
+        indices = torch.tensor(rows, device=self.lengths.device)
+        branch.states, branch.lengths = [state.branch(indices, sharing) for state in self.states], self.lengths[indices]
+        branch.inputs, branch.room, branch.forked = self.inputs and [self.inputs[row] for row in rows], 0, False
+        return branch
+
+    @property
+    def shared_bytes(self) -> int:
+        states = [each for state in self.states for each in state.walk()]
+        prefixes = [each.prefix for each in states if isinstance(each, KeyValuesAfterPrefix)]
+        shared = sum(prefix.keys.nbytes + prefix.values.nbytes for prefix in prefixes)
+        if self._is_shareable:
+            shared += sum(each.nbytes for each in states if isinstance(each, KeyValues) and each.append_only)
+        return shared
+
+    @property
+    def _is_shareable(self) -> bool:
+        """Whether this is one row, too long to copy cheaply, whose keys LongRoPE will not compute again."""
+        return self.batch_size == 1 and self.longest >= _SHORTEST_SHARED and not any(self.inputs)
 
     def restore(self, earlier: "HybridCache") -> None:
         """Go back to a `fork` of this cache, which can be restored again later."""

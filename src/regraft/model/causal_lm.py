@@ -1,6 +1,7 @@
 """The one transformers class: every source, hybrid and supernet runs in it, to train as well as to generate."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +15,7 @@ from transformers.utils import can_return_tuple
 from regraft.checkpoint.side_files import write_shim
 from regraft.errors import UserError
 from regraft.mixers.attention.cache_spec import CACHE_TENSORS
+from regraft.mixers.attention.layer import Attention, Rounding
 from regraft.mixers.span import Padding
 from regraft.mixers.stochastic.layer import Stochastic
 from regraft.model.adapters import TeacherAdapters
@@ -40,6 +42,7 @@ class RegraftForCausalLM(TeacherAdapters, PreTrainedModel, GenerationMixin):
     _keep_in_fp32_modules_strict = FP32_PARAMETERS
     _supports_sdpa = True
     supports_gradient_checkpointing = True
+    reads_in_pieces = True
     pads_anywhere = True
     logit_cap: float | None = None
 
@@ -134,6 +137,17 @@ class RegraftForCausalLM(TeacherAdapters, PreTrainedModel, GenerationMixin):
 
     def new_cache(self) -> HybridCache:
         return HybridCache()
+
+    @contextmanager
+    def rounding_cache(self, rounding: Rounding) -> Iterator[None]:
+        layers = [module for module in self.model.decoder.modules() if isinstance(module, Attention)]
+        for layer in layers:
+            layer.rounding = rounding
+        try:
+            yield
+        finally:
+            for layer in layers:
+                layer.rounding = None
 
     def head_inputs(
         self,

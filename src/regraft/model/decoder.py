@@ -1,12 +1,14 @@
 """What the search, the evaluation and the decode loop need of a model. Our class and any stock class both give it."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
+from contextlib import AbstractContextManager
 from typing import Protocol, Self
 
 import torch
 from torch import Tensor, nn
 from transformers import GenerationConfig
 
+from regraft.mixers.attention.layer import Rounding
 from regraft.surgery.architecture import Architecture
 
 
@@ -29,6 +31,13 @@ class DecoderCache(Protocol):
     def restore(self, earlier: Self) -> None:
         """Go back to a `fork` of this cache, which can be restored again later."""
 
+    def branch(self, rows: Sequence[int]) -> Self:
+        """Return a new cache with these rows, which may repeat. This one stays as it is, and may be empty."""
+
+    @property
+    def shared_bytes(self) -> int:
+        """The bytes of each row that the rows of a `branch` would share, and not copy."""
+
     def drop(self, finished: Collection[int]) -> list[int]:
         """Remove these rows, and return the old index of each that is left."""
 
@@ -44,6 +53,8 @@ class Decoder(Protocol):
     logit_cap: float | None
     pads_anywhere: bool
     """If not, pads may stand only before a row's first token, so never after a prefix that is in the cache."""
+    reads_in_pieces: bool
+    """If not, its keys depend on the length of the pass that made them, so a prompt must be fed whole and alone."""
 
     @property
     def architecture(self) -> Architecture: ...
@@ -55,6 +66,12 @@ class Decoder(Protocol):
     def dtype(self) -> torch.dtype: ...
 
     def new_cache(self) -> DecoderCache: ...
+
+    def rounding_cache(self, rounding: Rounding) -> AbstractContextManager[None]:
+        """Within the block, every attention layer passes its rotated keys and its values through `rounding`.
+
+        It does so before it attends to them or stores them. A cache that is made in the block must not outlive it.
+        """
 
     def head_inputs(
         self,

@@ -1,6 +1,8 @@
 """The decode loop behind `regraft generate`, teacher generations, evaluation and on-policy training."""
 
+from collections import deque
 from collections.abc import Collection, Iterator, Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -23,13 +25,16 @@ def stop_tokens(model: Decoder, tokenizer: PreTrainedTokenizerBase | None = None
     return {token for token in named if token is not None}
 
 
+def batch_limits(model: Decoder) -> tuple[int, int]:
+    """Return the most rows that gain speed on the model's device, and the bytes that their KV caches may take."""
+    room = device_memory(model.device) // 5
+    return (64, min(room, 2 << 30)) if model.device.type == "cpu" else (512, room)
+
+
 def rows_at_once(model: Decoder, context: int) -> int:
-    """Return the batch size for decoding: the largest that gains speed on this device, if its KV caches fit."""
-    useful, room = 512, device_memory(model.device) // 5
-    if model.device.type == "cpu":
-        useful, room = 64, min(room, 2 << 30)
-    each = model.architecture.cache_bytes(context, model.dtype.itemsize)
-    return max(min(useful, room // each), 1)
+    """Return the batch size for decoding sequences of `context` tokens."""
+    useful, room = batch_limits(model)
+    return max(min(useful, room // model.architecture.cache_bytes(context, model.dtype.itemsize)), 1)
 
 
 def complete(
@@ -52,7 +57,6 @@ def complete(
     return replies
 
 
-@torch.no_grad()
 def stream(
     model: Decoder,
     prompts: Sequence[Sequence[int]],
@@ -64,43 +68,101 @@ def stream(
     unfiltered: bool = False,
     cache: DecoderCache | None = None,
 ) -> Iterator[tuple[int, int]]:
-    """Yield (index of the prompt, token) as each token is made. A finished reply leaves the batch.
+    """Yield (index of the prompt, token) as each token is made.
 
     The penalties and filters of the model's generation config apply, unless `unfiltered`. So does its temperature,
     if `temperature` is None. `cache` may hold the start of the prompts, and gains all but the last token of each reply.
     """
     if not all(len(prompt) for prompt in prompts):
         raise UserError("A prompt is empty: the model needs at least one token.")
-    if not prompts:
+    if not prompts or not max_new_tokens:
         return
-    stop = stop_tokens(model) if stop is None else stop
-    device, cache, rows = model.device, model.new_cache() if cache is None else cache, list(range(len(prompts)))
-    generator = torch.Generator(device).manual_seed(seed)
-    lengths = torch.tensor([len(prompt) for prompt in prompts], device=device)
-    ids = pad_sequence([torch.tensor(prompt) for prompt in prompts], batch_first=True, padding_side="left").to(device)
-    real = torch.arange(ids.shape[1], 0, -1, device=device) <= lengths[:, None]
-    mask: Tensor | None = real
-    sampler = Sampler(temperature or 0.0) if unfiltered else Sampler.of(model.generation_config, temperature, device)
-    # In the history a pad repeats its row's first token, so that the repetition penalty falls on nothing new.
-    history = ids.where(real, torch.tensor([prompt[:1] for prompt in prompts], device=device))
-    ids = ids[:, cache.columns :]
-    finished: set[int] = set()
-    for _ in range(max_new_tokens):
-        logits = model.last_logits(ids, mask, cache=cache)[:, 0]
-        tokens = sampler.choose(logits, history, generator).tolist()
+    stop, config = stop_tokens(model) if stop is None else stop, model.generation_config
+    sampler = Sampler(temperature or 0.0) if unfiltered else Sampler.of(config, temperature, model.device)
+    cache, written = model.new_cache() if cache is None else cache, [0] * len(prompts)
+    batch = DecodingBatch(model, prompts, cache, [cache.columns] * len(prompts), sampler, seed)
+    while batch.is_running:
+        for row, token, _ in batch.step():
+            yield row, token
+            written[row] += 1
+            if token in stop or written[row] == max_new_tokens:
+                batch.finish(row)
+
+
+def left_padded(rows: Sequence[Sequence[int]], device: torch.device) -> tuple[Tensor, Tensor]:
+    """Return the tokens [B, T], and a mask that is false at the pads before each row."""
+    ids = pad_sequence([torch.tensor(row) for row in rows], batch_first=True, padding_side="left")
+    real = torch.arange(ids.shape[1], 0, -1) <= torch.tensor([len(row) for row in rows])[:, None]
+    return ids.to(device), real.to(device)
+
+
+class NextToken(NamedTuple):
+    row: int
+    """The index of its prompt."""
+    token: int
+    logits: Tensor
+
+
+class DecodingBatch:
+    """Replies that are written together. Row i of `cache` holds the first `cached[i]` tokens of prompt i.
+
+    A model that takes no pads after cached tokens reads its rows in lockstep: the shorter ones reply while the longer
+    ones are still fed their prompts.
+    """
+
+    def __init__(
+        self,
+        model: Decoder,
+        prompts: Sequence[Sequence[int]],
+        cache: DecoderCache,
+        cached: Sequence[int],
+        sampler: Sampler,
+        seed: int = 0,
+    ) -> None:
+        self._model, self._cache, self._sampler = model, cache, sampler
+        self._generator = torch.Generator(model.device).manual_seed(seed)
+        self._rows, self._finished = list(range(len(prompts))), set[int]()
+
+        ends = [len(prompt) for prompt in prompts]
+        if cache.columns and not model.pads_anywhere:
+            width = min(end - start for start, end in zip(cached, ends, strict=True))
+            ends = [start + width for start in cached]
+        self._unread = [deque(prompt[end:]) for prompt, end in zip(prompts, ends, strict=True)]
+        read = [prompt[:end] for prompt, end in zip(prompts, ends, strict=True)]
+        self._mask: Tensor | None
+        self._ids, self._mask = left_padded([row[at:] for row, at in zip(read, cached, strict=True)], model.device)
+        # In the history a pad repeats its row's first token, so that the repetition penalty falls on nothing new.
+        history, real = left_padded(read if sampler.penalties else [row[:1] for row in read], model.device)
+        self._history = history.where(real, torch.tensor([row[:1] for row in read], device=model.device))
+
+    @property
+    def is_running(self) -> bool:
+        return not self._finished.issuperset(self._rows)
+
+    def finish(self, row: int) -> None:
+        self._finished.add(row)
+
+    @torch.no_grad()
+    def step(self) -> list[NextToken]:
+        """Return the next token of each reply that has begun and is not finished."""
+        self._drop_finished()
+        logits = self._model.last_logits(self._ids, self._mask, cache=self._cache)[:, 0]
+        tokens, made = self._sampler.choose(logits, self._history, self._generator).tolist(), []
         if NOT_FINITE in tokens:
             raise UserError("The model's output is not finite: its weights are damaged, or overflow in this dtype.")
-        for index, token in enumerate(tokens):
-            if index not in finished:
-                yield rows[index], token
-                if token in stop:
-                    finished.add(index)
-        if len(finished) == len(rows):
-            return
-        if len(finished) >= _IDLE_SHARE * len(rows):
-            going, finished = cache.drop(finished), set()
-            rows, tokens = [rows[index] for index in going], [tokens[index] for index in going]
-            history = history[going]
-        ids, mask = torch.tensor(tokens, device=device)[:, None], None
-        if sampler.penalties:
-            history = torch.cat([history, ids], dim=1)
+        for index, row in enumerate(self._rows):
+            if self._unread[row]:
+                tokens[index] = self._unread[row].popleft()
+            elif row not in self._finished:
+                made.append(NextToken(row, tokens[index], logits[index]))
+        self._ids, self._mask = torch.tensor(tokens, device=self._model.device)[:, None], None
+        if self._sampler.penalties:
+            self._history = torch.cat([self._history, self._ids], dim=1)
+        return made
+
+    def _drop_finished(self) -> None:
+        idle = {index for index, row in enumerate(self._rows) if row in self._finished}
+        if len(idle) >= _IDLE_SHARE * len(self._rows):
+            going = self._cache.drop(idle)
+            self._rows = [self._rows[index] for index in going]
+            self._ids, self._history = self._ids[going], self._history[going]

@@ -92,7 +92,7 @@ class StockDecoder:
         self._loaded, self._caches = loaded, caches
         self._rounding: Rounding | None = None
         self._keeps_logits = "logits_to_keep" in inspect.signature(loaded.model.forward).parameters
-        self._rescales_positions = _rescales_positions(loaded.model.config.get_text_config(decoder=True))
+        self.reads_in_pieces = not _rescales_positions(loaded.model.config.get_text_config(decoder=True))
 
     @property
     def model(self) -> PreTrainedModel:
@@ -173,7 +173,7 @@ class StockDecoder:
     def _columns_at_once(self, batch: int, width: int, cache: StockCache) -> int:
         if not self.architecture.survey.continues_in_chunks:
             return 1 if cache.columns else width
-        if self._rescales_positions:
+        if not self.reads_in_pieces:
             return width
         return max((CPU_TOKENS_AT_ONCE if self.device.type == "cpu" else _GPU_TOKENS_AT_ONCE) // batch, FEWEST_COLUMNS)
 

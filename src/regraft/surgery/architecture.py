@@ -10,6 +10,7 @@ from regraft.errors import UserError, suggest
 from regraft.mixers.attention.rotary import LinearRotary
 from regraft.mixers.attention.spec import AttentionSpec
 from regraft.mixers.spec import MixerSpec
+from regraft.plan.cache_flags import CacheFlag
 from regraft.plan.weight import Shape
 from regraft.schema import Count, Invalid, Positive, Size, Strict, parse_config, under
 from regraft.surgery.blocks import Block, BlockSequence, Moe, Normalization, prefixed
@@ -191,6 +192,10 @@ class Architecture(Strict):
     def cache_bytes(self, context: int, itemsize: int) -> int:
         """Return the size of the cache for one sequence of `context` tokens."""
         return sum(mixer.cache_bytes(context, itemsize) for mixer in self.mixers)
+
+    def flag_cache_bytes(self, flag: CacheFlag, context: int, itemsize: int) -> int:
+        """Return `cache_bytes` for a server that quantises keys and values as `flag` says."""
+        return sum(each.flag_cache_bytes(flag, context, itemsize) for mixer in self.mixers for each in mixer.members)
 
     def with_mixers(self, mixers: Sequence[MixerSpec]) -> Self:
         """Return this model with another mixer in each layer, and no named placements."""

@@ -1,6 +1,7 @@
 """Grouped-query attention with rotary positions, over the whole past or over a part of it."""
 
 import functools
+from collections.abc import Callable
 from typing import cast
 
 import torch
@@ -11,6 +12,7 @@ from regraft.mixers.attention.attend import attend, empty_cache
 from regraft.mixers.attention.compressed import CompressedCache, CompressedState
 from regraft.mixers.attention.kept import TokenScorer
 from regraft.mixers.attention.rotary import LongRotary, Rotary
+from regraft.mixers.attention.shared_prefix import KeyValuesAfterPrefix
 from regraft.mixers.attention.spec import NO_SINK, SINK_LOGITS, AttentionSpec
 from regraft.mixers.attention.state import KeyValues
 from regraft.mixers.layer import Mixer, RMSNorm
@@ -21,6 +23,9 @@ from regraft.mixers.step import DecodeStep
 # Transferred attention starts at its teacher's weights, so it needs lower rates than a recurrent mixer does.
 _SHARE_OF_RATES = 0.1
 _SINK_RATE = 0.03
+
+Rounding = Callable[[Tensor, Tensor], tuple[Tensor, Tensor]]
+"""Turns keys and values [..., d] into what a quantised KV cache would give back."""
 
 
 class Attention(Mixer):
@@ -44,6 +49,7 @@ class Attention(Mixer):
         self.cache = None if layout is None else CompressedCache(layout, hidden_size)
         self.scorer = TokenScorer(spec) if spec.kept_tokens else None
         self.sink_logits = nn.Parameter(torch.full((spec.heads,), NO_SINK)) if spec.sink_logit else None
+        self.rounding: Rounding | None = None
 
     @property
     def output(self) -> nn.Linear:
@@ -57,6 +63,8 @@ class Attention(Mixer):
         q, k, v = self.position(*heads, span)
         if self.cache is not None:
             mixed = self.cache.attend(hidden, q, k, v, span, cast(CompressedState | None, state))
+        elif isinstance(state, KeyValuesAfterPrefix):
+            mixed = state.attend(q, k, v, span, self.sink_logits)
         else:
             scores = None if self.scorer is None else self._scores(heads, span)
             mixed = attend(self.spec, q, k, v, span, cast(KeyValues | None, state), scores, self.sink_logits)
@@ -93,6 +101,8 @@ class Attention(Mixer):
             q = q * self.spec.query_gain
         if self.spec.query_scaling:
             q = q * self._query_scales(span)[..., None, None].to(q.dtype)
+        if self.rounding:
+            k, v = self.rounding(k, v)
         return q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2)
 
     def record(self, step: DecodeStep, hidden: Tensor, state: MixerState) -> Tensor:
@@ -112,11 +122,31 @@ class Attention(Mixer):
         if self.spec.query_scaling:
             scales = step.shared((self.spec.query_scaling, q.shape), self._query_scales, *q.shape)
             q = fused.combine(step, fused.Formula.PRODUCT, q, scales)
+        if self.rounding:
+            step.calls.append(functools.partial(self._round_in_place, self.rounding, k, v))
+        if isinstance(state, KeyValuesAfterPrefix):
+            mixed = step.buffer(*q.shape)
+            step.calls.append(functools.partial(self._attend_after_prefix, state, q, k, v, mixed))
+            return step.fuse(self.o_proj, mixed)
         if self.cache is not None:
             return step.fuse(self.o_proj, step.fuse(self.cache, hidden, q, k, v, state))
         assert isinstance(state, KeyValues) and state.keys is not None and state.values is not None
         mixed = fused.attend(step, q, k, v, state.keys, state.values, step.past, state.sinks, self.sink_logits)
         return step.fuse(self.o_proj, mixed)
+
+    def _round_in_place(self, rounding: Rounding, k: Tensor, v: Tensor, _: Span) -> None:
+        for buffer, rounded in zip((k, v), rounding(self._as_heads(k), self._as_heads(v)), strict=True):
+            buffer.copy_(rounded.flatten(1))
+
+    def _attend_after_prefix(
+        self, state: KeyValuesAfterPrefix, q: Tensor, k: Tensor, v: Tensor, out: Tensor, span: Span
+    ) -> None:
+        q, k, v = map(self._as_heads, (q, k, v))
+        out.copy_(state.attend(q, k, v, span, self.sink_logits).flatten(1))
+
+    def _as_heads(self, buffer: Tensor) -> Tensor:
+        """Turn a fused step's float32 [B, heads · d] into [B, heads, 1, d] in the model's dtype."""
+        return buffer.unflatten(1, (-1, 1, self.spec.head_size)).to(self.o_proj.weight.dtype)
 
     def rotation(self, span: Span, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
         """Return the cosine and the signed sine of each token's angles, [B, T, 1, rotated channels]."""
