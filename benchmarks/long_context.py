@@ -9,18 +9,18 @@ cannot afford to prefill all eight of a round. `decode` is at batch 8.
 import argparse
 import json
 
-import torch
-
 from regraft.data.long_texts import KINDS
 from regraft.evaluation.long.haystacks import HAYSTACKS
-from regraft.evaluation.long.results import Job, summary
-from regraft.evaluation.long.suite import highest_density, run_jobs
-from regraft.evaluation.scoring import NO_MEMO
+from regraft.evaluation.long.plan import Job
+from regraft.evaluation.long.suite import LongExam
+from regraft.evaluation.panel import Panel
+from regraft.evaluation.respondent import Respondent
 from regraft.evaluation.summary import summarise
 from regraft.execution.weights import Loader
 from regraft.model.tokenizer import load_tokenizer
 from regraft.perf.bench import compare_decoding, time_prefill
 from regraft.perf.engines import Regraft
+from regraft.plan.cache_flags import FLAGS
 from regraft.surgery.blueprint import open_model
 
 if __name__ == "__main__":
@@ -33,13 +33,14 @@ if __name__ == "__main__":
     parser.add_argument("--json", action="store_true")
     options = parser.parse_args()
 
+    blueprints = options.hybrid, options.teacher
     loader = Loader(options.teacher, decoding=options.measure != "answers")
     models = {"model": loader.model(options.hybrid), "teacher": loader.model(options.teacher)}
     if options.measure == "answers":
-        jobs = [Job(each, options.context, highest_density(options.context), 0) for each in options.haystack or KINDS]
-        with torch.no_grad():
-            outcomes = run_jobs(jobs, [*models.values()], load_tokenizer(options.teacher), 0, NO_MEMO)
-        results = {"long_suite": summary(outcomes)}
+        jobs = [Job.fullest(each, options.context) for each in options.haystack or KINDS]
+        ours, theirs = (Respondent.of(each, models[name], name) for name, each in zip(models, blueprints, strict=True))
+        panel = Panel(ours, theirs, options.hybrid.architecture, loader.dtype.itemsize, FLAGS)
+        results = LongExam(jobs, load_tokenizer(options.teacher), 0).measure(panel)
     elif options.measure == "decode":
         results = compare_decoding(*models.values(), batch=8, context=options.context)
     else:

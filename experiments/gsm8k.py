@@ -1,15 +1,15 @@
 """GSM8K for one teacher: its own solutions to train on, and paired scores on held-out and on test problems."""
 
 from collections.abc import Callable
-from dataclasses import asdict, replace
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 
 from experiments.lab import Figures, Lab
 from regraft.data.generation_files import write_rows
-from regraft.evaluation.answering import answer
-from regraft.evaluation.asking import Marks, ask
-from regraft.evaluation.task_figures import task_figures
+from regraft.evaluation.asking import Mark, Marks, ask
+from regraft.evaluation.estimates import difference, side_by_side
+from regraft.evaluation.respondent import Respondent
 from regraft.evaluation.tasks import Task, load_task
 from regraft.execution.weights import load_model
 from regraft.surgery.blueprint import ModelSource
@@ -45,25 +45,30 @@ class Gsm8k:
 
     def score(self, name: str, make: Maker, task: Task, against: str = "teacher") -> Figures:
         """As `regraft eval` gives it. `against` is the teacher, or the name of a model that has been scored."""
-        ours = self._marks(name, make, task)
-        return task_figures(task, ours, self._marks(against, lambda: self._lab.source, task))
+        ours, theirs = self._marks(name, make, task), self._marks(against, lambda: self._lab.source, task)
+        scores = [[mark.score for mark in each.each] for each in (ours, theirs)]
+        figures = {"questions": len(ours.each), "difference": difference(*scores, range(len(ours.each))).to_json()}
+        figures |= side_by_side("accuracy", *scores) | ours.against(theirs).to_json()
+        return figures | side_by_side("ended", *([mark.ended for mark in each.each] for each in (ours, theirs)))
 
     def _marks(self, name: str, make: Maker, task: Task) -> Marks:
-        def run() -> Figures:
-            return asdict(ask(task, load_model(make()), self._lab.tokenizer))
+        def run() -> list[Mark]:
+            marks = ask(task, Respondent(load_model(make()), name), self._lab.tokenizer)
+            return [mark._replace(written=None) for mark in marks.each]
 
-        return Marks(**self._lab.once(f"{name} on {task.name} problems", run))
+        return Marks([Mark(*each) for each in self._lab.once(f"{name} on {task.name} problems", run)])
 
     def _solve(self, start: int) -> list[Figures]:
-        lab, chats = self._lab, [problem.messages for problem in self._unsolved[start : start + _SOLVED_AT_ONCE]]
-        replies = answer(lab.teacher, lab.tokenizer, chats, ANSWER_TOKENS, "Solving training problems")
+        lab, problems = self._lab, self._unsolved[start : start + _SOLVED_AT_ONCE]
+        task = Task("Training problems", problems, ANSWER_TOKENS)
+        marks = ask(task, Respondent(lab.teacher, "teacher"), lab.tokenizer)
         return [
             {
-                "messages": [*chat, {"role": "assistant", "content": reply.text}],
-                "tokens": len(reply.tokens),
-                "finish_reason": "stop" if reply.ended else "length",
+                "messages": [*problem.messages, {"role": "assistant", "content": mark.reply}],
+                "tokens": len(mark.written.tokens),
+                "finish_reason": "stop" if mark.ended else "length",
             }
-            for chat, reply in zip(chats, replies, strict=True)
+            for problem, mark in zip(problems, marks.each, strict=True)
         ]
 
     def _task(self, split: str, limit: int) -> Task:

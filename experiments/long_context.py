@@ -5,9 +5,10 @@ import torch
 import regraft
 from experiments.lab import Figures, Lab
 from regraft.data.long_texts import KINDS
-from regraft.evaluation.long.results import Job, summary
-from regraft.evaluation.long.suite import highest_density, run_jobs
-from regraft.evaluation.scoring import Memo
+from regraft.evaluation.long.plan import Job
+from regraft.evaluation.long.suite import LongExam
+from regraft.evaluation.panel import Panel
+from regraft.evaluation.respondent import Respondent
 from regraft.surgery.blueprint import Blueprint
 
 CONTEXT, BATCH = 8000, 8
@@ -15,15 +16,17 @@ CONTEXT, BATCH = 8000, 8
 
 class LongContext:
     def __init__(self, lab: Lab) -> None:
-        self._lab, self._teachers_side = lab, Memo({})
+        self._lab = lab
         self._context = min(CONTEXT, lab.teacher.config.max_position_embeddings)
 
     @torch.no_grad()
     def answers(self, hybrid: Blueprint) -> Figures:
         """The long-context suite on one text of each real kind, with as many questions as they hold."""
         lab, context = self._lab, self._context
-        jobs = [Job(kind, context, highest_density(context), 0) for kind in KINDS]
-        found = summary(run_jobs(jobs, [lab.loader.model(hybrid), lab.teacher], lab.tokenizer, 0, self._teachers_side))
+        ours, theirs = Respondent(lab.loader.model(hybrid), "hybrid"), Respondent.of(lab.source, lab.teacher, "teacher")
+        panel = Panel(ours, theirs, hybrid.architecture, lab.loader.dtype.itemsize)
+        exam = LongExam([Job.fullest(kind, context) for kind in KINDS], lab.tokenizer, 0)
+        found = exam.measure(panel)["long_suite"]
         return {"long": found["score"], "teacher_long": found["teacher_score"], "long_kept": found["kept"]}
 
     def speed(self, hybrid: Blueprint) -> Figures:

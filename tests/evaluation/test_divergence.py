@@ -103,6 +103,6 @@ def test_intervals_cover_the_truth_though_a_documents_tokens_move_together(docum
 
 def test_a_difference_counts_only_the_questions_on_which_models_part():
     theirs = [True] * 50 + [False] * 50
-    lost_ten = difference([False] * 10 + theirs[10:], theirs)
+    lost_ten = difference([False] * 10 + theirs[10:], theirs, range(len(theirs)))
     assert lost_ten.value == -0.1 and lost_ten.low < -0.1 < lost_ten.high < 0
     assert proportion(40, 100).high > proportion(50, 100).low  # which separate intervals could not tell

@@ -9,17 +9,21 @@ import pytest
 from regraft.data.facts import Question
 from regraft.data.long_texts import KINDS
 from regraft.evaluation.long.contexts import ContextWriter
-from regraft.evaluation.long.haystacks import HAYSTACKS, questions_a_round
+from regraft.evaluation.long.haystacks import HAYSTACKS, needle_questions
+from regraft.evaluation.long.plan import plan
 from regraft.evaluation.long.questions import TASKS, NeedleMaker
-from regraft.evaluation.long.suite import plan
 from regraft.evaluation.sizes import LongSuite
+from regraft.perf.goal import Goal
+from regraft.recipes.budget import scaled_report
+from regraft.recipes.recipe import SHIPPED, load_recipe
 from tests.tiny import tiny_tokenizer
 
 LENGTH = 16_000  # bytes, to this tokenizer
 
 
 def written(haystack, tokenizer, length=LENGTH, density=2, seed=0):
-    return HAYSTACKS[haystack](ContextWriter(tokenizer, length), NeedleMaker(random.Random(seed)), density)
+    writer, maker = ContextWriter(tokenizer, length), NeedleMaker(random.Random(seed))
+    return HAYSTACKS[haystack](writer, maker, density, needle_questions(haystack, density) + 10)
 
 
 @pytest.fixture(scope="module")
@@ -28,7 +32,7 @@ def asked(tokenizer):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr("regraft.evaluation.long.contexts.QUESTION_ROOM", 1024)
         contexts = [written(haystack, tokenizer) for haystack in HAYSTACKS]
-    return [(prompt.question, tokenizer.decode(each.tokens)) for each in contexts for prompt in each.prompts]
+    return [(prompt.question, tokenizer.decode(each.tokens)) for each in contexts for prompt in each.queries]
 
 
 def of_task(asked, task):
@@ -37,12 +41,12 @@ def of_task(asked, task):
 
 def test_a_round_asks_every_task_as_often_as_is_planned(asked):
     assert {question.task for question, _ in asked} == set(TASKS)
-    assert len(asked) == questions_a_round(2)
+    assert len(asked) == sum(needle_questions(haystack, 2) for haystack in HAYSTACKS) + 10 * len(KINDS)
 
 
 def test_an_exact_answer_follows_the_only_place_where_its_cue_stands(asked):
     exact = [(question, text) for question, text in asked if question.is_exact]
-    assert len({question.task for question, _ in exact}) == 7
+    assert len({question.task for question, _ in exact}) == 8
     for question, text in exact:
         cue = question.opening.removeprefix("The whole passage reads:\n\n")
         assert text.count(cue) == 1 and f"{cue} {question.answers[0]}" in text
@@ -90,7 +94,7 @@ def test_needles_stand_at_every_depth(asked):
 @pytest.mark.parametrize("haystack", HAYSTACKS)
 def test_a_context_leaves_room_for_any_question_and_its_reply(tokenizer, haystack, length):
     context = written(haystack, tokenizer, length)
-    assert all(len(context.tokens + each.tokens) + each.max_new_tokens <= length for each in context.prompts)
+    assert all(len(context.tokens + each.tokens) + each.max_new_tokens <= length for each in context.queries)
     assert haystack == "common_words" or len(context.tokens) == length - min(256, length // 2)
     assert context == written(haystack, tokenizer, length)
 
@@ -100,13 +104,13 @@ def test_a_context_and_its_question_are_a_chat_as_the_template_writes_it(has_tem
     tokenizer = tiny_tokenizer()
     tokenizer.chat_template = tokenizer.chat_template if has_template else None
     context = written("manual", tokenizer, 4000)
-    prompt = next(each for each in context.prompts if each.question.task == "single_2")
-    text = tokenizer.decode(context.tokens + prompt.tokens + prompt.draft)
+    prompt = next(each for each in context.queries if each.question.task == "single_2")
+    text = tokenizer.decode(context.tokens + prompt.tokens)
     user, reply = (
         ("<|start|>user\n", "<|end|>\n<|start|>assistant\n") if has_template else ("User: ", "\n\nAssistant: ")
     )
     assert text.startswith(user) and text.count(user) == text.count(reply) == 6
-    assert text.endswith(f"{prompt.question.text}{reply}{prompt.question.opening} {prompt.question.answers[0]}")
+    assert text.endswith(f"{prompt.question.text}{reply}{prompt.question.opening}")
 
 
 @pytest.mark.parametrize(
@@ -130,10 +134,20 @@ def test_free_answers_may_stand_anywhere():
     assert question.is_settled("An oboe, in Osaka")
 
 
-@pytest.mark.parametrize(("length", "questions", "contexts"), [(8000, 39, 8), (8000, 500, 32), (32_000, 250, 8)])
+@pytest.mark.parametrize(("length", "questions", "contexts"), [(8000, 39, 8), (8000, 500, 20), (32_000, 250, 8)])
 def test_hundreds_of_questions_take_few_prefills(length, questions, contexts):
     jobs = plan(LongSuite(lengths=(length,), questions=questions))
-    assert len(jobs) == contexts and questions_a_round(jobs[0].density) * contexts / 8 >= questions
+    assert len(jobs) == contexts and sum(job.questions for job in jobs) >= questions
+
+
+@pytest.mark.parametrize("recipe", SHIPPED)
+@pytest.mark.parametrize("context", [1024, 3000, 8000, 32_000])
+def test_a_report_plans_300_questions_at_the_goals_length_and_a_shorter_one(recipe, context):
+    jobs = plan(scaled_report(load_recipe(recipe).report, 1, Goal(context=context)).within(10**6).long_suite)
+    shorter, planned = sorted({job.length for job in jobs})
+    assert planned == context and all(
+        sum(job.questions for job in jobs if job.length == each) >= 150 for each in (shorter, planned)
+    )
 
 
 def test_a_small_suite_reads_less():

@@ -7,11 +7,13 @@ import torch
 
 import regraft
 from regraft.data.sources import as_sources
-from regraft.evaluation import recall, replies
-from regraft.evaluation.answering import Reply, answer
+from regraft.evaluation import recall
+from regraft.evaluation.asking import ask
+from regraft.evaluation.respondent import Respondent
 from regraft.evaluation.sizes import Sizes, lengths_up_to
 from regraft.evaluation.suite import evaluate_with
 from regraft.evaluation.summary import summarise
+from regraft.evaluation.tasks import Question, Task
 from regraft.execution.weights import Loader
 from regraft.surgery.blueprint import open_model
 from tests.data.samples import chat, sums, write_jsonl
@@ -62,13 +64,9 @@ def test_recall_shows_the_depths_that_a_short_memory_loses(other_llama, tiny_lla
     assert re.search(r"512 tokens +○● 50% .* ●● 100%", summarise(results))
 
 
-def test_generation_tells_a_looping_model_from_a_sound_one(other_llama, tiny_llama, tokenizer, monkeypatch):
-    def scripted(model, tokenizer, chats, *rest):
-        sound, stuck = Reply("Paris.", True, list(range(40))), Reply("\x1b[2JParisian", False, [1, 2, 3] * 13)
-        return [sound if is_teacher(model) else stuck] * len(chats)
-
-    monkeypatch.setattr(replies, "answer", scripted)
-    results = evaluated(other_llama, tiny_llama, tokenizer, tasks=["generation"])
+def test_generation_tells_a_looping_model_from_a_sound_one(other_llama, tiny_llama, tokenizer, script):
+    script(lambda who, _: "Paris.<|end|>" if is_teacher(who.model) else "\x1b[2JParisian" + "abc" * 40)
+    results = evaluated(other_llama, tiny_llama, tokenizer, tasks=["generation"], sizes=Sizes(replies=2))
     values = {name: figure["value"] for name, figure in results["generation"].items() if isinstance(figure, dict)}
     ours = {"correct": 0, "ended": 0, "looping": 1}
     assert values == ours | {"teacher_correct": 1 / 20, "teacher_ended": 1, "teacher_looping": 0}
@@ -76,10 +74,12 @@ def test_generation_tells_a_looping_model_from_a_sound_one(other_llama, tiny_lla
 
 
 def test_batched_replies_come_back_in_order_and_within_the_models_limit(student, tokenizer):
-    chats = [chat("x" * 490), chat("Hi"), chat("Why is that?")]
-    together = answer(student, tokenizer, chats, 6, "")
-    assert [len(reply.tokens) for reply in together] == [3, 6, 6]
-    assert together == [answer(student, tokenizer, [one], 6, "")[0] for one in chats]
+    def replies(*texts):
+        task = Task("", [Question(0, "", text, chat(text)) for text in texts], reply_tokens=6)
+        return [mark.written.tokens for mark in ask(task, Respondent(student, ""), tokenizer).each]
+
+    texts = "x" * 490, "Hi", "Why is that?"
+    assert [*map(len, replies(*texts))] == [3, 6, 6] and replies(*texts) == [replies(text)[0] for text in texts]
 
 
 def test_data_is_scored_once_however_many_tokens_are_asked_for(cli, other_llama, tiny_llama, tmp_path, tokenizer):
@@ -169,3 +169,6 @@ def test_lm_eval_agrees_with_the_built_in_task(cli, other_llama, tiny_llama, tmp
         theirs = results["lm_eval"]["local"][f"{prefix}acc_norm"]
         assert theirs["value"] == pytest.approx(results["tasks"]["arc"][f"{prefix}accuracy"]["value"])
         assert theirs["low"] < theirs["value"] < theirs["high"]
+    assert results["lm_eval"]["local"]["kept_acc_norm"] == pytest.approx(results["tasks"]["arc"]["kept"])
+    flags = results["lm_eval"]["local"]["flags"], results["tasks"]["arc"]["flags"]
+    assert flags[0]["fp8"]["pairs"]["acc_norm"]["lost"] == pytest.approx(flags[1]["fp8"]["lost"], abs=1)

@@ -4,8 +4,6 @@ import pytest
 
 import regraft
 from regraft.data import generation
-from regraft.evaluation import replies
-from regraft.evaluation.answering import Reply
 from regraft.execution.journal import Journal
 from regraft.execution.weights import Loader
 from regraft.surgery.blueprint import open_model
@@ -34,14 +32,8 @@ def test_generated_replies_have_room_for_their_traces(thinker, tmp_path, monkeyp
     assert rows[0]["messages"][1]["content"].endswith("</think>Yes.")
 
 
-@pytest.mark.parametrize(("options", "room"), [((), 4096 + 32), (["enable_thinking=false"], 32)])
-def test_the_quiz_waits_for_the_answer(thinker, monkeypatch, options, room):
-    limits = []
-
-    def answer(model, tokenizer, chats, tokens, label):
-        limits.append(tokens)
-        return [Reply("<think>Paris?</think>Lyon.", True, [1])] * len(chats)
-
-    monkeypatch.setattr(replies, "answer", answer)
+@pytest.mark.parametrize(("options", "share"), [((), 1 / 20), (["enable_thinking=false"], 0)])
+def test_the_quiz_waits_for_the_answer_and_is_marked_on_it(thinker, script, options, share):
+    script(lambda *_: f"<think>Tokyo? {'Hm. ' * 100}</think>Paris.<|end|>")
     found = regraft.eval(thinker, tasks=["generation"], template_options=options)["generation"]
-    assert limits[0] == room and found["correct"]["value"] == 0
+    assert found["correct"]["value"] == share

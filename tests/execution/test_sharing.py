@@ -10,7 +10,8 @@ import pytest
 import regraft
 from regraft.data import generation
 from regraft.errors import UserError
-from regraft.evaluation import answering, divergence, recall
+from regraft.evaluation import divergence, recall
+from regraft.evaluation.store import ResponseStore
 from regraft.execution.ranks import on_first_rank, share, world_size
 from regraft.selection.scorer import Scorer
 from regraft.surgery.blueprint import open_model
@@ -19,7 +20,7 @@ from tests.training.cases import ONE_GDN
 from tests.training.processes import launch
 
 WATCHED = {"write_round": generation._Author, "score": Scorer, "_per_token": divergence}
-WATCHED |= {"score_spans": recall, "complete": answering}
+WATCHED |= {"score_spans": recall, "write": ResponseStore}
 ROWS = {"length": 128, "texts": 1, "probes": 0}
 
 
@@ -51,8 +52,8 @@ def work(teacher, folder):
             return original(*arguments, **keywords)
 
         patch.object(owner, name, counted).start()
-    for module in (generation, answering):
-        patch.object(module, "rows_at_once", lambda model, context: 4).start()
+    patch.dict(os.environ, XDG_CACHE_HOME=str(folder / "cache"), REGRAFT_DTYPE="float32").start()
+    patch.object(generation, "rows_at_once", lambda model, context: 4).start()
     patch("regraft.pipeline.search.time_against_teacher", lambda *_: (None, [])).start()
     patch("regraft.recipes.schedule._GENERATED_FOR_A_SEARCH", Generated(tokens=4096, share=0)).start()
 

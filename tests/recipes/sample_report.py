@@ -2,19 +2,27 @@
 
 import random
 from itertools import pairwise
+from types import SimpleNamespace
 
 import torch
 
 from regraft.data.facts import Question
+from regraft.evaluation.asking import Mark, Marks
 from regraft.evaluation.estimates import proportion
 from regraft.evaluation.long.key_tokens import TextFigures
+from regraft.evaluation.long.plan import Job
 from regraft.evaluation.long.questions import TASKS
-from regraft.evaluation.long.results import Item, Job, JobResult, summary
+from regraft.evaluation.long.results import Item, ScoredText, summary
+from regraft.evaluation.panel import Panel, PanelMarks
+from regraft.evaluation.requests import Reply
+from regraft.evaluation.respondent import Respondent
 from regraft.mixers.registry import parse_mixer
 from regraft.perf.goal import Goal
+from regraft.plan.cache_flags import FLAGS
 from regraft.report.layout import head_mixers
 from regraft.report.record import CacheSize, Report, StepReport
 from regraft.selection.result import Candidate, Effort, FrontierPoint, Score, SearchResult
+from regraft.surgery.architecture import Architecture
 from regraft.training.summary import Quality, StageSummary, Summary
 
 FULL = parse_mixer({"type": "attention", "heads": 2, "head_size": 8})
@@ -59,6 +67,7 @@ def sample_report(layers=LAYERS, **changes):
         "layers": [spec.label for spec in layers],
         "mixers": head_mixers(layers, GOAL.context, 2),
         "layer_map": "",
+        "context_limit": 32768,
         "cache": [CacheSize(context=n, bytes=10**7 + 4000 * n, teacher_bytes=21000 * n) for n in (512, 2048, 8000)],
         "predicted_speedup": 2.3,
         "speed": speed,
@@ -145,31 +154,41 @@ def sample_quality(prompt="How do I boil an egg?", reply="Put it in boiling wate
 
 def sample_long_suite():
     """The hybrid loses one question of each task in one context, and the teacher fails every count of words."""
-
-    def outcome(haystack, length, tasks):
-        job, questions = Job(haystack, length, 2, 0), [Question(task, "?", ("yes",)) for task in tasks]
-        items = [
-            Item(job, each, "yes" * (knows and (n > 0 or haystack != "code")), "yes" * knows)
-            for each in questions
-            for knows in ["words" not in each.task]
-            for n in range(4)
-        ]
-        sums = torch.tensor([[1000, 2000, 1990, 12, 950], [20, 30, 20, 5, 15]], dtype=torch.float64)
-        return JobResult(job, items, TextFigures(sums[0], sums[1] * (haystack != "manual")) if length == 8000 else None)
-
     real = ["single_2", "single_3", "multikey_1", "multivalue", "multiquery", "quotation", "facts"]
-    outcomes = [outcome(kind, 8000, real) for kind in ("prose", "code", "manual")]
-    return summary(outcomes + [outcome(task, 2048, [task]) for task in TASKS if task not in real])
+    jobs = {Job(kind, 8000, 2, 0, 28): real for kind in ("prose", "code", "manual")}
+    jobs |= {Job(task, 2048, 2, 0, 4): [task] for task in TASKS if task not in (*real, "next_word")}
+    asked = [(Item(job, Question(task, "?", ("yes",))), n) for job in jobs for task in jobs[job] for n in range(4)]
+    knows = ["words" not in item.question.task for item, _ in asked]
+    ours = [known and (n > 0 or item.job.haystack != "code") for known, (item, n) in zip(knows, asked, strict=True)]
+
+    sums = torch.tensor([[1000, 2000, 1990, 12, 950], [20, 30, 20, 5, 15]], dtype=torch.float64)
+    figures = {job: TextFigures(sums[0], sums[1] * (job.haystack != "manual")) for job in jobs if job.length == 8000}
+    texts = [ScoredText(job, each, dict.fromkeys(FLAGS, each)) for job, each in figures.items()]
+    return _summary([item for item, _ in asked], [ours, knows, knows, ours], texts)
 
 
-def suite_of(marks, length=8000, contexts=4):
-    """A question for each pair in `marks`: whether the hybrid answers it, and whether the teacher does."""
-    jobs = [Job("prose", length, 1, number) for number in range(contexts)]
-    items = [
-        Item(jobs[n % contexts], Question("facts", f"Question {n}?", ("yes",)), *(("no", "yes")[m] for m in pair))
-        for n, pair in enumerate(marks)
-    ]
-    return summary([JobResult(job, [item for item in items if item.job == job], None) for job in jobs])
+def suite_of(marks, length=8000, contexts=4, window=1000):
+    """A question for each of `marks`: whether the hybrid answers it, then the teacher, and then any flags."""
+    jobs = [Job("prose", length, 1, number, 0) for number in range(contexts)]
+    items = [Item(jobs[n % contexts], Question("facts", f"Question {n}?", ("yes",))) for n in range(len(marks))]
+    return _summary(items, list(zip(*marks, strict=True)), [], window)
+
+
+def _summary(items, right, texts, window_size=1000):
+    def marks(column):
+        pairs = zip(items, map(int, column), strict=True)
+        return Marks([Mark(("no", "yes")[n], Reply([n], []), n, item.job.length, item.job) for item, n in pairs])
+
+    def architecture(**mixer):
+        block = {"mixer": {"type": "attention", "heads": 2, "head_size": 64, **mixer}, "mlp": {"intermediate_size": 8}}
+        return Architecture.model_validate(
+            {"hidden_size": 8, "vocab_size": 8, "decoder": {"num_blocks": 1, "block": block}}
+        )
+
+    ours, theirs, *flags = map(marks, right)
+    teacher = Respondent(SimpleNamespace(architecture=architecture()), "teacher")
+    panel = Panel(None, teacher, architecture(window_size=window_size), 2)
+    return summary(panel, items, PanelMarks(ours, theirs, dict(zip(FLAGS, flags, strict=False))), texts)
 
 
 def _timing(seconds):

@@ -173,17 +173,13 @@ def test_the_page_and_the_card_give_the_same_figures(written, figures):
     assert figures in re.sub("[()]", "", words(COMMONMARK.render(card)))
 
 
-def test_the_page_shows_every_layer_candidate_and_probe(written):
+def test_the_page_shows_every_layer_and_candidate(written):
     page, shown = written[0], sections(written[0])
     assert re.findall(r'<li>\d+<i [^>]*title="([^"]*)"', page) == [spec.label for spec in LAYERS]
     assert (
         "frontier 1 1.40× 43% 0.010 0.020 uniform 2.25× 27% 0.150 0.300 mix of 3 chosen 2.30× 26% 0.040 0.080 "
         "after training 2.30× 26% 0.020 0.030 frontier 2 3.60× 17% 0.300 0.600"
     ) in shown["frontier"]
-    assert (
-        "hybrid 25% 75% 2,048 2/2 2/2 8,000 0/2 1/2 Pass key: teacher 25% 75% 2,048 2/2 2/2 8,000 2/2"
-        in shown["recall"]
-    )
     assert "Estimated KL 15% 4.00× 0.500 20% 3.00× 0.120" in shown["frontier"]
     assert "0.080 → 0.050 61,440 2.0 min" in shown["cost"]
 
@@ -194,13 +190,14 @@ def test_the_long_context_suite_is_in_the_page_the_card_and_the_summary(folder):
     for figures in (
         "7 lost, 0 gained",
         "KL on code 1,000 0.012 KL on code's key tokens 20 0.250",
-        "0.012 nats a token on prose, in texts of up to 8,000 tokens",
+        "0.012 nats a token at the end of real texts of 8,000 tokens; 95% interval 0.012–0.012; 0.250 on the tokens",
         "Plain facts 12 92%",
         "– 0 lost, 0 gained",
     ):
         assert figures in page and figures in card
     assert "Recall was measured up to 8,000 tokens" in card
-    assert re.search(r"KL on code's key tokens \(20\) +0.250", str(report)) and "manual's key" not in str(report)
+    rows = "hybrid 12% 92% 7 0 92%", "8-bit cache 50% 100% 0 0 100%", "4-bit cache 28% 92% 7 0", "teacher 100% 100%"
+    assert all(row in " ".join(text.split()) for row in rows for text in (page, card, str(report)))
     assert "Plain facts (12)" not in str(report)
 
 
@@ -208,7 +205,7 @@ def test_every_metric_that_eval_prints_is_in_the_page_and_the_card(folder):
     quality = sample_quality() | {"long_suite": sample_long_suite()}
     quality["lm_eval"] = {"hellaswag": {"acc_norm": {"value": 0.4321, "low": None, "high": None}}}
     report = sample_report(steps=[], quality=quality)
-    rows = re.findall(r"^ +(\S.*?)  +(\S+)", summarise(quality).partition("\n\n")[0].partition("\n")[2], re.MULTILINE)
+    rows = re.findall(r"^ +(\S.*?)  +(\S+)", summarise(quality).split("\n\n")[2].partition("\n")[2], re.MULTILINE)
     assert len(rows) > 40 and ("acc_norm", "0.4321") in rows
     for text in as_read(report, folder):
         assert [row for row in rows if re.sub("[()]", "", " ".join(row)) not in text] == []
@@ -220,8 +217,18 @@ def test_all_three_lead_with_the_longest_length_alone(folder):
     assert round(report.quality["long_suite"]["kept"]["value"], 2) == 0.93  # with the short contexts
     page, card = as_read(report, folder)
     for text in (page.partition("as a hybrid ")[2], card.partition("as a hybrid ")[2], str(report)):
-        assert re.match(r"92% of the teacher’s score is kept at 8,000 tokens \(?95% interval 5\d%–100%", text)
-        assert "7 answers lost and 0 gained, on 84 questions in 3 contexts" in text[:200]
+        assert text.startswith("At 8,000 tokens the hybrid loses 7 answers and gains 0 in 84 questions, and 92% of its")
+
+
+def test_all_three_say_first_that_a_hybrid_has_lost_its_answers(folder):
+    report = sample_report(steps=[], quality={"long_suite": suite_of([(1, 1)] * 5 + [(0, 1)] * 20)})
+    page, card = (text.partition("as a hybrid ")[2] for text in as_read(report, folder))
+    assert all(text.startswith("The hybrid has lost its teacher’s answers.") for text in (page, card, str(report)))
+
+
+def test_the_card_says_that_image_tokens_were_not_measured(folder):
+    cards = [card_of(sample_report(steps=[], quality={}, has_vision_tower=has), folder) for has in (True, False)]
+    assert ["Image tokens" in card for card in cards] == [True, False]
 
 
 def test_long_replies_stand_side_by_side(folder):
@@ -240,7 +247,7 @@ def test_long_replies_stand_side_by_side(folder):
         (lambda quality: quality["likelihood"], 3, 3, 3),
         (lambda quality: quality["long_context"], 3, 3, 3),
         (lambda quality: quality["generation"], 4, 4, 3),
-        (lambda quality: quality["recall"]["pass_key"]["by_length"][0], 3, 1, 1),
+        (lambda quality: quality["recall"]["pass_key"]["by_length"][0], 1, 1, 1),
     ],
 )
 def test_each_figure_inside_the_windows_says_so(folder, part, in_page, in_card, in_summary):
@@ -258,7 +265,7 @@ def test_a_length_of_the_suite_or_a_band_of_positions_inside_the_windows_says_so
     for text in as_read(report, folder):
         assert f"All tasks 24 {UNTESTED}" in text and f"All tasks 84 {UNTESTED}" not in text
         assert f"KL at 0–128 {UNTESTED}" in text and "a text of up to 2,100 tokens" in text
-    assert re.search(r"suite at 2,048 .*\n +All tasks .* †", str(report))
+    assert re.search(r"At 2,048 tokens: .* †", str(report))
     assert "Hollow points" in kl_by_position(report).caption
 
 

@@ -1,84 +1,89 @@
 """What a report concludes from the long-context suite, and which replies it shows for that."""
 
-import random
 import shlex
-from collections import Counter
 
 import pytest
 
-from regraft.evaluation.long.contexts import ContextWriter
-from regraft.evaluation.long.haystacks import HAYSTACKS
-from regraft.evaluation.long.questions import TASKS, NeedleMaker
-from regraft.evaluation.long.results import Item, Job, JobResult, summary
-from regraft.report.replies import exchanges, long_replies
-from regraft.report.verdict import verdict
+from regraft.report.replies import long_replies
+from regraft.report.verdict import opening
 from tests.recipes.sample_report import sample_long_suite, sample_report, suite_of
-from tests.tiny import tiny_tokenizer
 
 BOTH, NEITHER, LOST, GAINED = [(1, 1)], [(0, 0)], [(0, 1)], [(1, 0)]
 
 
-def verdict_on(suite, context=8000):
-    return verdict({"long_suite": suite}, context, "hybrid", "teacher")
+def opening_of(suite, context=8000, **quality):
+    return opening({"long_suite": suite, **quality}, context, "hybrid", "teacher")
 
 
 @pytest.mark.parametrize(
-    ("marks", "share", "reading", "limit"),
+    ("marks", "reading", "limit"),
     [
-        (BOTH * 10 + NEITHER * 17, "100%", "too wide to tell whether the hybrid matches", 900),
-        (BOTH * 140 + LOST * 20 + GAINED * 20, "100%", "too wide to tell whether the hybrid matches", 800),
-        (BOTH * 12 + LOST * 12, "50%", "worse than its teacher here, but the interval is too wide", 300),
-        (BOTH * 900 + LOST * 100, "90%", "worse than its teacher here.", None),
-        (BOTH * 396 + LOST * 4, "99%", "loses at most 3% of the score", None),
-        (BOTH * 900 + GAINED * 100, "111%", "no worse than its teacher", None),
-        (BOTH * 4 + NEITHER * 23, None, "cannot tell", 2000),
-        (NEITHER * 8, None, "cannot tell", 2000),
+        (BOTH * 10 + NEITHER * 17, "at least 72% of the teacher’s score, and are too few to show more", 900),
+        (BOTH * 140 + LOST * 20 + GAINED * 20, "at least 92% of the teacher’s score, and are too few", 500),
+        (BOTH * 900 + LOST * 100, "worse than its teacher: it keeps 90.0% (88.0%–91.7%)", None),
+        (BOTH * 396 + LOST * 4, "at least 97% of the teacher’s score.", None),
+        (BOTH * 900 + GAINED * 100, "at least 100%", None),
+        (BOTH * 4 + NEITHER * 23, "finds too few answers", 300),
     ],
 )
-def test_only_a_narrow_interval_settles_it(marks, share, reading, limit):
-    found = verdict_on(suite_of(marks))
-    assert found.share == share and reading in found.reading
-    assert found.command == (limit and f"regraft eval hybrid --teacher teacher --task long=8000 --limit {limit}")
-    assert ("too few answers" in found.claim) == (share is None)
+def test_it_leads_with_the_counts_and_claims_only_the_intervals_lower_end(marks, reading, limit):
+    found, _, command = opening_of(suite_of(marks))
+    assert f"and gains {marks.count((1, 0))} in {len(marks):,} questions" in found.headline
+    assert reading in found.reading and not found.is_lost
+    assert command == (limit and f"regraft eval hybrid --teacher teacher --task long=8000 --limit {limit}")
 
 
-def test_one_context_settles_nothing():
-    found = verdict_on(suite_of(BOTH * 400, contexts=1))
-    assert found.headline == "100% of the teacher’s score is kept at 8,000 tokens."
-    assert "no interval" in found.reading and found.command
+@pytest.mark.parametrize(
+    ("marks", "contexts", "kl", "is_lost"),
+    [
+        (BOTH * 12 + LOST * 12, 4, 0.01, True),
+        ((BOTH + LOST) * 30, 2, 0.01, True),  # all of one text's, which leaves the interval wide open
+        (BOTH * 4 + LOST * 2, 4, 0.01, False),
+        (NEITHER * 27, 4, 1.6, True),
+        (BOTH * 5 + NEITHER * 22, 4, 1.6, True),
+        (BOTH * 400, 4, 1.6, False),
+    ],
+)
+def test_a_hybrid_that_has_lost_its_answers_is_called_that(marks, contexts, kl, is_lost):
+    found, *_ = opening_of(suite_of(marks, contexts=contexts), likelihood={"kl": {"value": kl}})
+    assert found.is_lost == is_lost == ("has lost its teacher’s answers" in found.headline)
+
+
+@pytest.mark.parametrize(
+    ("marks", "window", "choice"),
+    [
+        ([(1, 1, 1, 1)] * 200, 1000, "The 8-bit cache takes 4.0 times the hybrid’s memory, and is not told apart"),
+        ([(1, 1, 1, 1)] * 200, 3000, "better choice: serve the teacher with --kv-cache-dtype int4_per_token_head."),
+        (
+            [(1, 1, 1, 1)] * 180 + [(1, 1, 1, 0)] * 20,
+            3000,
+            "0.8 times the hybrid’s memory, and keeps fewer",
+        ),
+        ([(1, 1, 1, 1)] * 180 + [(1, 1, 1, 0)] * 20, 5000, "--kv-cache-dtype fp8. Its cache is 50% of the teacher’s"),
+        ([(1, 1, 1, 0)] * 180 + [(0, 1, 1, 0)] * 20, 1000, "--kv-cache-dtype fp8. It loses 0 answers"),
+    ],
+)
+def test_it_says_when_a_flag_is_the_better_choice(marks, window, choice):
+    found = opening_of(suite_of(marks, window=window)).verdict.choice
+    assert choice in found and ("better choice" in found) == ("--kv-cache-dtype" in choice)
 
 
 def test_questions_shorter_than_the_goal_settle_nothing():
-    found = verdict_on(suite_of(BOTH * 400), context=32000)
-    assert "The goal is 32,000 tokens" in found.reading and "long=32000" in found.command
+    found = opening_of(suite_of(BOTH * 400), context=32000)
+    assert "The goal is 32,000 tokens" in found.verdict.reading and "long=32000" in found.command
 
 
 def test_questions_inside_the_windows_give_no_share():
     suite = suite_of(BOTH * 400, length=512)
     suite["by_length"][0]["inside_windows"] = True
-    found = verdict_on(suite)
-    assert found.share is None and "test nothing" in found.claim and "long=8000" in found.command
+    found = opening_of(suite)
+    assert "test nothing" in found.verdict.headline and "%" not in str(found) and "long=8000" in found.command
 
 
 def test_a_report_without_the_suite_says_so_with_a_command_that_keeps_its_paths_whole():
     lead, reading, command = str(sample_report(out="my $models/it's", teacher="a b")).splitlines()[:3]
     assert lead == "No question was asked at long context." and "loses first" in reading
     assert shlex.split(command.partition(": ")[2])[:5] == ["regraft", "eval", "my $models/it's", "--teacher", "a b"]
-
-
-def test_replies_are_marked_as_the_suite_marked_them():
-    """A reply that has its answer, but not at its start, is wrong in some tasks and right in others."""
-    outcomes, writer = [], ContextWriter(tiny_tokenizer(), 8000)
-    for haystack, write in HAYSTACKS.items():
-        job, context = Job(haystack, 8000, 1, 0), write(writer, NeedleMaker(random.Random(0)), 1)
-        answers = [(prompt.question, " ".join(prompt.question.answers)) for prompt in context.prompts]
-        outcomes.append(
-            JobResult(job, [Item(job, question, f"Well, {text}", text) for question, text in answers], None)
-        )
-    tasks = (suite := summary(outcomes))["by_length"][0]["tasks"]
-    assert {"facts", "quotation", "multivalue"} < tasks.keys() and 0 < suite["lost"] < suite["questions"]
-    lost = Counter(each.task for each in exchanges(suite) if each.change == "lost")
-    assert lost == Counter({TASKS[task]: tally["lost"] for task, tally in tasks.items()})
 
 
 @pytest.mark.parametrize(

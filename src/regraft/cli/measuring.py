@@ -17,6 +17,7 @@ def eval(
     teacher: Annotated[
         str | None, Option("--teacher", metavar="TEACHER", help="Measure KL from it, and show its figures too.")
     ] = None,
+    overlay: options.Overlay = None,
     data: Annotated[
         list[str] | None, Option(metavar="PATH", help="Unseen text or chats for KL and perplexity. Repeatable.")
     ] = None,
@@ -38,8 +39,12 @@ def eval(
     ] = None,
     fail_under: Annotated[
         float | None,
-        Option(metavar="SHARE", help="Exit with status 1 if a task keeps less of the teacher's score, such as 0.99."),
+        Option(
+            metavar="SHARE",
+            help="Exit with status 1 unless each task is shown to keep this share of the teacher's score, say 0.99.",
+        ),
     ] = None,
+    flags: Annotated[bool, Option(help="Also ask the teacher with vLLM's 8-bit and 4-bit KV caches.")] = True,
     replies_only: Annotated[
         bool, Option("--replies-only", help="Count only the assistant's replies in KL and perplexity.")
     ] = False,
@@ -47,12 +52,13 @@ def eval(
         bool, Option("--chat-template", help="Have lm-eval use the model's chat template.")
     ] = False,
     context: Annotated[
-        int | None, Option(min=16, metavar="T", help="The longest text, up to the model's limit.  [default: 2048]")
+        int | None,
+        Option(min=16, metavar="T", help="The longest text.  [default: what the model was made for, or 2048]"),
     ] = None,
     tokens: Annotated[int | None, Option(min=1, metavar="N", help="Tokens of data to score.  [default: 4096]")] = None,
     limit: Annotated[
         int | None,
-        Option(min=1, metavar="N", help="Questions from each task.  [default: 200; long: 64 at each length]"),
+        Option(min=1, metavar="N", help="Questions from each task.  [default: 200; long: 64; more with --fail-under]"),
     ] = None,
     shots: Annotated[int | None, Option(min=0, metavar="N", help="Solved examples before each question.")] = None,
     answer_tokens: Annotated[
@@ -68,14 +74,15 @@ def eval(
 
     check_sources(data or ())  # before torch takes its seconds to load
 
+    from regraft.evaluation.gate import gate_lines
     from regraft.evaluation.suite import DEFAULT_TASKS, evaluate
     from regraft.evaluation.summary import summarise
-    from regraft.evaluation.verdict import verdict_lines
     from regraft.terminal import say
 
     results = evaluate(
         models if len(models) > 1 else models[0],
         teacher,
+        overlay=overlay,
         data=data or (),
         tasks=task or DEFAULT_TASKS,
         context=context,
@@ -87,14 +94,17 @@ def eval(
         replies_only=replies_only,
         chat_template=chat_template,
         fail_under=fail_under,
+        flags=flags,
         placement=placement,
         seed=seed or 0,
         template_options=template_option or (),
     )
     show(dumps(results) if as_json else summarise(results))
-    if verdict := "\n".join(verdict_lines(results)):
-        (say if as_json else show)(f"\n{verdict}")
-    if fail_under is not None and not results["fail_under"]["passed"]:
+    if fail_under is None:
+        return
+    for found in results.get("models", [results]):
+        (say if as_json else show)("\n".join(["", *gate_lines(found["fail_under"], found.get("model", "The model"))]))
+    if not results["fail_under"]["passed"]:
         raise Exit(1)
 
 

@@ -14,7 +14,7 @@ from regraft.evaluation.estimates import Estimate, mean_per_token
 from regraft.evaluation.scoring import scored_logits
 from regraft.execution.head import Logits, compare_logits
 from regraft.execution.ranks import share
-from regraft.model import RegraftForCausalLM
+from regraft.model.decoder import Decoder
 
 _FIRST_BAND = 128  # positions are reported in bands, the first of which ends here; each later one doubles
 
@@ -38,7 +38,7 @@ class Divergence:
         return {"start": self.start, "end": self.end, "tokens": self.tokens, **figures, **bands}
 
 
-def compare(student: RegraftForCausalLM, teacher: RegraftForCausalLM | None, batches: Iterable[Batch]) -> Divergence:
+def compare(student: Decoder, teacher: Decoder | None, batches: Iterable[Batch]) -> Divergence:
     """Measure at the positions that have a target. Heads padded to different sizes are compared on what they share."""
     whole: list[Tensor] = []
     bands: defaultdict[int, list[Tensor]] = defaultdict(list)
@@ -84,9 +84,9 @@ def estimates(sums: Tensor) -> dict[str, Estimate]:
     return found
 
 
-def _per_token(student: RegraftForCausalLM, teacher: RegraftForCausalLM | None, batch: Batch) -> Tensor:
+def _per_token(student: Decoder, teacher: Decoder | None, batch: Batch) -> Tensor:
     models = [student] if teacher is None else [student, teacher]
-    vocabulary = min(model.config.vocab_size for model in models)
+    vocabulary = min(model.architecture.vocab_size for model in models)
     logits = [scored_logits(model, batch, vocabulary) for model in models]
     return token_figures(logits, batch.targets[batch.targets != IGNORED])
 

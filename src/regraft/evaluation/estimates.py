@@ -3,11 +3,11 @@
 import math
 from collections import defaultdict
 from collections.abc import Hashable, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 
 import numpy as np
 
-_Z = 1.959964  # 95% of a normal distribution lies within this many standard deviations
+Z = 1.959964  # 95% of a normal distribution lies within this many standard deviations
 
 
 @dataclass(frozen=True)
@@ -30,23 +30,24 @@ class Estimate:
 def around(value: float, standard_error: float | None) -> Estimate:
     if standard_error is None or not math.isfinite(standard_error):
         return Estimate(value, None, None)
-    return Estimate(value, value - _Z * standard_error, value + _Z * standard_error)
+    return Estimate(value, value - Z * standard_error, value + Z * standard_error)
 
 
-def proportion(hits: int, trials: int) -> Estimate:
+def proportion(hits: float, trials: float) -> Estimate:
     """Estimate a share with Wilson's interval, which holds for few trials and for shares near 0 or 1."""
-    share, pull = hits / trials, _Z**2 / trials
+    share, pull = hits / trials, Z**2 / trials
     centre = (share + pull / 2) / (1 + pull)
     half = math.sqrt(pull * share * (1 - share) + pull**2 / 4) / (1 + pull)
     return Estimate(share, max(min(centre - half, share), 0.0), min(max(centre + half, share), 1.0))
 
 
-def difference(ours: Sequence[bool], theirs: Sequence[bool]) -> Estimate:
+def difference(ours: Sequence[float], theirs: Sequence[float], texts: Sequence[Hashable]) -> Estimate:
     """Estimate our accuracy minus theirs on the same questions, with Agresti and Min's interval for pairs."""
     gained = sum(one > other for one, other in zip(ours, theirs, strict=True))
     lost = sum(one < other for one, other in zip(ours, theirs, strict=True))
     value, pairs = (gained - lost) / len(ours), len(ours) + 2
-    centre, half = (gained - lost) / pairs, _Z * math.sqrt(gained + lost + 1 - (gained - lost) ** 2 / pairs) / pairs
+    centre, half = (gained - lost) / pairs, Z * math.sqrt(gained + lost + 1 - (gained - lost) ** 2 / pairs) / pairs
+    half *= math.sqrt(design_effect(np.array(ours, dtype=float) - np.array(theirs, dtype=float) - value, texts))
     return Estimate(value, max(min(centre - half, value), -1.0), min(max(centre + half, value), 1.0))
 
 
@@ -70,36 +71,31 @@ def mean_per_token(totals: Sequence[float], tokens: Sequence[float], at_most: fl
     return Estimate(mean, max(mean - half, 0.0), min(mean + half, at_most))
 
 
-def clustered_ratio(
-    ours: Sequence[float],
-    theirs: Sequence[float],
-    clusters: Sequence[tuple[Hashable, Hashable]],
-    at_most: float = math.inf,
-) -> Estimate:
-    """Σ ours / Σ theirs for paired scores from 0 to 1. `clusters` has each pair's stratum and its cluster within that.
+def mean_score(scores: Sequence[float], texts: Sequence[Hashable]) -> Estimate:
+    """Estimate the mean of scores from 0 to 1. `texts` names the text that each question is about."""
+    mean = float(np.mean(scores))
+    trials = len(scores) / design_effect(np.asarray(scores) - mean, texts)
+    return replace(proportion(mean * trials, trials), value=mean)
 
-    The error is that of the residuals ours − ratio · theirs, summed over each cluster. Clusters are compared within
-    their strata if every stratum has two, and otherwise all together, which can only widen the interval. A few
-    clusters may agree by chance, so it is never narrower than for independent pairs with one more lost and one gained.
+
+def design_effect(residuals: np.ndarray, texts: Sequence[Hashable]) -> float:
+    """Return how many questions are worth one independent question, given their errors about an estimate.
+
+    Questions on one text often fail together. The variance is therefore taken over the texts' sums, and widened by
+    Student's t where they are few. It is never less than that of independent questions.
     """
-    total, ratio = float(np.sum(theirs)), float(np.sum(ours) / np.sum(theirs))
-    residuals = np.asarray(ours) - ratio * np.asarray(theirs)
-    sums: defaultdict[Hashable, defaultdict[Hashable, float]] = defaultdict(lambda: defaultdict(float))
-    for (stratum, cluster), residual in zip(clusters, residuals, strict=True):
-        sums[stratum][cluster] += residual
-    strata = [list(each.values()) for each in sums.values()]
-    if min(map(len, strata)) < 2:
-        strata = [[each for stratum in strata for each in stratum]]
-    freedom = sum(len(stratum) - 1 for stratum in strata)
-    if not freedom:
-        return Estimate(ratio, None, None)
-    clustered = _student_t(freedom) * math.sqrt(sum(len(stratum) * np.var(stratum, ddof=1) for stratum in strata))
-    half = max(clustered, _Z * math.sqrt(np.square(residuals).sum() + 2)) / total
-    return Estimate(ratio, max(ratio - half, 0.0), min(ratio + half, at_most))
+    sums: defaultdict[Hashable, float] = defaultdict(float)
+    for text, residual in zip(texts, residuals, strict=True):
+        sums[text] += residual
+    independent, freedom = float(np.square(residuals).sum()), len(sums) - 1
+    if not freedom or len(sums) == len(residuals) or independent < 1e-12:
+        return 1.0
+    clustered = float(np.square(list(sums.values())).sum()) * len(sums) / freedom
+    return max((_student_t(freedom) / Z) ** 2 * clustered / independent, 1.0)
 
 
 def _student_t(freedom: int) -> float:
     """The 97.5th percentile of Student's t: exact up to 2 degrees of freedom, then within 1% by Fisher's expansion."""
     if freedom <= 2:
         return (12.706, 4.303)[freedom - 1]
-    return _Z + 2.3723 / freedom + 2.8225 / freedom**2 + 2.5558 / freedom**3
+    return Z + 2.3723 / freedom + 2.8225 / freedom**2 + 2.5558 / freedom**3

@@ -3,18 +3,24 @@
 import contextlib
 import math
 import sys
-from typing import Any, NamedTuple
+from dataclasses import replace
+from statistics import fmean
+from typing import Any, NamedTuple, cast
 
-from transformers import PreTrainedTokenizerBase
+from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from regraft.errors import UserError, import_extra, suggest
+from regraft.evaluation.comparison import Comparison
 from regraft.evaluation.estimates import around
 from regraft.evaluation.harness_model import harness_model
-from regraft.evaluation.scoring import NO_MEMO, Memo
+from regraft.evaluation.metrics import HARNESS_PREFIX, KEPT
+from regraft.evaluation.panel import Panel
+from regraft.evaluation.respondent import Respondent
+from regraft.evaluation.scoring import Memo
 from regraft.execution.ranks import share
-from regraft.model import RegraftForCausalLM
+from regraft.model.decoder import Decoder
+from regraft.stock.decoder import StockDecoder
 
-PREFIX, KEPT = "lm-eval:", "kept_"
 _BATCH = 8
 
 
@@ -22,6 +28,7 @@ class _HarnessMetric(NamedTuple):
     value: float
     standard_error: float | None
     is_score: bool  # higher is better, and no group sums it up
+    scores: list[float]  # of each question, if they lie from 0 to 1 and `value` is their mean
 
 
 class _HarnessRun(NamedTuple):
@@ -34,7 +41,7 @@ class HarnessTask:
 
     def __init__(self, name: str, limit: int, shots: int | None, seed: int, chat_template: bool = False) -> None:
         self.name, self._limit, self._shots, self._seed, self._chat_template = name, limit, shots, seed, chat_template
-        self._library = import_extra("lm_eval", "lm-eval", f"The task {PREFIX}{name}")
+        self._library = import_extra("lm_eval", "lm-eval", f"The task {HARNESS_PREFIX}{name}")
         is_file = name.endswith((".yaml", ".yml"))
         self._manager = import_extra("lm_eval.tasks", "lm-eval", name).TaskManager(include_defaults=not is_file)
         if not is_file and name not in self._manager.all_tasks:
@@ -46,31 +53,33 @@ class HarnessTask:
         except Exception as error:  # a task's YAML and its data set can raise anything
             raise UserError(f"lm-eval cannot load '{name}': {error}") from error
 
-    def compare(
-        self,
-        model: RegraftForCausalLM,
-        teacher: RegraftForCausalLM | None,
-        tokenizer: PreTrainedTokenizerBase,
-        memo: Memo = NO_MEMO,
-    ) -> dict[str, dict[str, Any]]:
-        """Run the task on both models. Return its figures, or those of each task in its group, as JSON by name."""
+    def compare(self, panel: Panel, tokenizer: PreTrainedTokenizerBase, memo: Memo) -> dict[str, dict[str, Any]]:
+        """Run the task on each model. Return its figures, or those of each task in its group, as JSON by name."""
 
-        def run(one: RegraftForCausalLM) -> _HarnessRun:
-            return self._run(one, tokenizer) if one is model else memo.once(self.name, self._run, one, tokenizer)
+        def run(one: Respondent) -> _HarnessRun:
+            with one.running():
+                if one is panel.model:
+                    return self._run(one.model, tokenizer)
+                return memo.once((self.name, one.flag), self._run, one.model, tokenizer)
 
-        ours, *others = share(filter(None, (model, teacher)), run)
-        return {
-            task: _figures(metrics, others[0].metrics[task] if others else {}) | {"longest_text": ours.longest_text}
-            for task, metrics in ours.metrics.items()
-        }
+        if panel.teacher and panel.teacher.model.architecture.stock_class:
+            panel = replace(panel, flags=())  # the library would give a stock class a cache that does not round
+        ours, *others = share(panel.respondents, run)
+        results = {}
+        for task, metrics in ours.metrics.items():
+            theirs, *flagged = [each.metrics[task] for each in others] or [{}]
+            flags = {flag.name: _figures(each, theirs) for flag, each in zip(panel.flagged, flagged, strict=True)}
+            results[task] = _figures(metrics, theirs) | {"flags": flags, "longest_text": ours.longest_text}
+        return results
 
-    def _run(self, model: RegraftForCausalLM, tokenizer: PreTrainedTokenizerBase) -> _HarnessRun:
+    def _run(self, decoder: Decoder, tokenizer: PreTrainedTokenizerBase) -> _HarnessRun:
+        model = decoder.model if isinstance(decoder, StockDecoder) else cast(PreTrainedModel, decoder)
         longest = 0
 
         def note_length(_: object, __: object, output: Any) -> None:
             nonlocal longest
             cache = output.past_key_values
-            longest = max(longest, 1 + (output.logits.shape[1] if cache is None else cache.longest))
+            longest = max(longest, 1 + (output.logits.shape[1] if cache is None else cache.get_seq_length()))
 
         with contextlib.redirect_stdout(sys.stderr), model.register_forward_hook(note_length):
             results = self._library.simple_evaluate(
@@ -79,7 +88,7 @@ class HarnessTask:
                 task_manager=self._manager,
                 num_fewshot=self._shots,
                 limit=self._limit,
-                log_samples=False,
+                log_samples=True,
                 bootstrap_iters=1000,
                 fewshot_random_seed=self._seed,
                 apply_chat_template=self._chat_template,
@@ -100,18 +109,38 @@ def _metrics(results: dict[str, Any]) -> dict[str, dict[str, _HarnessMetric]]:
                 is_summed_up = any(key in results["results"].get(group, ()) for group in groups)
                 is_score = bool(results["higher_is_better"].get(task, {}).get(metric)) and not is_summed_up
                 name = key.removesuffix(",none")
-                found[task][name] = _HarnessMetric(value, error if isinstance(error, float) else None, is_score)
+                scores = _scores(results, task, metric, selection)
+                is_mean = scores and all(isinstance(each, int | float) and 0 <= each <= 1 for each in scores)
+                scores = [*map(float, scores)] if is_mean and math.isclose(fmean(scores), value) else []
+                found[task][name] = _HarnessMetric(value, error if isinstance(error, float) else None, is_score, scores)
     return found
+
+
+def _scores(results: dict[str, Any], task: str, metric: str, selection: str) -> list[Any]:
+    """Return the metric's value for each question of a task, or of all the tasks in a group."""
+    if parts := results["group_subtasks"].get(task):
+        return [each for part in parts for each in _scores(results, part, metric, selection)]
+    samples = sorted(results["samples"].get(task, []), key=lambda sample: sample["doc_id"])
+    return [sample.get(metric) for sample in samples if sample["filter"] == selection]
 
 
 def _figures(ours: dict[str, _HarnessMetric], theirs: dict[str, _HarnessMetric]) -> dict[str, Any]:
     both = ours | {f"teacher_{name}": metric for name, metric in theirs.items()}
-    figures = {name: around(metric.value, metric.standard_error).to_json() for name, metric in both.items()}
-    return figures | {f"{KEPT}{name}": _kept(ours[name], metric) for name, metric in theirs.items() if metric.is_score}
+    figures: dict[str, Any] = {
+        name: around(metric.value, metric.standard_error).to_json() for name, metric in both.items()
+    }
+    pairs = {}
+    for name, metric in theirs.items():
+        if metric.is_score and metric.scores and ours[name].scores:
+            compared = Comparison.of(ours[name].scores, metric.scores, range(len(metric.scores))).to_json()
+            figures[KEPT + name], pairs[name] = compared["kept"], compared["pairs"]
+        elif metric.is_score:
+            figures[KEPT + name] = _unpaired_ratio(ours[name], metric)
+    return figures | {"pairs": pairs}
 
 
-def _kept(ours: _HarnessMetric, theirs: _HarnessMetric) -> dict[str, float | None] | None:
-    """The library's errors are not paired, so the interval is wider than a built-in task's."""
+def _unpaired_ratio(ours: _HarnessMetric, theirs: _HarnessMetric) -> dict[str, float | None] | None:
+    """For a score that is no mean over questions, the library's own errors are all that there is."""
     if not theirs.value > 0:
         return None
     ratio, error = ours.value / theirs.value, None

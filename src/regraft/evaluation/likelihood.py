@@ -19,20 +19,19 @@ from regraft.data.stream import TokenStream
 from regraft.errors import UserError
 from regraft.evaluation.divergence import compare
 from regraft.evaluation.scoring import NO_MEMO, Memo
-from regraft.evaluation.sizes import Sizes
+from regraft.evaluation.sizes import ROW, Sizes
 from regraft.execution.journal import Journal
 from regraft.execution.weights import Loader
-from regraft.model import RegraftForCausalLM
+from regraft.model.decoder import Decoder
 from regraft.terminal import progress
 
-_ROW = 1024  # in tokens; longer contexts are measured on the long texts
 _OWN_TEXT_SEED = 1 << 30  # apart from the seeds with which training data is generated
 
 
 def measure_likelihood(
     loader: Loader,
-    model: RegraftForCausalLM,
-    teacher: RegraftForCausalLM | None,
+    model: Decoder,
+    teacher: Decoder | None,
     tokenizer: PreTrainedTokenizerBase,
     sources: Sequence[DataSource],
     split: Split,
@@ -47,7 +46,7 @@ def measure_likelihood(
     proportion to the tokens.
     """
     longest = max(sizes.lengths)
-    length = min(longest, _ROW)
+    length = min(longest, ROW)
 
     def measured(label: str, rows: Iterator[Batch], total: int, size: Callable[[Batch], int]) -> dict[str, Any]:
         with progress(label, total, "tokens") as shown:

@@ -7,12 +7,14 @@ from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 from regraft.evaluation.long.questions import TASKS
+from regraft.plan.cache_flags import FLAGS
 
 Figures = dict[str, Any]
 """What `regraft eval --json` prints, or any group of figures within that."""
 Style = Callable[[float], str]
 
-RECALL_TITLES = {"pass_key": "pass key", "several_keys": "several keys"}
+HARNESS_PREFIX, KEPT = "lm-eval:", "kept_"
+_RECALL_TITLES = {"pass_key": "pass key", "several_keys": "several keys"}
 _MATCHES = {"auto": "the answer given", "exact": "exact match", "contains": "containment", "choice": "choice"}
 _WHOLE_PERCENT, _PERCENT = "{:.0%}".format, "{:.1%}".format
 
@@ -94,6 +96,8 @@ def _likelihood(results: Figures) -> Iterator[MetricSection]:
             continue
         figures = results[key]
         text = f"the replies in {figures['text']}" if figures.get("replies_only") else figures["text"]
+        if figures.get("trained_on"):
+            text += " (the model was made from this data)"
         bands = figures["by_position"] if key == "long_context" else []
         metrics = [_metric("perplexity", figures, "perplexity", _perplexity)]
         if "kl" in figures:
@@ -122,7 +126,7 @@ def _recall(results: Figures) -> Iterator[MetricSection]:
             theirs = metric.teacher and _with_dots(metric.teacher, figures["cells"], tally["length"], "teacher_recall")
             metrics.append(metric._replace(model=ours, teacher=theirs))
         detail = f"{counted(figures['trials'], 'trial')}; ● found or ○ lost, from start to end"
-        yield MetricSection(f"Recall, {RECALL_TITLES[kind]}", detail, metrics)
+        yield MetricSection(f"Recall, {_RECALL_TITLES[kind]}", detail, metrics)
 
 
 def _with_dots(reading: Reading, cells: list[Figures], length: int, key: str) -> Reading:
@@ -168,6 +172,8 @@ def _generation(results: Figures) -> Iterator[MetricSection]:
 
 def _tasks(results: Figures) -> Iterator[MetricSection]:
     for name, figures in results.get("tasks", {}).items():
+        if "accuracy" not in figures:
+            continue
         metrics = [_metric("accuracy", figures, "accuracy")]
         if "difference" in figures:
             difference = _metric("minus the teacher's", figures, "difference", "{:+.1%}".format)
@@ -182,10 +188,13 @@ def _lm_eval(results: Figures) -> Iterator[MetricSection]:
     for name, figures in results.get("lm_eval", {}).items():
         metrics = []
         for key, estimate in figures.items():
-            if isinstance(estimate, dict) and not key.startswith(("teacher_", "kept_")):
+            if isinstance(estimate, dict) and "value" in estimate and not key.startswith(("teacher_", KEPT)):
                 metrics.append(_metric(key, figures, key, "{:.4f}".format))
-                if figures.get(f"kept_{key}"):
-                    metrics.append(_metric(f"share of {key} kept", figures, f"kept_{key}"))
+                if figures.get(KEPT + key):
+                    metrics.append(_metric(f"share of {key} kept", figures, KEPT + key))
+                for flag in FLAGS:
+                    if (flagged := figures.get("flags", {}).get(flag.name, {})).get(KEPT + key):
+                        metrics.append(_metric(f"by the {flag.title}", flagged, KEPT + key, is_breakdown=True))
         yield MetricSection(f"{name}, by lm-eval", "", metrics)
 
 
@@ -201,9 +210,8 @@ def fits_windows(figures: Figures) -> bool:
     return bool(figures.get("inside_windows"))
 
 
-def hits(tally: Figures, key: str) -> int:
-    """Count the trials that succeeded, from their share under `key`."""
-    return round(tally[key]["value"] * tally["trials"])
+def percent(share: float) -> str:
+    return f"{share:.1%}" if share < 0.095 else f"{share:.0%}"
 
 
 def nats(value: float) -> str:

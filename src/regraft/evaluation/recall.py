@@ -15,7 +15,7 @@ from regraft.evaluation.estimates import side_by_side
 from regraft.evaluation.scoring import NO_MEMO, Memo, score_spans
 from regraft.evaluation.sizes import Sizes
 from regraft.execution.ranks import share
-from regraft.model import RegraftForCausalLM
+from regraft.model.decoder import Decoder
 from regraft.terminal import progress, say
 
 _SEVERAL = 5
@@ -48,8 +48,8 @@ class _Trial(NamedTuple):
 
 
 def measure_recall(
-    model: RegraftForCausalLM,
-    teacher: RegraftForCausalLM | None,
+    model: Decoder,
+    teacher: Decoder | None,
     tokenizer: PreTrainedTokenizerBase,
     sources: Sequence[DataSource],
     split: Split,
@@ -60,7 +60,7 @@ def measure_recall(
     """Measure `pass_key` and `several_keys`. A key is recalled if greedy decoding would write all of it."""
     probes = [probe for length in sizes.lengths for probe in _probes(tokenizer, sources, split, sizes, length, seed)]
 
-    def recalled(one: RegraftForCausalLM | None, quiz: Quiz) -> list[Any]:
+    def recalled(one: Decoder | None, quiz: Quiz) -> list[Any]:
         spans = [(quiz.tokens, answer) for answer in quiz.answers]
         return [None] * len(spans) if one is None else score_spans(one, spans)[1].tolist()
 

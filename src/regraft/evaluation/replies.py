@@ -1,18 +1,19 @@
 """Whether a model still writes well on its own. One that scores well on given text can loop, or never stop."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 from transformers import PreTrainedTokenizerBase
 
 from regraft.data.chat import TRACE_TOKENS, ChatFormat
 from regraft.data.documents import after_trace
-from regraft.evaluation.answering import Reply, answer
+from regraft.evaluation.asking import Mark, task_exam
 from regraft.evaluation.estimates import side_by_side
-from regraft.evaluation.scoring import NO_MEMO, Memo, common_limit
+from regraft.evaluation.panel import Panel
+from regraft.evaluation.scoring import common_limit
 from regraft.evaluation.sizes import Sizes
-from regraft.model import RegraftForCausalLM
+from regraft.evaluation.tasks import Question, Task
 from regraft.terminal import say
 
 # None of these is among the seeds of the training data.
@@ -62,50 +63,40 @@ _QUIZ_TOKENS = 32
 _NGRAM, _LOOPING_BELOW = 4, 0.5
 
 
-def measure_replies(
-    model: RegraftForCausalLM,
-    teacher: RegraftForCausalLM | None,
-    tokenizer: PreTrainedTokenizerBase,
-    sizes: Sizes,
-    memo: Memo = NO_MEMO,
-) -> dict[str, Any]:
+def measure_replies(panel: Panel, tokenizer: PreTrainedTokenizerBase, sizes: Sizes) -> dict[str, Any]:
     """Measure the share of quiz answers that are right, and of open replies that end and that loop."""
-    chat, limit = ChatFormat(tokenizer), common_limit(model, teacher)
+    respondents, chat = [panel.model, *filter(None, [panel.teacher])], ChatFormat(tokenizer)
+    limit, room = common_limit(*(each.model for each in respondents)), TRACE_TOKENS if chat.thinks else 0
 
-    def fitting(prompts: Sequence[str]) -> list[str]:
-        return [prompt for prompt in prompts if len(chat.prompt(_asked(prompt))) < limit]
+    def fitting(prompts: Iterable[str]) -> list[Question]:
+        return [question for question in map(_question, prompts) if len(question.prompt(chat)) < limit]
 
-    def replies(prompts: list[str], tokens: int, label: str) -> list[list[Reply]]:
-        chats = [_asked(prompt) for prompt in prompts]
-        ours = answer(model, tokenizer, chats, tokens, label)
-        if teacher is None:
-            return [ours]
-        return [ours, memo.once((label, *prompts), answer, teacher, tokenizer, chats, tokens, f"{label}, teacher")]
+    def replies(name: str, questions: list[Question], tokens: int) -> list[list[Mark]]:
+        exam = task_exam(Task(name, questions, room + tokens), tokenizer, limit)
+        return [exam.put_to(each, tokenizer).each for each in respondents]
 
-    def shares(name: str, marks: list[list[bool]]) -> dict[str, object]:
-        return side_by_side(name, marks[0], marks[1] if teacher is not None else None)
+    def shares(name: str, marks: list[list[Mark]], holds: Callable[[Mark], bool]) -> dict[str, object]:
+        ours, *theirs = ([*map(holds, each)] for each in marks)
+        return side_by_side(name, ours, theirs[0] if theirs else None)
 
-    questions, prompts = fitting(list(_QUIZ)), fitting(_OPEN_PROMPTS)[: sizes.replies]
-    results: dict[str, Any] = {}
+    questions, prompts = fitting(_QUIZ), fitting(_OPEN_PROMPTS)[: sizes.replies]
     if not questions:
         say(f"Leaving out generation: no prompt fits in {limit:,} tokens.")
-        return results
-    room = TRACE_TOKENS if chat.thinks else 0
-    answered = replies(questions, room + min(_QUIZ_TOKENS, sizes.reply_tokens), "Quiz")
-    marks = [[*map(_is_right, questions, answers)] for answers in answered]
-    results |= {"questions": len(questions), **shares("correct", marks)}
+        return {}
+    answered = replies("Quiz", questions, min(_QUIZ_TOKENS, sizes.reply_tokens))
+    results = {"questions": len(questions), **shares("correct", answered, lambda mark: bool(mark.score))}
     ours = answered[0]
     if prompts:
-        written = replies(prompts, room + sizes.reply_tokens, "Replies")
+        written = replies("Replies", prompts, sizes.reply_tokens)
         ours = ours + written[0]
         results |= {"reply_tokens": room + sizes.reply_tokens}
-        results |= shares("ended", [[reply.ended for reply in each] for each in written])
-        results |= shares("looping", [[loops(reply.tokens) for reply in each] for each in written])
+        results |= shares("ended", written, lambda mark: mark.ended)
+        results |= shares("looping", written, lambda mark: loops(mark.written.tokens))
         results["replies"] = [
-            {"prompt": prompt, **dict(zip(("reply", "teacher_reply"), (one.text for one in both), strict=False))}
+            {"prompt": prompt.text, **dict(zip(("reply", "teacher_reply"), (one.reply for one in both), strict=False))}
             for prompt, *both in zip(prompts, *written, strict=True)
         ]
-    return results | {"longest_text": max(reply.text_length for reply in ours)}
+    return results | {"longest_text": max(mark.length for mark in ours)}
 
 
 def loops(tokens: Sequence[int]) -> bool:
@@ -114,9 +105,9 @@ def loops(tokens: Sequence[int]) -> bool:
     return len(set(ngrams)) < _LOOPING_BELOW * len(ngrams)
 
 
-def _is_right(question: str, reply: Reply) -> bool:
-    return re.search(rf"\b({_QUIZ[question]})\b", after_trace(reply.text), re.IGNORECASE) is not None
+def _question(prompt: str) -> Question:
+    def is_right(reply: str) -> bool:
+        return re.search(rf"\b({_QUIZ[prompt]})\b", after_trace(reply), re.IGNORECASE) is not None
 
-
-def _asked(prompt: str) -> list[dict[str, str]]:
-    return [{"role": "user", "content": prompt}]
+    messages = [{"role": "user", "content": prompt}]
+    return Question(0, "a built-in prompt", prompt, messages, marker=is_right if prompt in _QUIZ else None)

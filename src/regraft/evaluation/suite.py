@@ -2,45 +2,42 @@
 
 import os
 import time
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Sequence
+from contextlib import suppress
+from pathlib import Path
 
-import torch
 from transformers import PreTrainedTokenizerBase
 
+from regraft.checkpoint.location import read_json
 from regraft.data.chat import TRACE_TOKENS, ChatFormat
 from regraft.data.corpus import Split
 from regraft.data.sources import DataSource, Sources, accounting_for, as_sources, check_sources, check_unseen
-from regraft.errors import UserError, check_seed, out_of_memory
-from regraft.evaluation.asking import ask
-from regraft.evaluation.likelihood import check_replies, measure_likelihood
-from regraft.evaluation.long.suite import measure_long_suite
+from regraft.errors import UserError, check_seed
+from regraft.evaluation.gate import check_threshold, judge, questions_to_ask
+from regraft.evaluation.likelihood import check_replies
 from regraft.evaluation.metrics import Figures
-from regraft.evaluation.recall import measure_recall
-from regraft.evaluation.replies import measure_replies
-from regraft.evaluation.scoring import NO_MEMO, Memo
+from regraft.evaluation.run import Evaluation
+from regraft.evaluation.seen import seen_sources
 from regraft.evaluation.sizes import Sizes, lengths_up_to
-from regraft.evaluation.task_figures import task_figures
 from regraft.evaluation.task_list import DEFAULT_TASKS, TaskList, split_long_lengths
-from regraft.evaluation.verdict import check_threshold, verdict
-from regraft.evaluation.windows import mark_inside_windows
+from regraft.evaluation.tasks import ChoiceTask, Task
+from regraft.execution.opening import open_any, open_teacher
 from regraft.execution.weights import Loader
-from regraft.model import RegraftForCausalLM
 from regraft.model.template_options import TemplateOptions, with_options
 from regraft.model.tokenizer import common_tokenizer
 from regraft.schema import parse_config
-from regraft.surgery.architecture import Architecture
-from regraft.surgery.blueprint import Blueprint, ModelSource, as_blueprint
-from regraft.surgery.parts import deduplicated
+from regraft.surgery.blueprint import Blueprint, ModelSource
+from regraft.surgery.overlay import Overlay
 from regraft.terminal import say, say_once
 
-_Measurement = Callable[[RegraftForCausalLM, RegraftForCausalLM | None, Memo], Figures]
+_RECORDS = ("report.json", "scores.json")
 
 
 def evaluate(
     model: ModelSource | Sequence[ModelSource],
     teacher: ModelSource | None = None,
     *,
+    overlay: str | Path | None = None,
     data: Sources = (),
     tasks: Sequence[str] = DEFAULT_TASKS,
     context: int | None = None,
@@ -52,6 +49,7 @@ def evaluate(
     replies_only: bool = False,
     chat_template: bool = False,
     fail_under: float | None = None,
+    flags: bool = True,
     placement: str | None = None,
     template_options: TemplateOptions = (),
     seed: int = 0,
@@ -63,15 +61,9 @@ def evaluate(
     """
     started = time.monotonic()
     tasks, long_lengths = split_long_lengths([tasks] if isinstance(tasks, str) else tasks)
-    given = {
-        "lengths": None if context is None else lengths_up_to(context),
-        "tokens": tokens,
-        "questions": limit,
-        "shots": shots,
-        "answer_tokens": answer_tokens,
-        "long_suite": {"lengths": long_lengths} if limit is None else {"lengths": long_lengths, "questions": limit},
-    }
-    sizes = parse_config(Sizes, {name: value for name, value in given.items() if value is not None}, "eval")
+    if fail_under is not None:
+        check_threshold(fail_under, teacher is not None or overlay is not None)
+    sizes = _sizes(context, tokens, limit, shots, answer_tokens, long_lengths, fail_under, flags)
     check_seed(seed)
     sources = as_sources(data)
     check_sources(sources)
@@ -80,11 +72,18 @@ def evaluate(
     listed = [model] if isinstance(model, str | os.PathLike | Blueprint) else list(model)
     if not listed:
         raise UserError("There is no model to measure.")
-    hybrids, theirs = [*map(as_blueprint, listed)], None if teacher is None else as_blueprint(teacher)
+    if overlay is not None and teacher is None:
+        if len(listed) > 1:
+            raise UserError("--overlay compares a model with itself. Give one model, or add --teacher.")
+        teacher = listed[0]
+    hybrids = [open_any(each, overlay) for each in listed]
+    theirs = None if teacher is None else open_teacher(teacher, hybrids[0])
     context_limit = _common_limit(*hybrids, theirs)
     longest = max([context or 0, *long_lengths])
     if longest > context_limit:
         raise UserError(f"A context of {longest:,} tokens is past the model's limit of {context_limit:,}.")
+    if context is None and (planned := _planned_context(hybrids, overlay)):
+        sizes = sizes.model_copy(update={"lengths": lengths_up_to(min(planned, context_limit))})
     tokenizer, sizes = with_options(_common_tokenizer(hybrids, theirs), template_options), sizes.within(context_limit)
     if answer_tokens is None and ChatFormat(tokenizer).thinks:
         sizes = sizes.model_copy(update={"answer_tokens": sizes.answer_tokens + TRACE_TOKENS})
@@ -93,16 +92,22 @@ def evaluate(
     task_list = TaskList.read(tasks, tokenizer, sizes, context_limit, seed, match, chat_template)
     if replies_only:
         check_replies(sources, theirs is not None, tokenizer, sizes)
-    if fail_under is not None:
-        check_threshold(fail_under, task_list, theirs is not None)
+    if fail_under is not None and not task_list.has_scores:
+        raise UserError("--fail-under needs a task with a score. Add --task long, a benchmark, or --task NAME=FILE.")
 
-    evaluation = _Evaluation(
+    task_files = [str(path) for task in task_list.scored if isinstance(task, Task) for path in task.files]
+    trained_on = [_trained_on(ours, [*(source.path for source in sources), *task_files]) for ours in hybrids]
+    evaluation = Evaluation(
         Loader(theirs or hybrids[0]), task_list, tokenizer, sources, "all", sizes, seed, replies_only
     )
     with accounting_for(sources):
         each = evaluation.run(hybrids, theirs, placement)
-    if fail_under is not None:
-        each = [found | {"fail_under": verdict(found, fail_under, task_list)} for found in each]
+    for found, seen in zip(each, trained_on, strict=True):
+        for key in ("likelihood", "long_context"):
+            if key in found and any(source in found[key]["text"] for source in seen):
+                found[key]["trained_on"] = True
+        if fail_under is not None:
+            found["fail_under"] = judge(found, fail_under, "long" in task_list.built_in)
     if isinstance(model, str | os.PathLike | Blueprint):
         return each[0]
     results: Figures = {"models": [{"model": _name(one), **found} for one, found in zip(listed, each, strict=True)]}
@@ -121,84 +126,62 @@ def evaluate_with(
     sizes: Sizes,
     seed: int = 0,
     tasks: Sequence[str] = DEFAULT_TASKS,
-    placement: str | None = None,
+    loaded: Sequence[Task | ChoiceTask] = (),
 ) -> Figures:
-    """Evaluate on one `split` of the sources, and at any `sizes`. The teacher, if there is one, is `loader.base`."""
+    """Evaluate on one `split` of the sources, at any `sizes`, and on tasks that are already `loaded` too.
+
+    The teacher, if there is one, is `loader.base`.
+    """
     context_limit = _common_limit(ours, theirs)
     sizes = sizes.within(context_limit)
     task_list = TaskList.read(tasks, tokenizer, sizes, context_limit, seed)
-    return _Evaluation(loader, task_list, tokenizer, sources, split, sizes, seed).run([ours], theirs, placement)[0]
+    task_list.scored.extend(loaded)
+    return Evaluation(loader, task_list, tokenizer, sources, split, sizes, seed).run([ours], theirs, None)[0]
 
 
-@dataclass(frozen=True)
-class _Evaluation:
-    """The settings that decide which inputs a model gets."""
+def _sizes(
+    context: int | None,
+    tokens: int | None,
+    limit: int | None,
+    shots: int | None,
+    answer_tokens: int | None,
+    long_lengths: list[int],
+    fail_under: float | None,
+    flags: bool,
+) -> Sizes:
+    """Without a `limit`, a gate gets as many questions as it could pass on."""
+    usual, wanted = Sizes(), 0 if fail_under is None else questions_to_ask(fail_under)
+    given = {
+        "lengths": None if context is None else lengths_up_to(context),
+        "tokens": tokens,
+        "questions": max(usual.questions, wanted) if limit is None else limit,
+        "shots": shots,
+        "answer_tokens": answer_tokens,
+        "long_suite": {
+            "lengths": long_lengths,
+            "questions": max(usual.long_suite.questions, wanted) if limit is None else limit,
+        },
+        "flags": flags,
+    }
+    return parse_config(Sizes, {name: value for name, value in given.items() if value is not None}, "eval")
 
-    loader: Loader
-    tasks: TaskList
-    tokenizer: PreTrainedTokenizerBase
-    sources: Sequence[DataSource]
-    split: Split
-    sizes: Sizes
-    seed: int
-    replies_only: bool = False
 
-    @out_of_memory("Lower --context.")
-    @torch.no_grad()
-    def run(self, hybrids: Sequence[Blueprint], theirs: Blueprint | None, placement: str | None) -> list[Figures]:
-        """Measure each hybrid in turn, so that only one is in memory beside the teacher."""
-        placed, several = [_placed(ours.architecture, placement) for ours in hybrids], len(hybrids) > 1
-        hybrids = [deduplicated(ours, self.loader.base) for ours in hybrids]
-        results, seconds = [Figures() for _ in hybrids], [0.0] * len(hybrids)
-        memo = Memo({}) if several else NO_MEMO
+def _planned_context(models: Sequence[Blueprint], overlay: str | Path | None) -> int:
+    """Return the longest context that any of the models was made for, or 0 if there is no record of one."""
+    if overlay is not None:
+        return Overlay.read(overlay).context or 0
+    contexts = [0]
+    for path in filter(None, (model.location.file(name) for model in models for name in _RECORDS)):
+        with suppress(UserError, KeyError, TypeError, ValueError):  # another tool's file may have the same name
+            contexts.append(int(read_json(path)["goal"]["context"]))
+    return max(contexts)
 
-        def in_turn(loader: Loader, *measurements: _Measurement) -> None:
-            teacher = None if theirs is None else loader.model(theirs)
-            for at, ours in enumerate(hybrids):
-                if several:
-                    loader.release()
-                    say(f"Measuring {ours.location} ({at + 1} of {len(hybrids)})")
-                started, model = time.monotonic(), loader.model(ours, placement)
-                for measure in measurements:
-                    results[at] |= measure(model, teacher, memo)
-                seconds[at] += time.monotonic() - started
-                del model
 
-        if self.loader.streamed and self.tasks.decodes:
-            in_turn(self.loader, self._read)
-            in_turn(self.loader.for_decoding(), self._write)
-        else:
-            in_turn(self.loader, self._read, self._write)
-        for found, architecture, taken in zip(results, placed, seconds, strict=True):
-            mark_inside_windows(found, architecture, None if theirs is None else theirs.architecture)
-            found["seconds"] = round(taken, 1)
-        return results
-
-    def _read(self, model: RegraftForCausalLM, teacher: RegraftForCausalLM | None, memo: Memo) -> Figures:
-        """Measure the figures on given text. These need few passes, so the weights may be streamed."""
-        inputs = model, teacher, self.tokenizer, self.sources, self.split, self.sizes, self.seed
-        results: Figures = {}
-        if "likelihood" in self.tasks.built_in:
-            results |= measure_likelihood(self.loader, *inputs, self.replies_only, memo.within("likelihood"))
-        if "recall" in self.tasks.built_in:
-            results["recall"] = measure_recall(*inputs, memo.within("recall"))
-        return results
-
-    def _write(self, model: RegraftForCausalLM, teacher: RegraftForCausalLM | None, memo: Memo) -> Figures:
-        """Measure the figures that may need decoding."""
-        tokenizer, sizes, results = self.tokenizer, self.sizes, Figures()
-        if "generation" in self.tasks.built_in:
-            results["generation"] = measure_replies(model, teacher, tokenizer, sizes, memo.within("generation"))
-        if "long" in self.tasks.built_in and sizes.long_suite.questions:
-            results |= measure_long_suite(model, teacher, tokenizer, sizes.long_suite, self.seed, memo.within("long"))
-        for task in self.tasks.scored:
-            ours = ask(task, model, tokenizer)
-            theirs = None if teacher is None else memo.once(("task", task.name), ask, task, teacher, tokenizer)
-            results.setdefault("tasks", {})[task.name] = task_figures(task, ours, theirs)
-        for harness_task in self.tasks.harness_tasks:
-            found = harness_task.compare(model, teacher, tokenizer, memo.within("lm-eval"))
-            results.setdefault("lm_eval", {}).update(found)
-        return results
+def _trained_on(model: Blueprint, sources: Sequence[str]) -> list[str]:
+    seen = seen_sources(model.location, sources)
+    for source in seen:
+        say(f"{model.location} was trained or calibrated on {source}, so figures on it flatter the model.")
+    return seen
 
 
 def _common_limit(*models: Blueprint | None) -> int:
@@ -215,10 +198,6 @@ def _common_tokenizer(hybrids: Sequence[Blueprint], theirs: Blueprint | None) ->
         if other.chat_template != tokenizer.chat_template:
             say_once(f"{ours.location} has another chat template. To ask all alike, that of {first} is used.")
     return tokenizer
-
-
-def _placed(architecture: Architecture, placement: str | None) -> Architecture:
-    return architecture if placement is None else architecture.placed(architecture.placement(placement))
 
 
 def _name(model: ModelSource) -> str:

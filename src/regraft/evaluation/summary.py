@@ -1,9 +1,12 @@
 """Metrics and replies as text for a terminal: one table, of one model or of several."""
 
+import textwrap
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
 from regraft.evaluation.metrics import Figures, Metric, MetricSection, Reading, ScoreKept, sections
+from regraft.evaluation.scoreboard import COLUMNS, scoreboards
+from regraft.evaluation.verdict import Verdict, verdict
 from regraft.terminal import format_table, printable
 
 _Groups = Sequence[tuple[str, Sequence[Sequence[str]]]]  # headings, each with its rows of cells
@@ -13,13 +16,30 @@ _SHOWN_REPLIES, _SHOWN_LOSSES, _WIDTH = 2, 3, 100
 
 
 def summarise(results: Figures) -> str:
-    """Return the table and the sample replies that `regraft eval` prints."""
+    """Return what `regraft eval` prints: the verdict, the tables and some replies."""
     if "models" in results:
-        parts = [_several_models(results["models"])]
+        models = dict(zip(_names(results["models"]), results["models"], strict=True))
+        verdicts = [format_verdict(verdict(found, f"model {name}")) for name, found in models.items()]
+        parts = [*verdicts, format_scoreboards(models), _several_models(results["models"])]
     else:
         table = format_metrics(sections(results), "model", results.get("smallest_window"))
-        parts = [table, *_samples(results), *_losses(results)]
-    return printable("\n\n".join(parts))
+        opening = format_verdict(verdict(results, "model")), format_scoreboards({"model": results})
+        parts = [*opening, table, *_samples(results), *format_losses(results, "model")]
+    return printable("\n\n".join(filter(None, parts)))
+
+
+def format_verdict(found: Verdict | None) -> str:
+    sentences = [] if found is None else [found.headline, found.reading, found.choice]
+    return "\n".join(textwrap.fill(each, _WIDTH, break_on_hyphens=False) for each in sentences if each)
+
+
+def format_scoreboards(models: Mapping[str, Figures]) -> str:
+    """Lay out the models, given by name, beside the flags and the teacher."""
+    groups = []
+    for board in scoreboards(models):
+        heading = f"{board.title}: {board.detail}{f' {_INSIDE_WINDOWS}' if board.inside_windows else ''}"
+        groups.append((heading, [[f"  {row.name}", *map(_with_interval, row.cells)] for row in board.rows]))
+    return _format_groups(["", *COLUMNS], groups) if groups else ""
 
 
 def format_metrics(shown: Sequence[MetricSection], model: str, smallest_window: int | None) -> str:
@@ -62,13 +82,9 @@ def _several_models(models: Sequence[Figures]) -> str:
 
 
 def _narrow_rows(section: MetricSection) -> Iterator[tuple[str, str, str]]:
-    """Yield each row's label, the model's figure and the teacher's. Only a share kept shows its interval."""
+    """Yield each row's label, the model's figure and the teacher's."""
     for metric in section.metrics:
         yield _label(metric), _marked(metric.model.value, metric), metric.teacher.value if metric.teacher else ""
-        if metric.kept and not metric.is_breakdown:
-            share = _marked(_with_interval(metric.kept.share), metric) if metric.kept.share else "not measurable"
-            yield "  share kept [95% interval]", share, ""
-            yield "  answers", metric.kept.changes, ""
 
 
 def _format_groups(header: Sequence[str], groups: _Groups) -> str:
@@ -116,15 +132,15 @@ def _samples(results: Figures) -> Iterator[str]:
         yield format_exchange(sample["prompt"], {"model": sample["reply"], "teacher": sample.get("teacher_reply")})
 
 
-def _losses(results: Figures) -> Iterator[str]:
+def format_losses(results: Figures, model: str) -> Iterator[str]:
+    """Show the first answers that were lost in each of the user's own tasks."""
     for name, figures in results.get("tasks", {}).items():
-        lost = [each for each in figures.get("replies", ()) if each.get("teacher_correct") and not each["correct"]]
-        if lost:
+        if lost := [each for each in figures.get("replies", ()) if each.get("lost")]:
             which = f", the first {_SHOWN_LOSSES} of {len(lost):,}" if len(lost) > _SHOWN_LOSSES else ""
-            yield f"Answers lost in {name}{which} (--json has every reply in full):"
+            yield f"Answers lost in {name}{which} (`regraft eval --json` has every reply in full):"
         for each in lost[:_SHOWN_LOSSES]:
-            said = {"answer": " | ".join(each["answers"]), "model": each["reply"], "teacher": each["teacher_reply"]}
-            shortened = {speaker: _one_line(text) for speaker, text in said.items()}
+            said = {"answer": " | ".join(each["answers"]), model: each["reply"], "teacher": each["teacher_reply"]}
+            shortened = {speaker: _one_line(text) for speaker, text in said.items() if text or speaker != "answer"}
             yield format_exchange(f"row {each['row']}: {_one_line(each['question'])}", shortened)
 
 
@@ -138,4 +154,6 @@ def _names(models: Sequence[Figures]) -> list[str]:
     """Name the models by the last parts of their paths, if those tell them apart."""
     whole = [each["model"] for each in models]
     short = [Path(name).name or name for name in whole]
-    return short if len({*short, "teacher"}) > len(short) else whole
+    if len({*short, "teacher"}) > len(short):
+        return short
+    return [name if whole.count(name) == 1 else f"{name} ({number})" for number, name in enumerate(whole, 1)]

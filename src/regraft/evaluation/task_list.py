@@ -9,6 +9,7 @@ from transformers import PreTrainedTokenizerBase
 
 from regraft.errors import UserError, suggest
 from regraft.evaluation import harness
+from regraft.evaluation.metrics import HARNESS_PREFIX
 from regraft.evaluation.sizes import Sizes
 from regraft.evaluation.tasks import BENCHMARKS, ChoiceTask, Task, load_own_task, load_task
 from regraft.evaluation.tasks.own import check_lengths
@@ -40,8 +41,8 @@ class TaskList:
         for spec in dict.fromkeys(specs):
             given, equals, source = spec.partition("=")
             name = given.strip().lower().replace("-", "")
-            if spec.lower().startswith(harness.PREFIX):
-                name = spec[len(harness.PREFIX) :]
+            if spec.lower().startswith(HARNESS_PREFIX):
+                name = spec[len(HARNESS_PREFIX) :]
                 tasks.harness_tasks.append(harness.HarnessTask(name, sizes.questions, sizes.shots, seed, chat_template))
             elif name in DEFAULT_TASKS and equals:
                 raise UserError(f"The task {name} is built in, and takes no file. Give your own task another name.")
@@ -60,7 +61,7 @@ class TaskList:
         if match and not any(isinstance(task, Task) and task.match for task in tasks.scored):
             raise UserError("--match is for a task of your own. Add --task NAME=FILE.")
         if chat_template and not tasks.harness_tasks:
-            raise UserError(f"--chat-template is for lm-eval. Add --task {harness.PREFIX}NAME.")
+            raise UserError(f"--chat-template is for lm-eval. Add --task {HARNESS_PREFIX}NAME.")
         return tasks
 
     @property
@@ -97,4 +98,4 @@ def _hint(name: str, spec: str) -> str:
     own = "For questions of your own, write --task NAME=FILE."
     if "=" in spec or Path(spec).suffix:
         return own
-    return f"{suggest(name, [*DEFAULT_TASKS, *BENCHMARKS, f'{harness.PREFIX}NAME'])} {own}"
+    return f"{suggest(name, [*DEFAULT_TASKS, *BENCHMARKS, f'{HARNESS_PREFIX}NAME'])} {own}"

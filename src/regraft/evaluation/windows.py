@@ -12,20 +12,27 @@ from regraft.surgery.architecture import Architecture
 _LENGTH_KEYS = ("longest_text", "end", "length")  # the first that a group has counts
 
 
-def mark_inside_windows(results: Figures, ours: Architecture, theirs: Architecture | None) -> None:
-    """Add `smallest_window`, and `inside_windows` to each group of figures whose longest text fits in that window.
+def exact_tokens(ours: Architecture, theirs: Architecture | None) -> int:
+    """Return the length up to which the hybrid's mixers compute what the teacher's do, if they ever differ, or else 0.
 
     Only windows that the teacher lacks count, and a compressed cache's exact tokens are one. A recurrent mixer, or a
-    window with sink logits, differs from attention at any length, so a hybrid that adds one has no figure marked.
-    A supernet must have been `placed`.
+    window with sink logits, differs from attention at any length. A supernet must have been `placed`.
     """
-    new = [mixer for mixer in _new_mixers(ours, theirs) if not mixer.has_full_attention]
-    windows = [int(mixer.slots) for mixer in new if isinstance(mixer, AttentionSpec)]
-    if not windows:
-        return
-    results["smallest_window"] = min(windows)
-    if all(isinstance(mixer, AttentionSpec) and not mixer.sink_logit for mixer in new):
-        _mark(results, min(windows))
+    new = _bounded_mixers(ours, theirs)
+    windows = [int(mixer.slots) for mixer in new if isinstance(mixer, AttentionSpec) and not mixer.sink_logit]
+    return min(windows, default=0) if len(windows) == len(new) else 0
+
+
+def mark_inside_windows(results: Figures, ours: Architecture, theirs: Architecture | None) -> None:
+    """Add `smallest_window`, and `inside_windows` to each group of figures whose texts fit in the `exact_tokens`."""
+    if windows := [int(mixer.slots) for mixer in _bounded_mixers(ours, theirs) if isinstance(mixer, AttentionSpec)]:
+        results["smallest_window"] = min(windows)
+    if exact := exact_tokens(ours, theirs):
+        _mark(results, exact)
+
+
+def _bounded_mixers(ours: Architecture, theirs: Architecture | None) -> list[MixerSpec]:
+    return [mixer for mixer in _new_mixers(ours, theirs) if not mixer.has_full_attention]
 
 
 def _new_mixers(ours: Architecture, theirs: Architecture | None) -> Iterator[MixerSpec]:

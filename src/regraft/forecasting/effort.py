@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 import torch
 
-from regraft.evaluation.long.suite import plan
+from regraft.evaluation.long.plan import plan
 from regraft.evaluation.sizes import Sizes
 from regraft.execution.weights import Loader
 from regraft.forecasting.host import OF_PEAK_FLOPS

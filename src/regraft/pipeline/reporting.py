@@ -2,6 +2,7 @@
 
 import platform
 import time
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -10,8 +11,11 @@ import torch
 
 from regraft.checkpoint.output import add_to_output, format_record
 from regraft.errors import out_of_memory
+from regraft.evaluation.gate import judge
 from regraft.evaluation.sizes import Sizes
 from regraft.evaluation.suite import evaluate_with
+from regraft.evaluation.task_list import DEFAULT_TASKS
+from regraft.evaluation.tasks import Task
 from regraft.execution.opening import open_any
 from regraft.execution.ranks import on_first_rank, world_size
 from regraft.execution.weights import Loader
@@ -36,14 +40,25 @@ _SHORTEST_CONTEXT = 128
 _TIMING_TOLERANCE = 0.05  # timings of one step spread by about this much from run to run
 
 
-def write_report(runner: Runner, command: Command, sizes: Sizes, earlier: Report | None = None) -> Report:
+def write_report(
+    runner: Runner,
+    command: Command,
+    sizes: Sizes,
+    earlier: Report | None = None,
+    tasks: Sequence[Task] = (),
+    keep: float | None = None,
+) -> Report:
     """Measure OUT and write its report. `earlier` is the report of the hybrid that this run went on from.
 
-    The report that is returned names the user's own paths, and the files in OUT do not. Every rank makes the same call.
+    The user's own `tasks` replace the long-context suite, and `keep` is the share of their score that is wanted. The
+    report that is returned has their prompts and the user's paths, and the files in OUT do not. Every rank makes the
+    same call.
     """
     teacher, out = runner.loader.base, runner.out
     say(f"The hybrid is in {out}. Measuring it beside its teacher")
-    report = _measure(runner, deduplicated(open_any(out), teacher), command, sizes, earlier)
+    started, hybrid = time.monotonic(), deduplicated(open_any(out), teacher)
+    quality = _quality(runner, hybrid, sizes, tasks, keep)
+    report = _report(runner, hybrid, command, quality, earlier, started)
 
     def write() -> Report:
         remember(teacher)
@@ -81,17 +96,29 @@ def time_against_teacher(hybrid: Blueprint, teacher: Blueprint, goal: Goal) -> t
     ]
 
 
-def _measure(runner: Runner, hybrid: Blueprint, command: Command, sizes: Sizes, earlier: Report | None) -> Report:
-    started, run, loader = time.monotonic(), runner.run, runner.loader
-    teacher, goal = loader.base, _goal(runner, earlier)
-    ours, theirs = hybrid.architecture, teacher.architecture
-
+def _quality(
+    runner: Runner, hybrid: Blueprint, sizes: Sizes, tasks: Sequence[Task], keep: float | None
+) -> dict[str, Any]:
+    run, loader = runner.run, runner.loader
     # Every round of further training answers the same questions, whatever rows its seed draws for it.
     seed = run.seed if run.training is None else 0
-    quality = evaluate_with(loader, hybrid, teacher, runner.tokenizer, runner.sources, "held_out", sizes, seed)
+    built_in = [name for name in DEFAULT_TASKS if name != "long" or not tasks]
+    inputs = runner.tokenizer, runner.sources, "held_out", sizes, seed, built_in, tasks
+    quality = evaluate_with(loader, hybrid, loader.base, *inputs)
     if "likelihood" in quality and not run.data:
         quality["likelihood"]["text"] = "the teacher's own chats and prose"
+    if keep is not None:
+        quality["fail_under"] = judge(quality, keep)
     loader.release()
+    return quality
+
+
+def _report(
+    runner: Runner, hybrid: Blueprint, command: Command, quality: dict[str, Any], earlier: Report | None, started: float
+) -> Report:
+    run, loader = runner.run, runner.loader
+    teacher, goal = loader.base, _goal(runner, earlier)
+    ours, theirs = hybrid.architecture, teacher.architecture
     speed, caveats = on_first_rank(lambda: time_against_teacher(hybrid, teacher, goal))
 
     shown = hybrid.effective_architecture.mixers
@@ -114,6 +141,8 @@ def _measure(runner: Runner, hybrid: Blueprint, command: Command, sizes: Sizes, 
         layers=[spec.label for spec in shown],
         mixers=head_mixers(shown, goal.context, itemsize),
         layer_map=hybrid.layer_map(),
+        context_limit=ours.context_limit,
+        has_vision_tower=ours.has_vision,
         cache=caches,
         predicted_speedup=cost.speedup(ours),
         device=device.description if device else "the machine that made it",
@@ -163,12 +192,27 @@ def _published(report: Report, teacher: str) -> Report:
         "teacher": teacher,
         "out": ".",
         "recipe": report.recipe if has_known_recipe else "RECIPE.yaml",
+        "quality": _without_own_words(report.quality),
     }
     if report.reuse_command is not None:
         (reuse,) = Command.parse_all(report.reuse_command)
         cache = float(dict(reuse.options)["--cache"])
         public["reuse_command"] = str(reuse.published(teacher).reusing(".", f"../hybrid-{cache:g}", cache))
     return report.model_copy(update=public)
+
+
+def _without_own_words(quality: dict[str, Any]) -> dict[str, Any]:
+    """Leave the figures of the user's own tasks, and nothing of their names, prompts and replies."""
+    if "tasks" not in quality:
+        return quality
+    tasks = {
+        f"task {number}": {key: value for key, value in figures.items() if key != "replies"}
+        for number, figures in enumerate(quality["tasks"].values(), 1)
+    }
+    public = quality | {"tasks": tasks}
+    if "fail_under" in quality:
+        public["fail_under"] = judge(public, quality["fail_under"]["threshold"])
+    return public
 
 
 def _reuse_command(runner: Runner, command: Command) -> str | None:

@@ -11,6 +11,7 @@ from regraft.checkpoint.output import finish_output, naming_failures, staged, wr
 from regraft.data.generation import generate_data
 from regraft.data.sources import accounting_for, mixed_in
 from regraft.errors import UserError, never_missing_interrupts
+from regraft.evaluation.seen import record_data
 from regraft.execution.journal import METRICS, Journal
 from regraft.execution.ranks import on_first_rank
 from regraft.pipeline.migration import migrate_files
@@ -106,6 +107,7 @@ class Runner:
             if not self._output.work.has_written_output():
                 with staged(self.out, self._output.overwrite, self.run.inputs) as folder:
                     fill(folder)
+                    record_data(folder, [source.path for source in self.run.sources], self._earlier_models())
                     self._output.work.record_output(folder)
 
         on_first_rank(write)
@@ -122,6 +124,10 @@ class Runner:
         if self.run.schedule.reusable:
             search = self.journal.folder / "step-1.searching"
             save_search(self.run, self._checked.settings["contents"], search, folder)
+
+    def _earlier_models(self) -> list[Path]:
+        """Return the folders of the models whose weights or scores this run goes on from."""
+        return [self.run.model.folder, *map(Path, filter(None, [self.run.reuse]))]
 
     def _claim(self) -> None:
         work = self._output.work

@@ -24,7 +24,7 @@ WASH = "#f5f7f9"
 HYBRID = "#0b7a75"
 TEACHER = "#8792a1"
 BASELINE = "#c2571a"
-RECALLED = LinearSegmentedColormap.from_list("recalled", ["#fbe3d3", "#a5d5cd", HYBRID])
+
 
 _FULL_ATTENTION, _RECURRENT = "#27344a", "#eda54a"
 # From the shortest window to the longest. Even the longest is light, so that full attention stands out.

@@ -8,20 +8,19 @@ import yaml
 from jinja2 import Environment, PackageLoader, StrictUndefined
 from markupsafe import Markup
 
-from regraft.checkpoint.location import read_json
 from regraft.checkpoint.output import add_to_output
 from regraft.checkpoint.side_files import LICENCE_FILES
-from regraft.evaluation.metrics import fits_windows, nats, sections
+from regraft.evaluation.metrics import fits_windows, nats, percent, sections
+from regraft.evaluation.scoreboard import COLUMNS, LEGEND, scoreboards
 from regraft.report import canvas, plots
 from regraft.report.frontier import frontier_plot
 from regraft.report.layout import MixerGrid
 from regraft.report.overview import TESTS_NOTHING, aim, headlines, ledger
-from regraft.report.record import Report, duration, percent
+from regraft.report.record import Report, duration
 from regraft.report.replies import long_replies
 from regraft.report.serving import serving
 from regraft.report.teacher import TEACHER, Licence, teacher_licence
-from regraft.report.verdict import verdict
-from regraft.surgery.architecture import Architecture
+from regraft.report.verdict import opening
 from regraft.surgery.teacher import is_hub_id
 from regraft.terminal import printable
 
@@ -57,7 +56,6 @@ def render_page(report: Report, folder: Path) -> str:
         position_plot=plots.kl_by_position(report),
         cache_plot=plots.cache_by_context(report),
         curves=plots.training_curves(report),
-        heat_maps=plots.heat_maps(report),
         ledger=ledger(report),
     )
 
@@ -72,7 +70,6 @@ def render_card(report: Report, folder: Path, licence: Licence, base_model: str 
         folder,
         {"finalize": escape_markdown},
         fenced=_fenced,
-        architecture=Architecture.from_config(read_json(folder / "config.json")),
         recalled_to=max((tally["length"] for kind in recall for tally in kind["by_length"]), default=0),
         licence=licence,
         licence_files=sorted(path.name for pattern in LICENCE_FILES for path in folder.glob(pattern)),
@@ -117,7 +114,10 @@ def _render(template: str, report: Report, folder: Path, escaping: dict[str, Any
     return environment.get_template(template).render(
         report=report,
         teacher=None if report.teacher == TEACHER else report.teacher,
-        verdict=verdict(report.quality, report.goal.context, ".", report.teacher),
+        opening=opening(report.quality, report.goal.context, ".", report.teacher),
+        scoreboards=scoreboards({"hybrid": report.quality}),
+        columns=COLUMNS,
+        legend=LEGEND,
         headlines=headlines(report),
         aim=aim(report),
         layout=MixerGrid(report.mixers),

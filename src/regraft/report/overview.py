@@ -4,8 +4,8 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from regraft.checkpoint.sizes import format_size
-from regraft.evaluation.metrics import Figures, Reading, fits_windows, nats
-from regraft.report.record import Report, percent, workload
+from regraft.evaluation.metrics import Figures, Reading, fits_windows, nats, percent
+from regraft.report.record import Report, workload
 from regraft.training.summary import StageSummary
 
 TESTS_NOTHING = "fits inside the windows, so it tests nothing"
@@ -31,7 +31,7 @@ def headlines(report: Report) -> list[Headline]:
     cache = report.cache[-1]
     sizes = f"{format_size(cache.bytes)} a sequence, against {format_size(cache.teacher_bytes)}"
     memory = Headline("KV cache", percent(report.cache_ratio), f"of the teacher’s at {cache.context:,} tokens: {sizes}")
-    return [_decoding(report), memory, *_highest_kl(report.quality)]
+    return [_decoding(report), memory, *_kl(report.quality)]
 
 
 def aim(report: Report) -> str | None:
@@ -89,23 +89,22 @@ def _decoding(report: Report) -> Headline:
     return Headline("Decoding", f"{report.predicted_speedup:.2f}×", predicted)
 
 
-def _highest_kl(quality: Figures) -> Iterator[Headline]:
-    """Yield the highest KL on any text. One that tests nothing is taken only if there is no other."""
-    texts = [(quality[key]["text"], quality[key]) for key in ("likelihood", "long_context") if key in quality]
-    for tally in quality.get("long_suite", {}).get("by_length", []):
-        whole = {"end": tally["length"] - 1, "inside_windows": fits_windows(tally)}
-        texts += [(kind, text | whole) for kind, text in tally["texts"].items() if text["tokens"]]
-    if not texts:
+def _kl(quality: Figures) -> Iterator[Headline]:
+    """Yield the KL at the suite's longest length or, without that, the highest on any text that tests something."""
+    if tallies := [tally for tally in quality.get("long_suite", {}).get("by_length", []) if "kl" in tally]:
+        text, where = tallies[-1], f"at the end of real texts of {tallies[-1]['length']:,} tokens"
+    elif texts := [quality[key] for key in ("likelihood", "long_context") if key in quality]:
+        text = max(texts, key=lambda each: (not fits_windows(each), each["kl"]["value"]))
+        where = f"on {text['text']}, in texts of up to {text['end'] + 1:,} tokens"
+    else:
         return
-    name, text = max(texts, key=lambda entry: (not fits_windows(entry[1]), entry[1]["kl"]["value"]))
-    kl = Reading.of(text["kl"], nats)
-    details = [f"nats a token on {name}, in texts of up to {text['end'] + 1:,} tokens"]
+    kl, details = Reading.of(text["kl"], nats), [f"nats a token {where}"]
     if kl.interval:
         details.append(f"95% interval {kl.interval}")
     if fits_windows(text):
         details.append(TESTS_NOTHING)
-    elif len(texts) > 1:
-        details.append("the highest measured")
+    elif on_key_tokens := text.get("key_tokens", {}).get("kl"):
+        details.append(f"{nats(on_key_tokens['value'])} on the tokens that depend on far context")
     yield Headline("KL from the teacher", kl.value, "; ".join(details))
 
 

@@ -1,14 +1,13 @@
-"""The page's smaller plots, and its heat maps of recall."""
+"""The page's smaller plots."""
 
 import math
 from collections.abc import Sequence
 from functools import partial
-from typing import NamedTuple
 
 from matplotlib.axes import Axes
 from matplotlib.ticker import EngFormatter, MaxNLocator
 
-from regraft.evaluation.metrics import RECALL_TITLES, Figures, fits_windows, hits
+from regraft.evaluation.metrics import Figures, fits_windows
 from regraft.report import canvas
 from regraft.report.canvas import Paint, Plot
 from regraft.report.overview import stage_title
@@ -17,15 +16,6 @@ from regraft.selection.result import SearchResult
 
 _BAR_WIDTH = 0.78
 _LOSSES = {"align": "Error in the new mixers’ outputs", "sft": "Cross-entropy"}
-
-
-class HeatMap(NamedTuple):
-    title: str
-    depths: list[float]
-    rows: dict[int, list[tuple[str, Paint] | None]]
-    """Each length's cells, as their text and colour. A cell is None where no probe was that long and that deep."""
-    inside_windows: list[int]
-    """The lengths that test nothing."""
 
 
 def layer_scores(report: Report) -> list[Plot]:
@@ -81,25 +71,6 @@ def kl_by_position(report: Report) -> Plot | None:
 def cache_by_context(report: Report) -> Plot:
     caption = "One sequence, in the checkpoint’s dtype."
     return canvas.plot("KV cache by context", caption, partial(_draw_cache, report.cache))
-
-
-def heat_maps(report: Report) -> list[HeatMap]:
-    """Map recall by length and depth: for each kind of probe, the hybrid's and then the teacher's."""
-    return [
-        _heat_map(f"{RECALL_TITLES[kind].capitalize()}: {model}", figures, key)
-        for kind, figures in report.quality.get("recall", {}).items()
-        for model, key in (("hybrid", "recall"), ("teacher", "teacher_recall"))
-    ]
-
-
-def _heat_map(title: str, figures: Figures, key: str) -> HeatMap:
-    cells = {}
-    for tally in figures["cells"]:
-        paint = Paint.along(canvas.RECALLED, tally[key]["value"])
-        cells[tally["length"], tally["depth"]] = f"{hits(tally, key)}/{tally['trials']}", paint
-    lengths, depths = (sorted(set(axis)) for axis in zip(*cells, strict=True))
-    rows = {length: [cells.get((length, depth)) for depth in depths] for length in lengths}
-    return HeatMap(title, depths, rows, [tally["length"] for tally in figures["by_length"] if fits_windows(tally)])
 
 
 def _draw_scores(search: SearchResult, axes: Axes) -> None:

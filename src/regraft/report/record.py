@@ -6,12 +6,18 @@ from typing import Annotated, Any, Literal
 from pydantic import BaseModel, Field, computed_field
 
 from regraft.checkpoint.sizes import format_size
-from regraft.evaluation.metrics import Metric, MetricSection, Reading, fits_windows, sections
-from regraft.evaluation.summary import format_exchange, format_metrics
+from regraft.evaluation.metrics import Metric, MetricSection, Reading, fits_windows, percent, sections
+from regraft.evaluation.summary import (
+    format_exchange,
+    format_losses,
+    format_metrics,
+    format_scoreboards,
+    format_verdict,
+)
 from regraft.perf.goal import Goal
 from regraft.report.layout import HeadMixer, MixerGrid
 from regraft.report.replies import long_replies
-from regraft.report.verdict import verdict
+from regraft.report.verdict import opening
 from regraft.schema import Record
 from regraft.selection.result import Score, SearchResult
 from regraft.terminal import printable
@@ -55,6 +61,9 @@ class Report(Record):
     mixers: list[list[HeadMixer]] = Field(default_factory=list)
     """By layer and KV head. Reports of earlier releases have none."""
     layer_map: str
+    context_limit: int = 0
+    """The most tokens that the model accepts."""
+    has_vision_tower: bool = False
     cache: list[CacheSize]
     """At several contexts, of which the last is the goal's."""
     predicted_speedup: float
@@ -112,32 +121,28 @@ class Report(Record):
 
     def __str__(self) -> str:
         """Return the summary that `regraft retrofit` prints."""
-        lead = verdict(self.quality, self.goal.context, self.out, self.teacher)
-        opening = [lead.headline, *textwrap.wrap(f"{lead.evidence} {lead.reading}".strip(), _WIDTH)]
-        if lead.command:
-            opening.append(f"To settle it: {lead.command}")
+        lead = opening(self.quality, self.goal.context, self.out, self.teacher)
+        settling = lead.command and f"To settle it: {lead.command}"
         brief = [
             section._replace(metrics=[metric for metric in section.metrics if not metric.is_breakdown])
             for section in (self.speed_section(), *sections(self.quality))
+            if not section.has_scores_kept
         ]
         tokens = f"{self.trained_tokens:,} tokens trained on, {self.generated_tokens:,} generated"
         cost = f"Cost: {tokens}, {duration(self.seconds)}"
         is_long = len(self.layer_map.splitlines()) > _LONGEST_MAP
         parts = [
-            "\n".join(opening),
+            "\n".join(filter(None, [format_verdict(lead.verdict), textwrap.fill(lead.aim, _WIDTH), settling])),
+            format_scoreboards({"hybrid": self.quality}),
             format_metrics(brief, "hybrid", self.quality.get("smallest_window")),
             f"{cost}, earlier runs included" if self.earlier_steps else cost,
             MixerGrid(self.mixers).sentence if is_long and self.mixers else self.layer_map,
-            _sample_exchange(self.quality),
+            *(list(format_losses(self.quality, "hybrid")) or [_sample_exchange(self.quality)]),
             *dict.fromkeys(self.notes),
         ]
         if self.reuse_command:
             parts.append(f"Another point of the frontier, with no new search: {self.reuse_command}")
         return printable("\n\n".join(filter(None, parts)))
-
-
-def percent(share: float) -> str:
-    return f"{share:.1%}" if share < 0.095 else f"{share:.0%}"
 
 
 def workload(batch: int, context: int) -> str:

@@ -3,7 +3,6 @@
 from collections import Counter
 from typing import NamedTuple
 
-from regraft.data.facts import Question
 from regraft.evaluation.long.questions import TASKS
 from regraft.evaluation.metrics import Figures, counted, fits_windows
 
@@ -13,14 +12,19 @@ _MOST = {"lost": 4, "gained": 1}
 
 class MarkedReply(NamedTuple):
     text: str
-    found: list[bool]
-    """Whether it has each of the question's answers."""
+    found: int
+    """How many of the question's answers it has."""
+    answers: int
+
+    @property
+    def is_right(self) -> bool:
+        return self.found == self.answers
 
     @property
     def mark(self) -> str:
-        if len(self.found) > 1:
-            return f"{sum(self.found)} of {len(self.found)}"
-        return "right" if self.found[0] else "wrong"
+        if self.answers > 1:
+            return f"{self.found} of {self.answers}"
+        return "right" if self.found else "wrong"
 
 
 class Exchange(NamedTuple):
@@ -34,11 +38,9 @@ class Exchange(NamedTuple):
 
     @property
     def change(self) -> str:
-        """One of "lost", "gained" and "same". A question with several answers is lost if any one of them is."""
-        changes = {ours - theirs for ours, theirs in zip(self.hybrid.found, self.teacher.found, strict=True)}
-        if -1 in changes:
-            return "lost"
-        return "gained" if 1 in changes else "same"
+        if self.hybrid.found == self.teacher.found:
+            return "same"
+        return "lost" if self.hybrid.found < self.teacher.found else "gained"
 
 
 class ShownReplies(NamedTuple):
@@ -78,10 +80,10 @@ def long_replies(quality: Figures) -> ShownReplies | None:
 
 
 def _exchange(reply: Figures, inside_windows: bool) -> Exchange:
-    # Marking asks only whether a reply was begun for the model, as it is in every task but one.
-    opening = "" if reply["task"] == "facts" else "…"
-    question = Question(reply["task"], reply["question"], tuple(reply["answers"]), opening)
-    texts = reply["reply"], reply["teacher_reply"]
-    hybrid, teacher = (MarkedReply(text.strip(), question.found(text)) for text in texts)
-    task = TASKS[question.task]
-    return Exchange(task, reply["length"], inside_windows, question.text, reply["answers"], hybrid, teacher)
+    count = len(reply["answers"])
+    hybrid, teacher = (
+        MarkedReply(reply[f"{prefix}reply"].strip(), round(count * reply[f"{prefix}score"]), count)
+        for prefix in ("", "teacher_")
+    )
+    question = reply["question"], reply["answers"]
+    return Exchange(TASKS[reply["task"]], reply["length"], inside_windows, *question, hybrid, teacher)

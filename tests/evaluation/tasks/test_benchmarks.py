@@ -9,6 +9,7 @@ import torch
 
 from regraft.errors import UserError
 from regraft.evaluation.asking import ask
+from regraft.evaluation.respondent import Respondent
 from regraft.evaluation.tasks import load_task
 from regraft.evaluation.tasks.choices import ChoiceQuestion, ChoiceTask
 from tests.data.samples import write_jsonl
@@ -182,6 +183,6 @@ def test_a_choice_is_made_by_likelihood_per_character_after_the_subjects_example
     assert best != totals.index(max(totals))
     solved = [ChoiceQuestion("Other:", ["a", "b"], 0, "law"), ChoiceQuestion("First:", ["a", "b"], 1, "art")]
     task = ChoiceTask("quiz", [ChoiceQuestion("Second:", choices, right, "art") for right in range(3)], solved, 1)
-    marks = ask(task, teacher, tokenizer)
-    assert marks.correct == [index == best for index in range(3)]
+    marks = ask(task, Respondent(teacher, ""), tokenizer)
+    assert [mark.score for mark in marks.each] == [index == best for index in range(3)]
     assert marks.loss == pytest.approx(math.log(sum(map(math.exp, totals))) - sum(totals) / 3, rel=1e-4)

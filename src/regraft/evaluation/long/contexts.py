@@ -13,17 +13,15 @@ from regraft.data.facts import Fact, Question, plant, spread_evenly
 
 QUESTION_ROOM = 256  # tokens of a length that are left for a question and its reply
 _EXACT_SLACK = 8  # tokens for the punctuation that an exact answer may come with
-_FREE_TOKENS = 32  # for the words around answers that may stand anywhere
+_FREE_TOKENS = 24  # for the words around answers that may stand anywhere
 _BETWEEN_TURNS = "Noted."
 _LINES_AT_ONCE = 64
 
 
-class Prompt(NamedTuple):
+class Query(NamedTuple):
     question: Question
     tokens: list[int]
     """What follows the context: the question, the end of the user's turn, and the reply's opening."""
-    draft: list[int]
-    """The reply that is expected, if the question is exact."""
     max_new_tokens: int
 
 
@@ -32,7 +30,7 @@ class Context:
     tokens: list[int]
     stretches: list[range]
     """Where in `tokens` the haystack stands, between what was put into it."""
-    prompts: list[Prompt]
+    queries: list[Query]
 
 
 class ContextWriter:
@@ -75,14 +73,14 @@ class ContextWriter:
         room = self.room + len(self.opening) - len(head)
         before, spare = "\n" if apart else "", room // 2
         planted: list[list[list[int]]] = []
-        prompts: list[Prompt] = []
+        queries: list[Query] = []
         for fact in facts:
             sentences = [self.encode(f"{before}{sentence}\n") for sentence in fact.sentences]
-            asked, size = self.prompts(fact.questions), sum(map(len, sentences))
+            asked, size = self.queries(fact.questions), sum(map(len, sentences))
             if asked and size <= spare:
                 spare -= size
                 planted.append(sentences)
-                prompts += asked
+                queries += asked
         # A change of turn is planted like a sentence. The last one ends the context.
         breaks = min(turns - 1, spare // len(self._next_turn))
         ending = self._next_turn if breaks > 0 else []
@@ -91,22 +89,20 @@ class ContextWriter:
         haystack = haystack[: max(room - sum(map(len, chain(*planted))) - len(ending), 0)]
         insertions = spread_evenly(planted, len(haystack), self._line_breaks(haystack, apart), generator)
         tokens, stretches = plant(haystack, insertions, head)
-        return Context(tokens + ending, stretches, prompts)
+        return Context(tokens + ending, stretches, queries)
 
-    def prompts(self, questions: Iterable[Question]) -> list[Prompt]:
-        """A prompt for each question that fits after the context."""
-        prompts = map(self._prompt, questions)
-        return [each for each in prompts if len(each.tokens) + each.max_new_tokens <= self._question_room]
+    def queries(self, questions: Iterable[Question]) -> list[Query]:
+        """Return a query for each question that fits after the context."""
+        queries = map(self._query, questions)
+        return [each for each in queries if len(each.tokens) + each.max_new_tokens <= self._question_room]
 
-    def _prompt(self, question: Question) -> Prompt:
+    def _query(self, question: Question) -> Query:
         # A template that ends in "Assistant:" leaves the space to the reply.
         space = " " if question.opening and self.tokenizer.decode(self._closing).endswith(":") else ""
         opening = self.encode(space + question.opening)
         tokens = self.encode(f"\n\nAnswer from the text above. {question.text}") + self._closing + opening
         answers = self.encode(f"{space}{question.opening} {', '.join(question.answers)}")[len(opening) :]
-        if question.is_exact:
-            return Prompt(question, tokens, answers, len(answers) + _EXACT_SLACK)
-        return Prompt(question, tokens, [], len(answers) + _FREE_TOKENS)
+        return Query(question, tokens, len(answers) + (_EXACT_SLACK if question.is_exact else _FREE_TOKENS))
 
     def _line_breaks(self, tokens: list[int], either_side: bool) -> list[int]:
         """The places just after a newline, or on `either_side` of one: a tokenizer may join it to an indent."""

@@ -1,7 +1,7 @@
 """The suite's eight kinds of context, and the tasks that share each.
 
 The synthetic tasks have the parameters of RULER (Hsieh et al., 2024), in our own words. `density` multiplies the
-questions that one context answers.
+needles of a context. A real text makes up its `questions` with some about its own, ordinary sentences.
 """
 
 import math
@@ -24,20 +24,24 @@ _INSTRUCTION = "Read the following text and remember its details. I will ask you
 _FILLER = "The road is long. The day is warm. The wind is still. On we walk. Up the hill and down."
 _CHAT_TURNS = 6
 # A reply opens with the cue and a little more: given the cue alone, models take the quotation to be finished.
-_CUE_WORDS, _LEAD_WORDS, _QUOTED_WORDS = 6, 3, 8
+_CUE_WORDS, _SHORT_CUE_WORDS, _LEAD_WORDS, _QUOTED_WORDS = 6, 4, 3, 8
+_WORDS = r"\S+(?:\s+\S+){%d}"
 _QUOTE_ATTEMPTS = 50
+_QUOTATION_SHARE = 0.2  # of the questions about ordinary sentences; a small model manages few
+_LEAST_LETTERS = 5  # of a word that is asked for
 _COMMON_WORDS = 10
 _SAMPLED_WORDS = 50  # to estimate an entry's tokens
 _FREQUENT_WORDS, _ZETA = 3, 2.0
 
 
-def questions_a_round(density: int) -> int:
-    """The number of questions in one context of every kind, if all of them fit."""
-    real_text = 7 * density + 2 * math.ceil(density / KEYS_A_SET)
-    return len(KINDS) * real_text + 3 * 3 * density + 3
+def needle_questions(haystack: str, density: int) -> int:
+    """Return the number of questions about what is planted in a context, if all of it fits."""
+    if haystack in KINDS:
+        return 5 * density + 2 * math.ceil(density / KEYS_A_SET)
+    return {"numbers": 3 * density, "uuids": 3 * density, "filler": 3 * density + 1}.get(haystack, 1)
 
 
-def _real_text(kind: Kind, writer: ContextWriter, maker: NeedleMaker, density: int) -> Context:
+def _real_text(kind: Kind, writer: ContextWriter, maker: NeedleMaker, density: int, questions: int) -> Context:
     """Built-in text with needles. In code they are comments, and the manual is sent over several turns."""
     facts = [maker.plain_fact() for _ in range(2 * density)]
     facts += [maker.single("single_2", "number") for _ in range(density)]
@@ -51,14 +55,28 @@ def _real_text(kind: Kind, writer: ContextWriter, maker: NeedleMaker, density: i
     text = built_in_text(writer.tokenizer, kind, skipped + writer.room, "test", seed)[skipped:]
     context = writer.write(_INSTRUCTION, text, facts, maker.generator, turns=_CHAT_TURNS if kind == "manual" else 1)
     stretches = [writer.tokenizer.decode(context.tokens[each.start : each.stop]) for each in context.stretches]
-    quotations = writer.prompts(_quotations(stretches, maker.generator))[: 2 * density]
-    return replace(context, prompts=context.prompts + quotations)
+    spare = max(questions - len(context.queries), 0)
+    quotations = writer.queries(_quotations(stretches, maker.generator))[: math.ceil(spare * _QUOTATION_SHARE)]
+    words = writer.queries(islice(_next_words(stretches, maker.generator), 4 * spare))[: spare - len(quotations)]
+    return replace(context, queries=context.queries + quotations + words)
+
+
+def _next_words(stretches: list[str], generator: random.Random) -> Iterator[Question]:
+    """Ask for a word by those before it. The rarest words come first, since they are the hardest to guess."""
+    cue, lead = (_WORDS % (size - 1) for size in (_SHORT_CUE_WORDS, _LEAD_WORDS))
+    passage = re.compile(rf"(?<!\S)({cue})(\s+{lead}) ([^\W\d_]{{{_LEAST_LETTERS},}})\b")
+    passages = [match.groups() for stretch in stretches for match in passage.finditer(stretch)]
+    whole, counts = letters("".join(stretches)), Counter(re.findall(r"\w+", " ".join(stretches).casefold()))
+    generator.shuffle(passages)
+    for cue, lead, word in sorted(passages, key=lambda each: counts[each[2].casefold()]):
+        text, opening = f'Go on from "{cue}".', f"{cue}{lead}"
+        if whole.count(letters(cue)) == 1 and word.casefold() not in opening.casefold():
+            yield Question("next_word", text, (word,), opening)
 
 
 def _quotations(stretches: list[str], generator: random.Random) -> Iterator[Question]:
     """Passages that are asked for by their first words. None overlaps another, and no cue stands twice in the text."""
-    words = r"\S+(?:\s+\S+){%d}"
-    cue, lead, rest = (words % (size - 1) for size in (_CUE_WORDS, _LEAD_WORDS, _QUOTED_WORDS))
+    cue, lead, rest = (_WORDS % (size - 1) for size in (_CUE_WORDS, _LEAD_WORDS, _QUOTED_WORDS))
     passage = re.compile(rf"(?<!\S)({cue})(\s+{lead}) ({rest})(?=\s)")
     passages = [match.groups() for stretch in stretches for match in passage.finditer(stretch)]
     whole = letters("".join(stretches))
@@ -68,12 +86,14 @@ def _quotations(stretches: list[str], generator: random.Random) -> Iterator[Ques
             yield Question("quotation", text, (rest,), f"The whole passage reads:\n\n{cue}{lead}")
 
 
-def _filler(writer: ContextWriter, maker: NeedleMaker, density: int) -> Context:
+def _filler(writer: ContextWriter, maker: NeedleMaker, density: int, questions: int) -> Context:
     facts = [maker.variables(), *(maker.single("single_1", "number") for _ in range(3 * density))]
     return writer.write(_INSTRUCTION, writer.lines(repeat(_FILLER)), facts, maker.generator)
 
 
-def _only_needles(task: str, form: Form, writer: ContextWriter, maker: NeedleMaker, density: int) -> Context:
+def _only_needles(
+    task: str, form: Form, writer: ContextWriter, maker: NeedleMaker, density: int, questions: int
+) -> Context:
     """Every line is a needle of one subject. A number's key is a word, and a UUID's is a UUID."""
     subject = maker.subject(form)
     keys = maker.words if form == "number" else (maker.value(form) for _ in count())
@@ -84,7 +104,7 @@ def _only_needles(task: str, form: Form, writer: ContextWriter, maker: NeedleMak
     return writer.write(_INSTRUCTION, others, asked, maker.generator, apart=False)
 
 
-def _common_words(writer: ContextWriter, maker: NeedleMaker, density: int) -> Context:
+def _common_words(writer: ContextWriter, maker: NeedleMaker, density: int, questions: int) -> Context:
     """Ten words stand 30 times in a list, and the others three times. In a short list it is six times and once."""
     common = tuple(islice(maker.words, _COMMON_WORDS))
     sample = list(islice(maker.words, _SAMPLED_WORDS))
@@ -107,7 +127,7 @@ def _numbered(words: list[str], first: int) -> str:
     return "".join(f"{number}. {word}\n" for number, word in enumerate(words, first))
 
 
-def _frequent_words(writer: ContextWriter, maker: NeedleMaker, density: int) -> Context:
+def _frequent_words(writer: ContextWriter, maker: NeedleMaker, density: int, questions: int) -> Context:
     """The word of rank k has a probability in proportion to k^−2. The likeliest is "...", which does not count."""
     generator = maker.generator
     codes = ["...", *("".join(generator.choices(string.ascii_lowercase, k=6)) for _ in range(writer.room // 50 + 8))]
@@ -126,11 +146,11 @@ def _frequent_words(writer: ContextWriter, maker: NeedleMaker, density: int) -> 
         tuple(word for word, _ in ranked[:-1]),
         "Leaving out the dots, the three most frequent coded words in the text are",
     )
-    return replace(context, prompts=writer.prompts([question]))
+    return replace(context, queries=writer.queries([question]))
 
 
 # A small suite takes the first few.
-HAYSTACKS: dict[str, Callable[[ContextWriter, NeedleMaker, int], Context]] = {
+HAYSTACKS: dict[str, Callable[[ContextWriter, NeedleMaker, int, int], Context]] = {
     **{kind: partial(_real_text, kind) for kind in KINDS},
     "numbers": partial(_only_needles, "multikey_2", "number"),
     "filler": _filler,

@@ -27,6 +27,7 @@ TASKS = {
     "variable_tracking": "Variable tracking",
     "common_words": "Common words",
     "frequent_words": "Frequent words",
+    "next_word": "The next word of a sentence",
     "quotation": "Quotation",
     "facts": "Plain facts",
 }

@@ -1,101 +1,83 @@
-"""The suite's figures as JSON: scores, the share of the teacher's that is kept, and KL on each kind of text."""
+"""The suite's figures as JSON: each model's scores, by length and task, and KL on each kind of text."""
 
 from collections.abc import Sequence
-from statistics import fmean
 from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from regraft.data.facts import Question
 from regraft.data.long_texts import KINDS
 from regraft.evaluation.divergence import estimates
-from regraft.evaluation.estimates import clustered_ratio
 from regraft.evaluation.long.key_tokens import TextFigures
+from regraft.evaluation.long.plan import Job
 from regraft.evaluation.long.questions import TASKS
-
-_FEWEST_ANSWERS = 5  # that the teacher must find, for a share of its score to mean anything
-
-
-class Job(NamedTuple):
-    haystack: str
-    length: int
-    density: int
-    round: int
+from regraft.evaluation.panel import Panel, PanelMarks
+from regraft.plan.cache_flags import CacheFlag
 
 
 class Item(NamedTuple):
     job: Job
     question: Question
-    reply: str
-    teacher_reply: str | None = None
 
 
-class JobResult(NamedTuple):
+class ScoredText(NamedTuple):
     job: Job
-    items: list[Item]
-    text: TextFigures | None
-    longest_text: int = 0  # in tokens: the context, a question and the room for its reply
+    ours: TextFigures
+    flags: dict[CacheFlag, TextFigures]
 
 
-def summary(results: Sequence[JobResult]) -> dict[str, Any]:
-    items = [item for result in results for item in result.items]
-    lengths = sorted({item.job.length for item in items})
+def summary(panel: Panel, items: Sequence[Item], marks: PanelMarks, texts: Sequence[ScoredText]) -> dict[str, Any]:
+    def at_length(length: int) -> dict[str, Any]:
+        chosen = [at for at, item in enumerate(items) if item.job.length == length]
+        tasks = {task: [at for at in chosen if items[at].question.task == task] for task in TASKS}
+        figures = {"length": length, "longest_text": max(marks.ours.each[at].length for at in chosen)}
+        figures |= _tally(panel, marks.part(chosen), length)
+        by_task = {task: _tally(panel, marks.part(part)) for task, part in tasks.items() if part}
+        return _with_texts(figures | {"tasks": by_task}, [text for text in texts if text.job.length == length])
+
     return {
-        **_tally(items),
-        "by_length": [_at_length(results, length) for length in lengths],
-        "replies": [_reply(item) for item in items],
+        **_tally(panel, marks),
+        "by_length": [at_length(length) for length in sorted({item.job.length for item in items})],
+        "replies": [_reply(item, marks, at) for at, item in enumerate(items)],
     }
 
 
-def _at_length(results: Sequence[JobResult], length: int) -> dict[str, Any]:
-    results = [result for result in results if result.job.length == length]
-    items = [item for result in results for item in result.items]
-    tasks = {task: [item for item in items if item.question.task == task] for task in TASKS}
-    texts = {kind: [each.text for each in results if each.text and each.job.haystack == kind] for kind in KINDS}
-    return {
-        "length": length,
-        "longest_text": max(result.longest_text for result in results),
-        **_tally(items),
-        "tasks": {task: _tally(chosen) for task, chosen in tasks.items() if chosen},
-        "texts": {kind: _text(found) for kind, found in texts.items() if found},
-    }
+def _tally(panel: Panel, marks: PanelMarks, length: int | None = None) -> dict[str, Any]:
+    """Each question scores the share of its answers that were found, and all count alike."""
+    return panel.figures(marks, "score", length) | {"contexts": len({mark.text for mark in marks.ours.each})}
 
 
-def _tally(items: Sequence[Item]) -> dict[str, Any]:
-    """The scores of some questions. Each scores the share of its answers that were found, and all count alike."""
-    contexts = [((item.job.haystack, item.job.length), item.job.round) for item in items]
+def _with_texts(figures: dict[str, Any], texts: Sequence[ScoredText]) -> dict[str, Any]:
+    """Add the figures of each kind of text, and each model's KL on all of them."""
 
-    def score(found: list[list[bool]]) -> dict[str, Any]:
-        return clustered_ratio([*map(fmean, found)], [1.0] * len(found), contexts, at_most=1.0).to_json()
+    def kl(sums: Sequence[Tensor]) -> dict[str, Any]:
+        return {key: each for key, each in _per_token(sums).items() if key == "kl"}
 
-    ours = [item.question.found(item.reply) for item in items]
-    figures = {"questions": len(items), "contexts": len(set(contexts)), "score": score(ours)}
-    if items[0].teacher_reply is None:
-        return figures
-    theirs = [item.question.found(item.teacher_reply or "") for item in items]
-    we_found, they_found = np.concatenate(ours), np.concatenate(theirs)
-    kept = None
-    if they_found.sum() >= _FEWEST_ANSWERS:
-        scores, teacher_scores = [*map(fmean, ours)], [*map(fmean, theirs)]
-        kept = clustered_ratio(scores, teacher_scores, contexts, at_most=1 / fmean(teacher_scores)).to_json()
-    changes = {"lost": int((they_found > we_found).sum()), "gained": int((we_found > they_found).sum())}
-    return figures | {"teacher_score": score(theirs), "kept": kept, **changes}
+    def of_kind(found: Sequence[TextFigures]) -> dict[str, Any]:
+        every_token, key_tokens = zip(*found, strict=True)
+        return _per_token(every_token) | {"key_tokens": _per_token(key_tokens)}
+
+    for flag in texts[0].flags if texts else ():
+        figures["flags"][flag.name] |= kl([text.flags[flag].every_token for text in texts])
+    kinds = {kind: [text.ours for text in texts if text.job.haystack == kind] for kind in KINDS}
+    by_kind = {kind: of_kind(found) for kind, found in kinds.items() if found}
+    on_all = kl([text.ours.every_token for text in texts])
+    return figures | on_all | {"key_tokens": kl([text.ours.key_tokens for text in texts]), "texts": by_kind}
 
 
-def _text(texts: Sequence[TextFigures]) -> dict[str, Any]:
-    def figures(sums: Sequence[Tensor]) -> dict[str, Any]:
-        if not (counted := [each for each in sums if each[0]]):
-            return {"tokens": 0}
-        found = {name: each.to_json() for name, each in estimates(torch.stack(counted)).items()}
-        return {"tokens": round(sum(float(each[0]) for each in counted)), **found}
-
-    every_token, key_tokens = zip(*texts, strict=True)
-    return figures(every_token) | {"key_tokens": figures(key_tokens)}
+def _per_token(sums: Sequence[Tensor]) -> dict[str, Any]:
+    if not (counted := [each for each in sums if each[0]]):
+        return {"tokens": 0}
+    found = {name: each.to_json() for name, each in estimates(torch.stack(counted)).items()}
+    return {"tokens": round(sum(float(each[0]) for each in counted)), **found}
 
 
-def _reply(item: Item) -> dict[str, Any]:
-    question, teacher = item.question, {} if item.teacher_reply is None else {"teacher_reply": item.teacher_reply}
-    asked = {"task": question.task, "length": item.job.length, "haystack": item.job.haystack, "question": question.text}
-    return asked | {"answers": list(question.answers), "reply": item.reply, **teacher}
+def _reply(item: Item, marks: PanelMarks, at: int) -> dict[str, Any]:
+    job, question = item
+    reply: dict[str, Any] = {"task": question.task, "length": job.length, "haystack": job.haystack}
+    reply |= {"question": question.text, "opening": question.opening, "answers": list(question.answers)}
+    for prefix, each in (("", marks.ours), ("teacher_", marks.theirs)):
+        if each is not None:
+            reply |= {f"{prefix}reply": each.each[at].reply, f"{prefix}score": each.each[at].score}
+    return reply

@@ -22,4 +22,6 @@ steps:
 
   - train: [{type: sft, tokens: 32768}]
 
-report: {lengths: [2048], tokens: 4096, long_texts: 1, depths: 5, key_rows: 1, replies: 8, long_suite: {questions: 39}}
+report:
+  {lengths: [2048], tokens: 4096, long_texts: 1, depths: 5, key_rows: 1, replies: 8,
+   long_suite: {shorter: true, questions: 155, synthetic_length: 0}}

@@ -13,4 +13,4 @@ steps:
 held_out: {tokens: 0}  # the data's own rows would fit inside the windows
 report:
   {lengths: [2048], tokens: 2048, long_texts: 1, depths: 2, key_rows: 1, replies: 8,
-   long_suite: {lengths: [8000], questions: 39, synthetic_length: 2048}}
+   long_suite: {lengths: [8000], shorter: true, questions: 155, synthetic_length: 0}}

@@ -18,4 +18,4 @@ steps:
 
 report:
   {lengths: [2048], tokens: 2048, long_texts: 1, depths: 2, key_rows: 1, replies: 8,
-   long_suite: {lengths: [8000], questions: 39, synthetic_length: 2048}}
+   long_suite: {lengths: [8000], shorter: true, questions: 155, synthetic_length: 0}}

@@ -24,4 +24,6 @@ steps:
       sample: {length: 1024, texts: 1, probes: 1}
       check: {length: 2048, texts: 1, probes: 2}
 
-report: {lengths: [2048], tokens: 4096, long_texts: 1, depths: 5, key_rows: 1, replies: 8, long_suite: {questions: 39}}
+report:
+  {lengths: [2048], tokens: 4096, long_texts: 1, depths: 5, key_rows: 1, replies: 8,
+   long_suite: {shorter: true, questions: 155, synthetic_length: 0}}

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from regraft.errors import UserError
 from regraft.evaluation.asking import ask
+from regraft.evaluation.respondent import Respondent
 from regraft.evaluation.tasks import ChoiceTask, load_task
 from regraft.selection.context import SearchContext
 from regraft.selection.problem import SearchProblem
@@ -40,7 +41,7 @@ def leave_one_out(context: SearchContext, problem: SearchProblem) -> list[Damage
         if task is None:
             return context.scorer.score_swapped(context.model, {layer: block}).damage
         with hushed():
-            loss = ask(task, student, context.tokenizer).loss or 0.0
+            loss = ask(task, Respondent(student, "candidate"), context.tokenizer).loss or 0.0
         return math.inf if math.isnan(loss) else loss
 
     measure = "KL" if task is None else f"loss on {task.name}"
