@@ -1,169 +1,207 @@
-"""Decoding after long prompts in vLLM and llama.cpp: a teacher, the same with an 8-bit KV cache, and its hybrids.
+"""A hybrid beside its teacher in one vLLM, with prefix caching on. Run it with the Python that vLLM is installed for.
 
-    tests_serving/install.sh vllm llama-cpp
-    python -m benchmarks.serving [--only CASE]... [--context T] [--json]
+    tests_serving/install.sh vllm vllm-kernels
+    .venv-vllm/bin/python -m benchmarks.serving HYBRID [--teacher NAME] [--only ROW]... [--eager] [--json]
 
-The models are those of tests_serving/models.py. The exit status is 1 if a target is missed.
+The targets are for an eighth of the cache, and the exit status is 1 if one is missed.
 """
 
 import argparse
+import itertools
 import json
-import re
 import statistics
 import subprocess
 import sys
 import tempfile
 import time
 from collections.abc import Callable
-from functools import cache, partial
+from contextlib import nullcontext
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
+from unittest import mock
 
-import numpy as np
 import torch
-from openai import OpenAI, Stream
 
-from regraft.execution.weights import load_model
-from regraft.exporters.export import export
-from regraft.perf.bench import time_decoding
-from regraft.perf.engines import Regraft
+from regraft.surgery.overlay import Overlay
 from tests_serving import models, servers
+from tests_serving.engines import engine
+from tests_serving.scheduling import most_admitted, random_prompts, scheduled
 
-BATCHES, STEPS, REPEATS = (1, 8), 32, 3
-THREADS, KV_BUDGET = torch.get_num_threads(), 2**32
-# A case, what it is compared with, and the least ratio at each of BATCHES.
-TARGETS = [
-    ("vllm/default", "vllm/teacher", (1, 2)),
-    ("vllm/stock", "vllm/teacher", (1, 1.8)),
-    ("llama.cpp/stock", "llama.cpp/teacher", (1, 1.8)),
-    ("regraft/stock", "llama.cpp/stock", (1, 1)),
-]
+BUDGET, SMALL_BUDGET = 2**32, 2**27  # bytes of KV cache
+STEPS, REPEATS, QUESTION = 24, 3, 100
+
+Figures = dict[str, float]
+"""By name. More is better in all of them."""
 
 
-class Timing(NamedTuple):
-    rates: dict[int, list[float]]
-    """By batch: the tokens a second of each repeat."""
-    requests: int | None = None
-    """How many fit in KV_BUDGET, by the runtime's own count."""
+class Served(NamedTuple):
+    folder: Path
+    is_eager: bool
+    scale: float
+
+    def tokens(self, count: int) -> int:
+        return round(count * self.scale)
+
+    def engine(self, length: int, budget: int = BUDGET) -> Any:
+        settings = {"max_model_len": length, "kv_cache_memory_bytes": int(budget * self.scale)}
+        return engine(self.folder, enforce_eager=self.is_eager, disable_log_stats=True, **settings)
 
 
-@torch.no_grad()
-def regraft(folder: Path, context: int) -> Timing:
-    engines = {"model": Regraft(load_model(folder, dtype=torch.bfloat16))}
-    seconds = {batch: time_decoding(engines, batch, context)["model"]["step_seconds"] for batch in BATCHES}
-    return Timing({batch: [batch / seconds[batch][each] for each in ("max", "median", "min")] for batch in BATCHES})
+def admitted(served: Served) -> Figures:
+    """Requests that decode at once in BUDGET, by vLLM's own scheduler. The model does not run."""
+    with scheduled(served.folder, int(BUDGET * served.scale), served.tokens(8000) + 768) as llm:
+        counts = {n: most_admitted(llm, random_prompts(itertools.repeat(served.tokens(n)))) for n in (8000, 1000)}
+    return {f"requests of {length:,} tokens admitted": count for length, count in counts.items()}
 
 
-def llama_cpp(folder: Path, context: int, scratch: Path, cache_type: str = "f16") -> Timing:
-    """One prompt is read, and every sequence gets its own copy of that KV cache."""
-    file = export(folder, scratch / "model.gguf", "gguf", dtype="bfloat16", overwrite=True).path
-    settings = {
-        "--model": file,
-        "--threads": THREADS,
-        "--ctx-size": max(BATCHES) * (context + 2 * STEPS),
-        "--cache-type-k": cache_type,
-        "--cache-type-v": cache_type,
-        "-npp": context,
-        "-ntg": STEPS,
-        "-npl": ",".join(map(str, BATCHES * REPEATS)),
-        "--output-format": "jsonl",
-    }
-    command = [servers.program("llama-cpp", "llama-batched-bench"), "-pps"]
-    command += [str(word) for pair in settings.items() for word in pair]
-    printed = subprocess.run(command, capture_output=True, text=True, check=True).stdout
-    runs = [json.loads(line) for line in printed.splitlines() if line.startswith("{")]
-    return Timing({batch: [run["speed_tg"] for run in runs if run["pl"] == batch] for batch in BATCHES})
+def decoding(served: Served) -> Figures:
+    """Tokens a second after prompts of 8,000 tokens."""
+    length = served.tokens(8000)
+    prompts = list(random_prompts([length] * 8))
+    with served.engine(length + 192) as llm:
+        return {f"decoding, {name}": _decoding_rate(llm, prompts[:n]) for n, name in ((8, "eight"), (1, "one"))}
 
 
-def vllm(folder: Path, context: int, dtype: str, *flags: str) -> Timing:
-    """Through its OpenAI server, without compilation. After the first time, most of each prompt is cached."""
-    words = json.loads((folder / "config.json").read_text())["vocab_size"]
-    prompts = np.random.default_rng(0).integers(words, size=(max(BATCHES), context)).tolist()
-    settings = {"context": context + 4 * STEPS, "cache_bytes": KV_BUDGET, "threads": THREADS}
-    with servers.vllm(folder, "--dtype", dtype, *flags, **settings) as client:
-        _arrivals(client, prompts, 4)
-        rates = {batch: [_throughput(client, prompts[:batch]) for _ in range(REPEATS)] for batch in BATCHES}
-        metrics = client.get(str(client.base_url.join("/metrics")), cast_to=str)
-    return Timing(rates, int(float(re.search(r'kv_cache_max_concurrency="(.+?)"', metrics)[1])))
+def throughput(served: Served) -> Figures:
+    """Tokens a second with as many requests of 32,000 tokens as BUDGET admits.
+
+    Reading them would take a CPU hours. So they are scheduled, and given their own pages, with the model switched off.
+    A decoding step then reads every one of those pages, and its work does not depend on what they hold.
+    """
+    length = served.tokens(32000)
+    with served.engine(length + 768) as llm:
+        count = most_admitted(llm, random_prompts(itertools.repeat(length)))
+        (model,) = llm.apply_model(lambda model: model)
+        width = llm.llm_engine.model_config.get_hidden_size()
+
+        def nothing(*arguments: Any, positions: torch.Tensor, **keywords: Any) -> torch.Tensor:
+            return torch.zeros(positions.shape[-1], width, dtype=llm.llm_engine.model_config.dtype)
+
+        switched_off = mock.patch.object(type(model), "__call__", nothing)
+        rate = _decoding_rate(llm, list(random_prompts([length] * count)), switched_off)
+    return {"throughput at 32,000 tokens": rate}
 
 
-def _arrivals(client: OpenAI, prompts: list[list[int]], length: int) -> list[tuple[float, int, int]]:
-    """When, for which prompt, and how many tokens came."""
-    body = {"model": servers.MODEL, "prompt": prompts, "max_tokens": length, "temperature": 0, "stream": True}
-    body |= {"ignore_eos": True, "return_token_ids": True}
-    chunks = client.post("/completions", body=body, cast_to=object, stream=True, stream_cls=Stream[object])
-    return [(time.perf_counter(), c["index"], len(c["token_ids"])) for chunk in chunks for c in chunk["choices"]]
-
-
-def _throughput(client: OpenAI, prompts: list[list[int]]) -> float:
-    """Counted while every request is decoding."""
-    events = _arrivals(client, prompts, 2 * STEPS)
-    times = [[when for when, index, _ in events if index == prompt] for prompt in range(len(prompts))]
-    start, end = max(each[0] for each in times), min(each[-1] for each in times)
-    return sum(count for when, _, count in events if start < when <= end) / (end - start)
-
-
-def cases(scratch: Path, context: int, dtype: str) -> dict[str, Callable[[], Timing]]:
-    teacher, stock = cache(models.teacher), cache(partial(models.stock_hybrid, scratch))
+def first_token(served: Served) -> Figures:
+    """Prompts a second, one at a time: of 4,000 tokens and a question, and then of the same with another question."""
+    cold, warm, length = [], [], served.tokens(4000)
+    with served.engine(length + 2 * QUESTION) as llm:
+        for prefix in random_prompts([length] * (1 + REPEATS)):
+            for seconds, question in zip((cold, warm), random_prompts([QUESTION] * 2), strict=True):
+                seconds.append(_seconds(lambda prompt=prefix + question: _generate(llm, [prompt], 1)))
     return {
-        "vllm/teacher": lambda: vllm(teacher(), context, dtype),
-        "vllm/teacher-kv8": lambda: vllm(teacher(), context, dtype, "--kv-cache-dtype", "fp8"),
-        "vllm/default": lambda: vllm(models.default_hybrid(scratch), context, dtype),
-        "vllm/stock": lambda: vllm(Path(export(stock(), scratch / "export", "transformers").path), context, dtype),
-        "llama.cpp/teacher": lambda: llama_cpp(teacher(), context, scratch),
-        "llama.cpp/teacher-kv8": lambda: llama_cpp(teacher(), context, scratch, "q8_0"),
-        "llama.cpp/stock": lambda: llama_cpp(stock(), context, scratch),
-        "regraft/stock": lambda: regraft(stock(), context),
+        "first token, cold": 1 / statistics.median(cold[1:]),
+        "first token, shared": 1 / statistics.median(warm[1:]),
     }
 
 
-def compare(timings: dict[str, Timing]) -> list[dict]:
-    return [
-        {
-            "case": case,
-            "against": other,
-            "batch": batch,
-            "ratio": statistics.median(timings[case].rates[batch]) / statistics.median(timings[other].rates[batch]),
-            "target": target,
+def long_replies(served: Served) -> Figures:
+    """Apriel-H1's measure: tokens a second for short prompts with long replies, here ten of 2,048 in SMALL_BUDGET."""
+    length, prompts = served.tokens(2048), list(random_prompts([16] * 10))
+    with served.engine(length + 16, SMALL_BUDGET) as llm:
+        _generate(llm, [prompts[0] * 9], 4)
+        return {"long replies": len(prompts) * length / _seconds(lambda: _generate(llm, prompts, length))}
+
+
+def mixed(served: Served) -> Figures:
+    """`vllm bench serve`, with 16 prompts of 200 to 3,800 tokens and replies of 13 to 243, in twice SMALL_BUDGET."""
+    sizes = {"context": served.tokens(4096) + 64, "cache_bytes": int(2 * SMALL_BUDGET * served.scale)}
+    server = servers.vllm(served.folder, **sizes, threads=torch.get_num_threads(), compiled=not served.is_eager)
+    with server as client, tempfile.TemporaryDirectory() as scratch:
+        flags = {
+            "--base-url": str(client.base_url).removesuffix("/v1/"),
+            "--model": servers.MODEL,
+            "--tokenizer": served.folder,
+            "--dataset-name": "random",
+            "--random-input-len": served.tokens(2000),
+            "--random-output-len": served.tokens(128),
+            "--random-range-ratio": 0.9,
+            "--num-prompts": 16,
+            "--num-warmups": 1,
+            "--temperature": 0,
+            "--result-filename": Path(scratch, "result.json"),
         }
-        for case, other, targets in TARGETS
-        if {case, other} <= timings.keys()
-        for batch, target in zip(BATCHES, targets, strict=True)
-    ]
+        command = [*servers.vllm_command(), "bench", "serve", "--ignore-eos", "--save-result"]
+        subprocess.run([*command, *map(str, itertools.chain(*flags.items()))], check=True, stdout=sys.stderr)
+        result = json.loads(Path(scratch, "result.json").read_text())
+    if result["completed"] != flags["--num-prompts"]:
+        raise RuntimeError(f"Only {result['completed']} requests were completed.")
+    return {"mixed lengths": result["output_throughput"]}
+
+
+ROWS = {row.__name__: row for row in (admitted, decoding, throughput, first_token, long_replies, mixed)}
+TARGETS = {
+    "requests of 8,000 tokens admitted": 6,
+    "requests of 1,000 tokens admitted": 2,
+    "decoding, eight": 2.6,
+    "decoding, one": 1.3,
+    "throughput at 32,000 tokens": 4,
+    "first token, cold": 1,
+    "first token, shared": 1 / 1.5,
+}
+
+
+def _greedy(length: int) -> Any:
+    from vllm import SamplingParams
+
+    return SamplingParams(temperature=0, max_tokens=length, ignore_eos=True, detokenize=False)
+
+
+def _generate(llm: Any, prompts: list[list[int]], length: int) -> None:
+    llm.generate([{"prompt_token_ids": prompt} for prompt in prompts], _greedy(length), use_tqdm=False)
+
+
+def _seconds(work: Callable[[], object]) -> float:
+    start = time.perf_counter()
+    work()
+    return time.perf_counter() - start
+
+
+def _decoding_rate(llm: Any, prompts: list[list[int]], while_reading: Any = None) -> float:
+    """The median of REPEATS runs of STEPS steps, once every request has its first token."""
+    steps, waiting = llm.llm_engine, set(map(str, range(len(prompts))))
+    for name, prompt in zip(sorted(waiting), prompts, strict=True):
+        steps.add_request(name, {"prompt_token_ids": prompt}, _greedy(steps.model_config.max_model_len - len(prompt)))
+    with while_reading or nullcontext():
+        while waiting:
+            waiting -= {result.request_id for result in steps.step()}
+    steps.step()
+    rates = []
+    for _ in range(REPEATS):
+        start = time.perf_counter()
+        tokens = sum(len(steps.step()) for _ in range(STEPS))
+        rates.append(tokens / (time.perf_counter() - start))
+    steps.abort_request(list(map(str, range(len(prompts)))))
+    return statistics.median(rates)
 
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--only", action="append", choices=list(cases(Path(), 0, "")), help="Run just these cases.")
-    parser.add_argument("--context", type=int, default=8000)
-    parser.add_argument("--dtype", choices=["float32", "bfloat16"], default="bfloat16", help="vLLM's.")
+    parser.add_argument("hybrid", type=Path)
+    parser.add_argument("--teacher", help="By default, the one that the hybrid names.")
+    parser.add_argument("--only", action="append", choices=list(ROWS), help="Run just these rows.")
+    parser.add_argument("--eager", action="store_true", help="Leave vLLM's compiler off.")
+    parser.add_argument("--scale", type=float, default=1, help="Multiply lengths and budgets, for a trial run.")
     parser.add_argument("--json", action="store_true")
     options = parser.parse_args()
-    with tempfile.TemporaryDirectory() as scratch:
-        chosen = cases(Path(scratch), options.context, options.dtype)
-        timings = {}
-        for name in options.only or chosen:
-            try:
-                timings[name] = chosen[name]()
-                print(f"{name}: {timings[name]}", file=sys.stderr)  # the whole run takes most of an hour
-            except RuntimeError:
-                if not name.endswith("kv8"):
-                    raise
-                print(f"{name} is left out, since its server did not start. Its log is above.", file=sys.stderr)
+    if not (name := options.teacher or Overlay.read(options.hybrid).teacher.name):
+        parser.error("the hybrid does not name its teacher, so give --teacher")
 
-    ratios = compare(timings)
+    folders, results = (models.teacher(name), options.hybrid), []
+    for row in options.only or ROWS:
+        teachers, ours = (ROWS[row](Served(folder, options.eager, options.scale)) for folder in folders)
+        for figure, value in ours.items():
+            found = {"figure": figure, "teacher": teachers[figure], "hybrid": value, "ratio": value / teachers[figure]}
+            results.append(found | {"target": TARGETS.get(figure)})
+            print(results[-1], file=sys.stderr)
+
     if options.json:
-        found = {name: each._asdict() for name, each in timings.items()}
-        print(json.dumps({"threads": THREADS, "cases": found, "ratios": ratios}, indent=2))
+        print(json.dumps({"threads": torch.get_num_threads(), "results": results}, indent=2))
     else:
-        print(f"Median (least–most) tokens a second, after {options.context:,} tokens, on {THREADS} threads")
-        for name, (rates, requests) in timings.items():
-            spans = [f"{n} at once {statistics.median(r):.1f} ({min(r):.1f}–{max(r):.1f})" for n, r in rates.items()]
-            spans += [f"{requests} requests in {KV_BUDGET >> 30} GiB"] if requests else []
-            print(f"{name:<22}", *spans, sep="   ")
-        for each in ratios:
-            print("{case} over {against}, {batch} at once: {ratio:.2f}×. The target is {target}×.".format(**each))
-    return any(each["ratio"] < each["target"] for each in ratios)
+        for each in results:
+            target = f" The target is {each['target']:.2f}×." if each["target"] else ""
+            print("{figure}: {hybrid:.4g} against {teacher:.4g}, or {ratio:.2f}×.".format(**each) + target)
+    return any(each["ratio"] < (each["target"] or 0) for each in results)
 
 
 if __name__ == "__main__":

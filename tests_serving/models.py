@@ -10,9 +10,9 @@ from regraft.surgery.blueprint import open_model
 TEACHER = os.environ.get("REGRAFT_TEACHER", "HuggingFaceTB/SmolLM2-135M-Instruct")
 
 
-def teacher():
+def teacher(name=TEACHER):
     """Its folder, since the servers run offline."""
-    blueprint = open_model(TEACHER)
+    blueprint = open_model(name)
     for weight in blueprint.plan.values():
         weight.rows(0, 1)  # downloads the shard
     return blueprint.folder

@@ -11,9 +11,6 @@ from tests_serving.servers import MODEL
 # our own model has a mean error of 0.043 on the plugin's ten-layer supernet.
 SIZES = {"hidden_size": 128, "intermediate_size": 128, "head_dim": 64}
 LIMITS = {"float32": (1e-4, 1e-3), "cancelled norms": (1e-3, 1e-2), "bfloat16": (0.05, 0.25)}
-# A compressed cache turns the least difference in a key into another code. In float32, our own model's decoding and its
-# one pass differ by a mean of 0.0007 on the tests' model, and a page that expires early makes that 0.05 or more.
-COMPRESSED_LIMITS = {"float32": (3e-3, 0.03), "bfloat16": (0.1, 1.0)}
 
 
 class Reply(NamedTuple):

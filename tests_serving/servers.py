@@ -15,6 +15,15 @@ import openai
 RUNTIMES = Path(os.environ.get("REGRAFT_RUNTIMES", Path(__file__).parents[1]))
 MODEL = "served"
 _SECONDS_TO_START = 900
+VLLM_SETTINGS = {
+    "VLLM_NO_USAGE_STATS": "1",
+    "DO_NOT_TRACK": "1",
+    "VLLM_HOST_IP": "127.0.0.1",
+    "GLOO_SOCKET_IFNAME": "lo",
+    "VLLM_CPU_OMP_THREADS_BIND": "nobind",
+    "VLLM_LOGGING_STREAM": "ext://sys.stderr",
+    "VLLM_CACHE_ROOT": str(RUNTIMES / ".venv-vllm" / "cache"),
+}
 
 
 def program(runtime, name):
@@ -24,20 +33,16 @@ def program(runtime, name):
     return path
 
 
+def vllm_command():
+    return [program("vllm", "python"), "-m", "vllm.entrypoints.cli.main"]
+
+
 def vllm(folder, *flags, context=1024, cache_bytes=2**28, threads=1, compiled=False):
-    settings = {
-        "VLLM_NO_USAGE_STATS": "1",
-        "DO_NOT_TRACK": "1",
-        "VLLM_HOST_IP": "127.0.0.1",
-        "GLOO_SOCKET_IFNAME": "lo",
-        "VLLM_CPU_OMP_THREADS_BIND": "nobind",
-        # Its numba is not the project's, and the two would overwrite each other's compiled kernels.
-        "NUMBA_CACHE_DIR": str(RUNTIMES / ".venv-vllm" / "numba-cache"),
-    }
+    settings = dict(VLLM_SETTINGS)
     if not compiled:
         settings |= {"TORCHDYNAMO_DISABLE": "1", "VLLM_ENABLE_V1_MULTIPROCESSING": "0"}  # both shorten the start
         flags += ("--enforce-eager",)
-    command = [program("vllm", "vllm"), "serve", folder, "--served-model-name", MODEL, "--max-model-len", context]
+    command = [*vllm_command(), "serve", folder, "--served-model-name", MODEL, "--max-model-len", context]
     command += ["--max-num-seqs", 16, "--kv-cache-memory-bytes", cache_bytes, "--gpu-memory-utilization", 0.1]
     return _serving([*command, "--enable-prompt-tokens-details", *flags], threads, settings)
 

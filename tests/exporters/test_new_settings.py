@@ -69,7 +69,11 @@ def test_the_plugins_factors_replace_the_multipliers_of_any_mixer(tmp_path, choi
     ],
 )
 def test_every_target_refuses_the_rest_by_name(tmp_path, family, settings):
-    for problems in survey(open_model(save_tiny_family(tmp_path, family)).architecture).values():
+    teacher = open_model(save_tiny_family(tmp_path, family))
+    found = survey(teacher.architecture)
+    assert found["vllm"] == [], "vLLM's own class serves it"
+    found["vllm"] = survey(teacher.apply(per_layer([{"window_size": 4, "sink_tokens": 1}] * 4)).architecture)["vllm"]
+    for problems in found.values():
         assert all(f"cannot carry '{setting}'" in "\n".join(problems) for setting in settings)
 
 

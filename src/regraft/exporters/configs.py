@@ -5,7 +5,8 @@ from typing import Any
 
 from regraft.exporters.folding import folded_factors
 from regraft.exporters.obstacles import GGUF_EXPANSION, running
-from regraft.mixers.attention.rotary import LinearRotary, Llama3Rotary, Rotary, YarnRotary
+from regraft.exporters.teacher_config import rope_parameters
+from regraft.mixers.attention.rotary import LinearRotary
 from regraft.mixers.attention.spec import AttentionSpec
 from regraft.mixers.gdn.spec import GdnSpec
 from regraft.mixers.mamba2.spec import Mamba2Spec
@@ -23,7 +24,7 @@ def stock_config(architecture: Architecture, for_gguf: bool = False) -> dict[str
     # A model with no attention must still describe some.
     attention = _any(rotating or attentions) or AttentionSpec(heads=1, head_groups=1, head_size=64)
     window = _any({index: spec.window_size for index, spec in attentions.items() if spec.window_size})
-    rope = _rope_parameters(attention.rotary)
+    rope = rope_parameters(attention.rotary)
     layer_types = ["linear_attention"] * len(layers)
     for index, spec in attentions.items():
         layer_types[index] = "sliding_attention" if spec.window_size else "full_attention"
@@ -171,23 +172,3 @@ def _named(model_type: str, family: str, config: dict[str, Any]) -> dict[str, An
 
 def _any(by_layer: dict[int, Any]) -> Any:
     return next(iter(by_layer.values()), None)
-
-
-def _rope_parameters(rotary: Rotary) -> dict[str, Any]:
-    plain = {"rope_type": "default", "rope_theta": rotary.theta}
-    if isinstance(rotary, LinearRotary):
-        return plain | {"rope_type": "linear", "factor": rotary.scale_factor}
-    if not isinstance(rotary, Llama3Rotary | YarnRotary):
-        return plain
-    scaling = plain | {
-        "rope_type": rotary.type,
-        "factor": rotary.scale_factor,
-        "original_max_position_embeddings": rotary.original_context_length,
-    }
-    if isinstance(rotary, Llama3Rotary):
-        return scaling | {
-            "low_freq_factor": rotary.low_frequency_factor,
-            "high_freq_factor": rotary.high_frequency_factor,
-        }
-    ramp = rotary.model_dump(include={"beta_fast", "beta_slow", "truncate"})
-    return scaling | ramp | {"attention_factor": rotary.amplitude}

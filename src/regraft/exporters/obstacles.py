@@ -5,6 +5,7 @@ from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Seq
 from typing import TypeVar
 
 from regraft.exporters.folding import FOLDED
+from regraft.exporters.teacher_config import teacher_config
 from regraft.mixers.attention.spec import AttentionSpec
 from regraft.mixers.gdn.spec import GdnSpec
 from regraft.mixers.mamba2.spec import Mamba2Spec
@@ -34,6 +35,8 @@ def running(architecture: Architecture, kind: type[Spec]) -> dict[int, Spec]:
 
 
 def vllm(architecture: Architecture) -> Iterator[str]:
+    if teacher_config(architecture):  # vLLM's own class serves it
+        return
     carried = extended(
         _SERVED,
         AttentionSpec="cache kept_tokens half_life",
@@ -59,11 +62,6 @@ def vllm(architecture: Architecture) -> Iterator[str]:
         (index for index, spec in attention.items() if len({spec.bias(name) for name in "qkv"}) > 1),
         "only some of q, k and v have a bias",
     )
-    yield from _at(
-        sorted({index for index, spec in members if spec.cache} - attention.keys()),
-        "a 'cache' is served only in whole layers, not in a group of heads",
-    )
-    yield from _unlike({index: spec.cache.block for index, spec in attention.items() if spec.cache}, "cache's block")
 
 
 def transformers(architecture: Architecture) -> Iterator[str]:

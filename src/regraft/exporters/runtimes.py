@@ -12,6 +12,8 @@ from regraft.mixers.attention.spec import AttentionSpec
 from regraft.surgery.architecture import Architecture
 from regraft.terminal import format_table
 
+VLLM_RELEASE = "0.36"  # whose internal interfaces the plugin uses
+
 
 @dataclass(frozen=True)
 class Route:
@@ -88,8 +90,8 @@ RUNTIMES = {
         "vLLM with regraft's plugin",
         Route(
             server=("vllm", "serve"),
-            needs="Install it in vLLM's environment, with the path of a clone of regraft for REGRAFT.",
-            install=("pip", "install", "--no-deps", "REGRAFT", "ml-dtypes"),
+            needs="REGRAFT is the path of a clone of regraft. The plugin has run on a CPU, and never on a GPU.",
+            install=("pip", "install", f"vllm=={VLLM_RELEASE}.*", "REGRAFT"),
         ),
         obstacles.vllm,
         (_APRIEL_MIX | {"mamba2", "cache"},),

@@ -1,7 +1,4 @@
-"""Lets vLLM serve our checkpoints. vLLM finds `register` through the entry point, and calls it in every process.
-
-It does so whatever model it serves, so neither it nor importing `config` touches vLLM's internal interfaces.
-"""
+"""Lets vLLM serve our hybrids. vLLM finds `register` through the entry point, and calls it in every process."""
 
 
 def register() -> None:
@@ -9,6 +6,8 @@ def register() -> None:
     from vllm import ModelRegistry
 
     from regraft.vllm.config import ServedConfig
+    from regraft.vllm.hooks import install_hooks
 
     AutoConfig.register(ServedConfig.model_type, ServedConfig, exist_ok=True)
     ModelRegistry.register_model("RegraftForCausalLM", "regraft.vllm.model:ServedModel")
+    install_hooks()

@@ -1,9 +1,7 @@
 """vLLM's Llama, with each layer's attention replaced by the mixer that our config names."""
 
 import re
-from collections.abc import Iterable, Iterator, Mapping
-from functools import partial
-from typing import TYPE_CHECKING
+from collections.abc import Iterable, Iterator
 
 from torch import Tensor, nn
 from vllm.config import VllmConfig
@@ -16,23 +14,21 @@ from vllm.model_executor.models.utils import extract_layer_index
 from vllm.v1.attention.backends.registry import MambaAttentionBackendEnum
 from vllm.v1.kv_cache_interface import MambaSpec
 
+from regraft.errors import UserError
 from regraft.exporters.folding import folded_factors
+from regraft.mixers.attention.cache_spec import CACHE_TENSORS
 from regraft.mixers.attention.spec import AttentionSpec
 from regraft.mixers.gdn.spec import GdnSpec
 from regraft.mixers.per_head.spec import PerHeadSpec
 from regraft.surgery.architecture import Architecture
-from regraft.vllm.layout import is_served_by_head, lay_out
-
-# The mixers import numba, so they are imported late: a CPU worker starts by searching every loaded module, and crashes
-# on llvmlite's.
-if TYPE_CHECKING:
-    from regraft.vllm.pool import Pool
+from regraft.surgery.families.family import listed
 
 
 class ServedBlock(LlamaDecoderLayer):
     self_attn: nn.Module
 
-    def __init__(self, vllm_config: VllmConfig, prefix: str, pools: Mapping[int, "Pool"]) -> None:
+    def __init__(self, vllm_config: VllmConfig, prefix: str) -> None:
+        # These import numba, and a CPU worker that starts with it loaded crashes while it searches its modules.
         from regraft.vllm.attention import ServedAttention
         from regraft.vllm.heads import ByHead
         from regraft.vllm.recurrent import QwenGdn, Recurrent, has_vllm_kernels
@@ -41,10 +37,8 @@ class ServedBlock(LlamaDecoderLayer):
         architecture = vllm_config.model_config.hf_config.served
         layer, size = extract_layer_index(prefix), architecture.hidden_size
         block = architecture.decoder.layers[layer]
-        if isinstance(block.mixer, PerHeadSpec) or (
-            pools and isinstance(block.mixer, AttentionSpec) and not block.mixer.cache
-        ):
-            self.self_attn = ByHead(block.mixer, layer, pools, vllm_config, f"{prefix}.self_attn")
+        if isinstance(block.mixer, PerHeadSpec):
+            self.self_attn = ByHead(block.mixer, vllm_config, f"{prefix}.self_attn")
         elif isinstance(block.mixer, AttentionSpec):
             self.self_attn = ServedAttention(block.mixer, vllm_config, f"{prefix}.self_attn")
         elif isinstance(block.mixer, GdnSpec) and has_vllm_kernels(block.mixer, vllm_config.model_config.dtype):
@@ -58,22 +52,11 @@ class ServedBlock(LlamaDecoderLayer):
 
 class ServedModel(LlamaForCausalLM, HasInnerState, IsHybrid):
     def __init__(self, *, vllm_config: VllmConfig, prefix: str = "") -> None:
-        from regraft.vllm.pool import Pool
-        from regraft.vllm.streams import CachedAttention, declare_slabs
-
-        model, ranks = vllm_config.model_config, vllm_config.parallel_config.tensor_parallel_size
-        served = model.hf_config.served
-        layouts = lay_out(served, ranks, model.max_model_len) if is_served_by_head(served) else {}
-        pools = {size: Pool(layout, size, vllm_config) for size, layout in layouts.items()}
-        super().__init__(vllm_config=vllm_config, prefix=prefix, layer_type=partial(ServedBlock, pools=pools))
-        if cached := [module for module in self.modules() if isinstance(module, CachedAttention)]:
-            declare_slabs(cached, vllm_config)
+        super().__init__(vllm_config=vllm_config, prefix=prefix, layer_type=ServedBlock)
 
     @classmethod
     def get_mamba_specs_from_config(cls, vllm_config: VllmConfig) -> list[MambaSpec]:
         """vLLM asks once the layers are built, and makes its pages as large as the largest state."""
-        if vllm_config.model_config.hf_config.cache_block:
-            return [MambaSpec(shapes=(), dtypes=(), block_size=-1)]  # `declare_slabs` has chosen the sizes
         return [
             MambaSpec(shapes=tuple(layer.get_state_shape()), dtypes=layer.get_state_dtype(), block_size=-1)
             for layer in vllm_config.compilation_config.static_forward_context.values()
@@ -82,7 +65,7 @@ class ServedModel(LlamaForCausalLM, HasInnerState, IsHybrid):
 
     @classmethod
     def get_mamba_state_copy_funcs(cls, mamba_types: set[MambaAttentionBackendEnum]) -> dict:
-        from regraft.vllm.pages import Pages
+        from regraft.vllm.states import Pages
 
         return {
             MambaAttentionBackendEnum.GDN_ATTN: (get_conv_copy_spec, get_temporal_copy_spec),
@@ -99,12 +82,21 @@ class ServedModel(LlamaForCausalLM, HasInnerState, IsHybrid):
                 if not (found := re.fullmatch(r"(model\.layers\.(\d+))\.mixer\.(.+)", name)):
                     yield name, weight
                 elif found[3].startswith(chosen := self.config.mixer_prefixes[int(found[2])]):
-                    path, own = f"{found[1]}.self_attn", found[3].removeprefix(chosen)
-                    # Llama's loader would take KDA's q_proj for a part of qkv_proj.
-                    if hasattr(mixer := self.get_submodule(path), "load_share"):
-                        loaded.update(f"{path}.{filled}" for filled in mixer.load_share(own, weight))
+                    *group, own = re.split(r"^(groups\.\d+)\.", found[3].removeprefix(chosen))
+                    path = ".".join(filter(None, (found[1], "self_attn", *group)))
+                    mixer = self.get_submodule(path)
+                    if own.startswith("cache."):
+                        mixer.attn.load(own.removeprefix("cache."), weight)
+                        missing.discard(f"{path}.attn.{own.removeprefix('cache.')}")
+                    elif hasattr(mixer, "load_share"):  # Llama's loader would take KDA's q_proj for a part of qkv_proj
+                        loaded.add(f"{path}.{mixer.load_share(own, weight)}")
                     else:
-                        own = own.replace("convolution", "conv1d").replace("cache.", "attn.cache.")
-                        yield f"{path}.{own}", weight
+                        yield f"{path}.{own.replace('convolution', 'conv1d').replace('o_proj.bias', 'o_bias')}", weight
 
-        return super().load_weights(for_llama()) | loaded
+        # vLLM itself checks that every parameter was loaded, but a cache's tensors are buffers.
+        caches = tuple(name.replace("cache.", ".attn.") for name in CACHE_TENSORS)
+        missing = {name for name, _ in self.named_buffers() if name.endswith(caches)}
+        by_llama = super().load_weights(for_llama())
+        if missing:
+            raise UserError(f"The checkpoint lacks {listed(sorted(missing))}.")
+        return by_llama | loaded

@@ -1,6 +1,7 @@
 """Recurrent mixers: vLLM's GDN where it has kernels for the shape, and otherwise our own layers on its pages."""
 
 from types import SimpleNamespace
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -18,7 +19,8 @@ from regraft.mixers.layer import Mixer
 from regraft.mixers.span import Span
 from regraft.mixers.spec import MixerSpec
 from regraft.mixers.state import RecurrentState
-from regraft.vllm.pages import Pages, ScheduledBatch, Stateful
+from regraft.vllm.operator import Stateful
+from regraft.vllm.states import Pages
 
 
 def has_vllm_kernels(spec: GdnSpec, dtype: torch.dtype) -> bool:
@@ -72,19 +74,19 @@ class Recurrent(nn.Module):
         self.paged = PagedMixer(share.build(self.hidden_size), self.hidden_size, prefix)
 
     def forward(self, positions: Tensor, hidden_states: Tensor) -> Tensor:
-        return get_tp_group().all_reduce(self.own_share(hidden_states))
+        return get_tp_group().all_reduce(self.own_share(positions, hidden_states))
 
-    def own_share(self, hidden_states: Tensor) -> Tensor:
-        return self.paged(hidden_states) / self.copies
+    def own_share(self, positions: Tensor, hidden_states: Tensor) -> Tensor:
+        return self.paged.through_operator(hidden_states) / self.copies
 
-    def load_share(self, name: str, weight: Tensor) -> list[str]:
+    def load_share(self, name: str, weight: Tensor) -> str:
         """Keep this rank's share of one of the mixer's tensors. Returns the name of the parameter."""
         ranks, parameter = get_tp_group(), self.paged.mixer.get_parameter(name)
         if self.copies == 1 and (split := self.spec.partition(self.hidden_size).get(name)):
             weight = torch.cat(split.shares(weight, ranks.rank_in_group, ranks.world_size), split.axis)
         added_elsewhere = self.copies == 1 and parameter is self.paged.mixer.output.bias and ranks.rank_in_group > 0
         default_weight_loader(parameter, torch.zeros_like(weight) if added_elsewhere else weight)
-        return [f"paged.mixer.{name}"]
+        return f"paged.mixer.{name}"
 
 
 class PagedMixer(Stateful):
@@ -97,7 +99,7 @@ class PagedMixer(Stateful):
         pages = Pages(f"{prefix}.pages", [(tuple(x.shape[1:]), x.dtype) for x in (probe.memory, probe.history)])
         super().__init__(prefix, hidden_size)
 
-        self.pages, self.pages_prefix, self.mixer = pages, pages.prefix, mixer
+        self.pages, self.mixer = pages, mixer
         for parameter in mixer.parameters(recurse=False):  # decay rates and the like, which bf16 would coarsen
             parameter.data = parameter.data.float()
         for name, child in mixer.named_children():
@@ -105,13 +107,14 @@ class PagedMixer(Stateful):
                 bias = child.bias is not None
                 setattr(mixer, name, ReplicatedLinear(child.in_features, child.out_features, bias, return_bias=False))
 
-    def advance(self, step: ScheduledBatch, output: Tensor, *inputs: Tensor) -> None:
+    def advance(self, steps: dict[str, Any], output: Tensor, hidden: Any, q: Any, k: Any, v: Any) -> None:
+        step = steps[self.pages.prefix]
         if step.decoding:
             rows, past = slice(step.decoding), (step.totals[: step.decoding] - 1).clamp(min=0)
             span = Span(past[:, None], past=past, longest_past=1)
-            output[rows] = self._mix(inputs[0][rows, None], span, step.pages[rows])[:, 0]
+            output[rows] = self._mix(hidden[rows, None], span, step.pages[rows])[:, 0]
         for request, tokens, span in step.prompts:
-            output[tokens] = self._mix(inputs[0][None, tokens], span, step.pages[request : request + 1])[0]
+            output[tokens] = self._mix(hidden[None, tokens], span, step.pages[request : request + 1])[0]
 
     def _mix(self, hidden: Tensor, span: Span, pages: Tensor) -> Tensor:
         (memory, history), new = self.pages.kv_cache, span.positions[:, 0] == 0

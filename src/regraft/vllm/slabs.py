@@ -1,107 +1,176 @@
-"""How the compressed caches of all layers share vLLM's blocks. Imports nothing of vLLM.
+"""Our layers' pages, as ordinary paged caches under vLLM's managers. `regraft.plan.block_pool` places them.
 
-vLLM gives all its layers blocks of one size in bytes, and a stream's pages are small and differ from layer to layer. So
-pages of one lifetime lie side by side in a slab, which is one layer to vLLM. The exact tokens have slabs of their own.
+A stream that never expires is full attention to vLLM. The other streams, and the exact tokens, are sliding windows. So
+vLLM gives out their pages as tokens arrive, frees those that have expired, shares them among requests with one prefix,
+and takes back rejected draft tokens.
 """
 
-import math
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
-from typing import NamedTuple
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
 
-from regraft.plan.cache_layout import STREAMS, CacheLayout
+import torch
+from torch import Tensor
+from vllm.config import VllmConfig, get_current_vllm_config, get_layers_from_vllm_config, set_current_vllm_config
+from vllm.distributed import get_tp_group
+from vllm.logger import init_logger
+from vllm.model_executor.layers.attention_layer_base import AttentionLayerBase
+from vllm.model_executor.layers.mamba.abstract import MambaBase
+from vllm.platforms import current_platform
+from vllm.v1.attention.backend import (
+    AttentionBackend,
+    AttentionCGSupport,
+    AttentionImpl,
+    AttentionMetadataBuilder,
+    CommonAttentionMetadata,
+)
+from vllm.v1.core.single_type_kv_cache_manager import FullAttentionManager
+from vllm.v1.kv_cache_interface import AttentionSpec, KVCacheLayerConfig, MambaSpec
 
-EXACT = STREAMS  # stands for a layer's exact tokens, where a stream's number is expected
-ALIGNMENT = 16
-# vLLM does some work for each group of slabs, for each request and on every step.
-_MOST_GROUPS = 32
-_SIZES_TRIED = 200
-_SHORT_REQUEST = 1024
+from regraft.errors import UserError
+from regraft.kernels import streams
+from regraft.plan.block_pool import PREFIX_STEP, NativeLayer, Retention, Shelf, plan_pool
+from regraft.vllm.managers import SinkManager, WindowManager
+from regraft.vllm.paged import PagedAttention, Place
+from regraft.vllm.pool_plan import prefix_step
+
+_log = init_logger("vllm.regraft")
 
 
-class Piece(NamedTuple):
-    layer: int
-    stream: int
+def declare_slabs(config: VllmConfig) -> None:
+    """Tell vLLM of the caches of our paged layers, once the model's other layers have declared theirs."""
+    if not (layers := list(get_layers_from_vllm_config(config, PagedAttention).values())):
+        return
+    with set_current_vllm_config(config):
+        step = _settle_block_size(config, layers)
+        others = [each.get_kv_cache_config(config) for each in _caches(config)]
+    plan = plan_pool([layer.shares for layer in layers], [_native(other) for other in others if other], step)
+    for shelf in plan.shelves:
+        slabs = [Slab(shelf, plan.page_bytes, config) for _ in range(shelf.layers if shelf.places else 0)]
+        for (rank, layer, part), (slab, start) in shelf.places.items():
+            if rank == get_tp_group().rank_in_group:
+                layers[layer].places[part] = Place(slabs[slab], start)
+                slabs[slab].readers.append(layers[layer])
+    longest = config.model_config.max_model_len
+    _log.info(
+        "regraft serves %d attention layers. A request of %d tokens holds %.1f MiB on each rank.",
+        *(len(layers), longest, plan.request_bytes(longest) / 2**20),
+    )
 
 
-@dataclass
-class Slab:
-    lifetime: float
-    """Of its streams, in tokens. It is infinite if they never expire, and 0 for exact tokens."""
-    used: int = 0
-    starts: dict[Piece, int] = field(default_factory=dict)
-    """Where each piece begins, in the bytes of one of vLLM's blocks."""
+def _settle_block_size(config: VllmConfig, layers: list[PagedAttention]) -> int:
+    """Fix the other layers' blocks, as vLLM would only later. Return the steps in which prefixes are shared."""
+    cache, shares = config.cache_config, [layer.shares[0] for layer in layers]
+    wanted = cache.block_size if cache.user_specified_block_size else PREFIX_STEP
+    states = [each.get_kv_cache_spec(config) for each in get_layers_from_vllm_config(config, MambaBase).values()]
+    step = prefix_step(shares, wanted, max((state.page_size_bytes for state in states), default=0))
+    if states:
+        cache.block_size, cache.user_specified_block_size = step, True
+        if cache.enable_prefix_caching:
+            cache.mamba_block_size = step
+    current_platform.update_block_size_for_backend(config)
+    return cache.block_size if states else step
 
 
-@dataclass(frozen=True)
-class SlabPlan:
-    """Each of vLLM's blocks has `size` bytes, and holds a slab's pages for `tokens` tokens."""
+def _caches(config: VllmConfig) -> list[AttentionLayerBase]:
+    layers = get_layers_from_vllm_config(config, AttentionLayerBase).values()
+    return [layer for layer in layers if not layer.kv_sharing_target_layer_name]
 
-    tokens: int
-    size: int
-    slabs: list[Slab]
+
+def _native(layer: KVCacheLayerConfig) -> NativeLayer:
+    reach = layer.manager_cls.sliding_window_reach(layer.manager_config) or None
+    retention = Retention("state") if isinstance(layer.spec, MambaSpec) else Retention("attention", reach)
+    return NativeLayer(retention, layer.spec.page_size_bytes, layer.spec.block_size)
+
+
+@dataclass(frozen=True, kw_only=True)
+class SlabSpec(AttentionSpec):
+    @property
+    def uses_slot_mapping(self) -> bool:
+        return False
+
+
+class Slab(AttentionLayerBase):
+    """One layer to vLLM. Each of its pages holds those of several of ours, side by side."""
+
+    supports_dcp = False
+
+    def __init__(self, shelf: Shelf, page_bytes: int, config: VllmConfig) -> None:
+        context = config.compilation_config.static_forward_context
+        self.name = f"regraft.{shelf.retention.kind}.{sum(isinstance(each, Slab) for each in context.values())}"
+        self.tokens, self.page_bytes, self.retention = shelf.tokens, page_bytes, shelf.retention
+        self.readers: list[PagedAttention] = []
+        self._memory = torch.tensor([])
+        context[self.name] = self
+
+    def get_attn_backend(self) -> type[AttentionBackend]:
+        return SlabBackend
+
+    def get_kv_cache_config(self, vllm_config: VllmConfig) -> KVCacheLayerConfig:
+        token_bytes = self.page_bytes // self.tokens
+        sizes = {"num_kv_heads": 1, "head_size": token_bytes // 2, "state_content_bytes": token_bytes}
+        spec = SlabSpec(block_size=self.tokens, dtype=torch.uint8, dcp_sharded=False, **sizes)
+        if self.retention.kind == "sinks":
+            return SinkManager.layer_config(spec)
+        if self.retention.reach is None:
+            return FullAttentionManager.layer_config(spec)
+        return WindowManager.layer_config(spec, sliding_window=self.retention.reach + 1)
 
     @property
-    def groups(self) -> dict[float, int]:
-        """For each lifetime, how many groups vLLM makes. All have as many slabs as the rarest lifetime has."""
-        lifetimes = [slab.lifetime for slab in self.slabs]
-        return {each: math.ceil(lifetimes.count(each) / self._depth) for each in lifetimes}
+    def kv_cache(self) -> Tensor:
+        """[blocks, 1, tokens, bytes]. vLLM sets it when it allocates, resizes or frees its pool."""
+        return self._memory
 
-    @property
-    def _depth(self) -> int:
-        lifetimes = [slab.lifetime for slab in self.slabs]
-        return min(map(lifetimes.count, lifetimes))
-
-    def request_bytes(self, length: int) -> int:
-        """The most that a request of this length holds while it decodes."""
-        blocks = math.ceil(length / self.tokens)
-        held = sum(count * min(blocks, lifetime / self.tokens + 1) for lifetime, count in self.groups.items())
-        return math.ceil(held) * self._depth * self.size
+    @kv_cache.setter
+    def kv_cache(self, memory: Tensor) -> None:
+        if len(memory) and memory.shape[2] != self.tokens:
+            raise UserError(f"vLLM gave {self.name} blocks of {memory.shape[2]} tokens, and it needs {self.tokens}.")
+        before, self._memory = self._memory, memory
+        # After warm-up vLLM trims its pool in place. Its CUDA graphs still read the tables that our kernels made.
+        if (memory.data_ptr(), memory.stride()) != (before.data_ptr(), before.stride()) or len(memory) > len(before):
+            for layer in self.readers:
+                layer.forget_pages()
 
 
-def plan_slabs(
-    layouts: Mapping[int, Sequence[CacheLayout]], element_bytes: int, tokens: int, longest: int, least: int, unit: int
-) -> SlabPlan:
-    """Choose the size of block that wastes least, on short requests and on the `longest`.
+class SlabStep(NamedTuple):
+    """These are vLLM's own tensors, which keep their addresses from step to step, as a CUDA graph needs."""
 
-    `layouts` has each layer's share for every rank, since all ranks must declare the same caches. The size is at least
-    `least` and a multiple of `unit`, which is how the model's other layers fit the same blocks.
-    """
-    pieces: dict[float, dict[Piece, int]] = {}
-    for layer, shares in layouts.items():
-        exact = max(share.exact_bytes(element_bytes) for share in shares)
-        pieces.setdefault(0, {})[Piece(layer, EXACT)] = _round_up(exact, ALIGNMENT)
-        for stream, lifetime in enumerate(shares[0].lifetimes):
-            if page := max(share.page_bytes(stream) for share in shares):
-                pieces.setdefault(lifetime or math.inf, {})[Piece(layer, stream)] = page * tokens // shares[0].block
-
-    smallest = max(least, *(max(sizes.values()) for sizes in pieces.values()))
-    largest = max(smallest, *(sum(sizes.values()) for sizes in pieces.values()))
-    unit = math.lcm(unit, ALIGNMENT * tokens)
-    tried = {_round_up(smallest * (largest / smallest) ** (n / _SIZES_TRIED), unit) for n in range(_SIZES_TRIED + 1)}
-    plans = [
-        SlabPlan(tokens, size, [slab for lifetime, sizes in pieces.items() for slab in _pack(lifetime, sizes, size)])
-        for size in sorted(tried)
-    ]
-
-    def cost(plan: SlabPlan) -> tuple[int, int]:
-        groups = max(sum(plan.groups.values()), _MOST_GROUPS)
-        return groups, plan.request_bytes(min(longest, _SHORT_REQUEST)) * plan.request_bytes(longest)
-
-    return min(plans, key=cost)
+    batch: streams.PackedBatch
+    table: Tensor
 
 
-def _pack(lifetime: float, sizes: Mapping[Piece, int], room: int) -> list[Slab]:
-    """Put each piece, largest first, in the first slab that has room for it."""
-    slabs: list[Slab] = []
-    for piece in sorted(sizes, key=sizes.__getitem__, reverse=True):
-        slab = next((slab for slab in slabs if slab.used + sizes[piece] <= room), None)
-        if slab is None:
-            slabs.append(slab := Slab(lifetime))
-        slab.starts[piece] = slab.used
-        slab.used += sizes[piece]
-    return slabs
+class SlabBuilder(AttentionMetadataBuilder):
+    _cudagraph_support = AttentionCGSupport.UNIFORM_BATCH
+
+    def __init__(self, *arguments: Any, **keywords: Any) -> None:  # it is abstract in vLLM's class
+        super().__init__(*arguments, **keywords)
+
+    def build(
+        self, common_prefix_len: int, common_attn_metadata: CommonAttentionMetadata, fast_build: bool = False
+    ) -> SlabStep:
+        step, count = common_attn_metadata, common_attn_metadata.num_reqs
+        edges, lengths = step.query_start_loc[: count + 1], step.seq_lens[:count]
+        batch = streams.PackedBatch(edges, lengths, step.max_query_len, step.max_seq_len)
+        return SlabStep(batch, step.block_table_tensor[:count])
 
 
-def _round_up(size: float, multiple: int) -> int:
-    return math.ceil(size / multiple) * multiple
+class SlabBackend(AttentionBackend):
+    @staticmethod
+    def get_name() -> str:
+        return "REGRAFT"
+
+    @staticmethod
+    def get_impl_cls() -> type[AttentionImpl]:
+        raise NotImplementedError("A slab only holds pages. `PagedAttention` attends to them.")
+
+    @staticmethod
+    def get_builder_cls() -> type[SlabBuilder]:
+        return SlabBuilder
+
+    @classmethod
+    def customize_spec(cls, spec: AttentionSpec) -> AttentionSpec:
+        """vLLM asks for a token's bytes, to see whether a block can hold a recurrent state. Ours can."""
+        if isinstance(spec, SlabSpec):
+            return spec
+        config = get_current_vllm_config()
+        slab, *_ = get_layers_from_vllm_config(config, Slab).values()
+        return replace(spec, num_head_slots=1, state_content_bytes=slab.page_bytes // config.cache_config.block_size)

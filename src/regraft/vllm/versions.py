@@ -3,16 +3,18 @@
 import os
 
 from regraft.errors import UserError
+from regraft.exporters.runtimes import VLLM_RELEASE
 
-OLDEST, NEWEST = (0, 32), (0, 36)
 OVERRIDE = "REGRAFT_ANY_VLLM"
 
 
+def is_known(version: str) -> bool:
+    return version.split(".")[:2] == VLLM_RELEASE.split(".") or os.environ.get(OVERRIDE) == "1"
+
+
 def require_known(version: str) -> None:
-    release = tuple(int(part) for part in version.split(".")[:2] if part.isdigit())
-    if not (OLDEST <= release <= NEWEST or os.environ.get(OVERRIDE) == "1"):
-        known = " to ".join(".".join(map(str, each)) for each in (OLDEST, NEWEST))
+    if not is_known(version):
         raise UserError(
-            f"regraft's plugin is for vLLM {known}, and this is {version}. Install one of those, or set {OVERRIDE}=1 "
-            "to try this one. The export of a `regraft retrofit --target transformers` needs no plugin."
+            f"regraft's plugin is for vLLM {VLLM_RELEASE}, and this is {version}. Install 'vllm=={VLLM_RELEASE}.*', or "
+            f"set {OVERRIDE}=1 to try this one. An export of `regraft retrofit --target transformers` needs no plugin."
         )

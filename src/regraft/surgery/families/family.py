@@ -90,7 +90,7 @@ def _renamed(name: str, rules: list[tuple[str, str]]) -> str | None:
     return None
 
 
-_FUSED = {
+FUSED = {
     "mixer.qkv_proj.weight": ("mixer.q_proj.weight", "mixer.k_proj.weight", "mixer.v_proj.weight"),
     "mlp.gate_up_proj.weight": ("mlp.gate_proj.weight", "mlp.up_proj.weight"),
 }
@@ -101,7 +101,7 @@ def split_projections(architecture: Architecture, found: dict[str, Weight]) -> d
     shapes = architecture.shapes()
     for layer in range(architecture.decoder.num_blocks):
         home = f"model.decoder.blocks.{layer}."
-        for fused, parts in _FUSED.items():
+        for fused, parts in FUSED.items():
             if whole := found.pop(home + fused, None):
                 edges = [0, *accumulate(shapes[home + part][0] for part in parts)]
                 _require_shape(whole, (edges[-1], architecture.hidden_size))

@@ -1,4 +1,4 @@
-"""State of a fixed size, kept in one page of vLLM's cache for each request.
+"""A recurrent mixer's state, kept in one page of vLLM's cache for each request.
 
 vLLM allots the pages, and copies them to cache a prefix. A layer only brings a request's page up to date.
 """
@@ -9,17 +9,13 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 from vllm.config import get_current_vllm_config
-from vllm.forward_context import get_forward_context
 from vllm.model_executor.layers.mamba.abstract import MambaBase
-from vllm.utils.torch_utils import direct_register_custom_op
 from vllm.v1.attention.backend import AttentionCGSupport, AttentionMetadataBuilder, CommonAttentionMetadata
 from vllm.v1.attention.backends.linear_attn import LinearAttentionBackend
 from vllm.v1.attention.backends.registry import MambaAttentionBackendEnum
 
 from regraft.errors import UserError
 from regraft.mixers.span import Span
-
-_OPERATOR = "regraft_advance"
 
 
 class Prompt(NamedTuple):
@@ -49,8 +45,6 @@ class ScheduledBatch:
     pages: Tensor
     totals: Tensor
     """Each request's tokens once this step is done, or 0 in the rows that pad a graph's batch."""
-    longest: int
-    """At least the largest of `totals`."""
     decoding: int
     prompts: list[Prompt]
 
@@ -64,7 +58,7 @@ class StepBuilder(AttentionMetadataBuilder):
     def __init__(self, *arguments: Any, **keywords: Any) -> None:
         super().__init__(*arguments, **keywords)
         self._pages, self._totals = torch.zeros(
-            2, most_requests(self.vllm_config), dtype=torch.long, device=self.device
+            2, _most_requests(self.vllm_config), dtype=torch.long, device=self.device
         )
 
     def build(
@@ -76,15 +70,15 @@ class StepBuilder(AttentionMetadataBuilder):
             table = table.gather(1, (totals[:, None] - 1).clamp_(min=0) // self.kv_cache_spec.block_size)
         pages = self._pages[:count].copy_(table[:, 0]).clamp_(min=0)  # padding gets page 0, which no request has
         if batch.max_query_len == 1:
-            return ScheduledBatch(pages, totals, batch.max_seq_len, count, [])
+            return ScheduledBatch(pages, totals, count, [])
         edges, lengths = batch.query_start_loc_cpu.tolist(), batch.seq_lens_cpu_upper_bound.tolist()
         decoding = next((request for request in range(count) if edges[request + 1] != request + 1), count)
         rest = (request for request in range(decoding, count) if edges[request + 1] > edges[request])
         prompts = [Prompt.of(each, edges[each], edges[each + 1], lengths[each], self.device) for each in rest]
-        return ScheduledBatch(pages, totals, batch.max_seq_len, decoding, prompts)
+        return ScheduledBatch(pages, totals, decoding, prompts)
 
 
-def most_requests(config: Any) -> int:
+def _most_requests(config: Any) -> int:
     """The most requests that one step can have, padding included."""
     return max(config.scheduler_config.max_num_seqs, config.compilation_config.max_cudagraph_capture_size or 0)
 
@@ -105,7 +99,9 @@ class Pages(nn.Module, MambaBase):
         super().__init__()
         config = get_current_vllm_config()
         if config.speculative_config or config.parallel_config.pipeline_parallel_size > 1:
-            raise UserError("This model's mixers are served without speculative decoding or pipeline stages.")
+            raise UserError(
+                "regraft's plugin serves these recurrent mixers without speculative decoding or pipeline stages."
+            )
         self.prefix, self._states = prefix, states
         config.compilation_config.static_forward_context[prefix] = self
 
@@ -117,38 +113,3 @@ class Pages(nn.Module, MambaBase):
 
     def get_attn_backend(self) -> type[StepBackend]:
         return StepBackend
-
-
-class Stateful(nn.Module):
-    """A layer that works on pages. Like vLLM's own attention, it is one operator, opaque to the compiler."""
-
-    pages_prefix: str
-    """The name of the `Pages` whose batch it is given."""
-
-    def __init__(self, prefix: str, width: int) -> None:
-        super().__init__()
-        self.prefix, self._width = prefix, width
-        compilation = get_current_vllm_config().compilation_config
-        compilation.static_forward_context[prefix] = self
-        # A prompt's work depends on the host's lengths, so piecewise CUDA graphs must leave it out.
-        if compilation.splitting_ops and f"vllm::{_OPERATOR}" not in compilation.splitting_ops:
-            compilation.splitting_ops.append(f"vllm::{_OPERATOR}")
-
-    def advance(self, step: ScheduledBatch, output: Tensor, *inputs: Tensor) -> None:
-        """Fill `output` [tokens, width], reading and updating the step's pages."""
-        raise NotImplementedError
-
-    def forward(self, *inputs: Tensor) -> Tensor:
-        output = inputs[0].new_zeros(inputs[0].shape[0], self._width)
-        torch.ops.vllm.regraft_advance(list(inputs), output, self.prefix)
-        return output
-
-
-def _advance(inputs: list[Tensor], output: Tensor, prefix: str) -> None:
-    context = get_forward_context()
-    if context.attn_metadata:  # there is none while vLLM measures memory
-        layer = context.no_compile_layers[prefix]
-        layer.advance(context.attn_metadata[layer.pages_prefix], output, *inputs)
-
-
-direct_register_custom_op(_OPERATOR, _advance, mutates_args=["output"], fake_impl=lambda *_: None)

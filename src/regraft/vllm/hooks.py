@@ -1,0 +1,58 @@
+"""The two places where the plugin joins vLLM's start-up. For any other model, both do only what vLLM does.
+
+vLLM's own hooks are registered for one architecture or one load format, and an overlay must reach all of them.
+"""
+
+import functools
+from typing import Any
+
+from torch import nn
+from vllm import __version__
+from vllm.config import VllmConfig
+
+from regraft.vllm.sources import is_hybrid
+from regraft.vllm.versions import is_known, require_known
+
+
+@functools.cache
+def install_hooks() -> None:
+    _hook_settings()
+    if is_known(__version__):
+        _hook_models()
+
+
+def _hook_settings() -> None:
+    """This one runs before any worker starts. In a release that we do not know, it only refuses our models."""
+    verify = VllmConfig.try_verify_and_update_config
+
+    @functools.wraps(verify)
+    def verify_with_ours(config: VllmConfig) -> None:
+        if config.model_config is not None and is_hybrid(config.model_config.hf_config):
+            require_known(__version__)
+            from regraft.vllm.settings import check_settings
+
+            check_settings(config)
+        verify(config)
+
+    VllmConfig.try_verify_and_update_config = verify_with_ours
+
+
+def _hook_models() -> None:
+    """This one runs in each worker, once vLLM has built the model and before it loads the weights."""
+    from vllm.model_executor.model_loader import BaseModelLoader
+
+    create = BaseModelLoader.create_model
+
+    @functools.wraps(create)
+    def create_with_ours(loader: Any, vllm_config: VllmConfig, model_config: Any, prefix: str = "") -> nn.Module:
+        model = create(loader, vllm_config, model_config, prefix)
+        if is_hybrid(model_config.hf_config):
+            # These import numba, and a CPU worker that starts with it loaded crashes while it searches its modules.
+            from regraft.vllm.overlay import replace_attention
+            from regraft.vllm.slabs import declare_slabs
+
+            replace_attention(model, vllm_config)
+            declare_slabs(vllm_config)
+        return model
+
+    BaseModelLoader.create_model = create_with_ours
