@@ -20,6 +20,7 @@ from regraft.forecasting.host import OF_PEAK_FLOPS
 from regraft.mixers.attention.spec import AttentionSpec
 from regraft.perf.bench import USABLE_MEMORY
 from regraft.perf.machine import matmul_flops
+from regraft.plan.cache_flags import FLAGS
 from regraft.recipes.schedule import Schedule, Scheduled
 from regraft.selection.config import Sample
 from regraft.selection.methods.fisher import recomputes
@@ -31,7 +32,7 @@ from regraft.training.trainer import TRAINING_SHARE
 
 # What a token costs, in forward passes.
 _FIT, _TRAIN, _DECODE = 2.5, 4, 3
-_TOKENS_A_QUESTION = 200  # the suite decodes one reply at a time, which costs as much as this many in a batch
+_QUESTION_TOKENS, _ANSWER_TOKENS = 40, 15  # in the long-context suite
 _FIT_LENGTH = 1024
 
 _FIXED_SECONDS = 45  # imports, compiling the kernels, tokenizing, and the last timing
@@ -120,12 +121,15 @@ def _stage_passes(stage: Stage) -> float:
 
 
 def _report_work(sizes: Sizes) -> Iterator[Work]:
-    """The hybrid and its teacher each read every text, and each write every reply."""
-    jobs = plan(sizes.long_suite) if sizes.long_suite.questions else []
-    lengths = [max(sizes.lengths)] * sizes.long_texts + [*sizes.lengths] * (sizes.depths + sizes.key_rows)
-    for length in [*lengths, *(job.length for job in jobs)]:
+    """The hybrid and its teacher each read every text and write every reply. The flags also take the long suite."""
+    for length in sizes.texts(("likelihood", "recall")):
         yield Work(length, length, 2)
-    yield Work(2 * sizes.replies * sizes.reply_tokens + _TOKENS_A_QUESTION * sizes.long_suite.questions, 0, _DECODE)
+    yield Work(2 * sizes.replies * sizes.reply_tokens, 0, _DECODE)
+    models = 2 + (len(FLAGS) if sizes.flags else 0)
+    for job in plan(sizes.long_suite):
+        yield Work(job.length, job.length, models)
+        # A question sees all of its context, as the middle of a text of twice that length does.
+        yield Work(job.questions, 2 * job.length, models * (_QUESTION_TOKENS + _DECODE * _ANSWER_TOKENS))
 
 
 def _stages_that_run(loader: Loader, scheduled: Scheduled) -> Iterator[Stage]:

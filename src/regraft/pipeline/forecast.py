@@ -46,38 +46,36 @@ def forecast(
     """
     deployment = Deployment.of(lengths, shared_prefix, weights, gpus, kv_memory)
     flags = {"context": context, "batch": batch, "device": device, "memory": memory, "bandwidth": bandwidth}
-    report = None
     if (location := locate_config(hybrid)).file(OVERLAY_CONFIG):
         overlay = Overlay.at(location)
         if not (base := teacher or overlay.teacher.name):
             raise UserError(f"The overlay {hybrid} was made from a folder, which it does not name. Give --teacher.")
         model = outline_any(base, overlay)
         original, name = _without_caches(model), str(model.location)
+        made_for = Goal.of(context=overlay.context)
     else:
         model = outline_any(hybrid)
         report = report_of(model)
         original, name = _teacher_of(model, teacher, report)
+        made_for = report.goal if report else Goal()
     if context is not None and context > (limit := original.architecture.context_limit):
         raise UserError(f"A context of {context:,} tokens is past the model's limit of {limit:,}.")
-    found = compare(original, model.architecture, _goal(flags, report), deployment)
+    found = compare(original, model.architecture, _goal(flags, made_for), deployment)
     found.teacher = name
-    if report is not None and found.deployment.longest > 2 * report.goal.context:
+    if "context" in made_for.model_fields_set and found.deployment.longest > 2 * made_for.context:
         found.notes.insert(
             0,
-            f"This hybrid was made and tested at {report.goal.context:,} tokens, far short of your longest requests. "
+            f"This hybrid was made and tested at {made_for.context:,} tokens, far short of your longest requests. "
             f"`regraft eval --context {found.deployment.longest}` tests it there.",
         )
     return found
 
 
-def _goal(flags: dict[str, Any], report: Report | None) -> Goal:
-    """Fill in the flags from the report. Any flag about the device replaces all that the report says of it."""
-    goal, of_device = Goal.of(**flags), {"device", "memory", "bandwidth"}
-    if report is None:
-        return goal
-    inherited = {"context", "batch", *(() if goal.model_fields_set & of_device else of_device)}
-    made_for = report.goal.model_dump(include=inherited, exclude_defaults=True)
-    return Goal.of(**made_for | goal.model_dump(exclude_unset=True))
+def _goal(flags: dict[str, Any], made_for: Goal) -> Goal:
+    """Fill in the flags from what the hybrid was made for. Any flag about the device replaces that whole device."""
+    given, of_device = Goal.of(**flags).model_dump(exclude_unset=True), {"device", "memory", "bandwidth"}
+    inherited = {"context", "batch", *(() if given.keys() & of_device else of_device)}
+    return Goal.of(**made_for.model_dump(include=inherited, exclude_defaults=True) | given)
 
 
 def _teacher_of(hybrid: Blueprint, given: str | Path | None, report: Report | None) -> tuple[Blueprint, str]:
