@@ -13,6 +13,8 @@ from typing import NamedTuple
 
 import torch
 
+from regraft.data.long_texts import KINDS
+from regraft.evaluation.long.key_tokens import BLOCK_TOKENS
 from regraft.evaluation.long.plan import plan
 from regraft.evaluation.sizes import Sizes
 from regraft.execution.weights import Loader
@@ -128,6 +130,8 @@ def _report_work(sizes: Sizes) -> Iterator[Work]:
     models = 2 + (len(FLAGS) if sizes.flags else 0)
     for job in plan(sizes.long_suite):
         yield Work(job.length, job.length, models)
+        if job.haystack in KINDS:  # the teacher reads the end again in short contexts, to find the key tokens
+            yield Work(2 * BLOCK_TOKENS * job.density, 2 * BLOCK_TOKENS, 1)
         # A question sees all of its context, as the middle of a text of twice that length does.
         yield Work(job.questions, 2 * job.length, models * (_QUESTION_TOKENS + _DECODE * _ANSWER_TOKENS))
 
