@@ -1,4 +1,4 @@
-"""The two places where the plugin joins vLLM's start-up. For any other model, both do only what vLLM does.
+"""The three places where the plugin joins vLLM's start-up. For any other model, they do only what vLLM does.
 
 vLLM's own hooks are registered for one architecture or one load format, and an overlay must reach all of them.
 """
@@ -19,6 +19,7 @@ def install_hooks() -> None:
     _hook_settings()
     if is_known(__version__):
         _hook_models()
+        _hook_scheduler()
 
 
 def _hook_settings() -> None:
@@ -56,3 +57,21 @@ def _hook_models() -> None:
         return model
 
     BaseModelLoader.create_model = create_with_ours
+
+
+def _hook_scheduler() -> None:
+    """A recurrent state can be cached only if a chunk ends where its block does.
+
+    vLLM ends chunks at multiples of the smallest block of any cache, which it takes for the state's. Ours are smaller.
+    """
+    from vllm.v1.core.sched.scheduler import Scheduler
+
+    start = Scheduler.__init__
+
+    @functools.wraps(start)
+    def start_with_ours(scheduler: Any, *arguments: Any, **keywords: Any) -> None:
+        start(scheduler, *arguments, **keywords)
+        if scheduler.need_mamba_block_aligned_split and is_hybrid(scheduler.vllm_config.model_config.hf_config):
+            scheduler.cache_config.block_size = scheduler.block_size  # which is a multiple of every cache's
+
+    Scheduler.__init__ = start_with_ours
