@@ -15,7 +15,7 @@ from regraft.execution.opening import open_any
 from regraft.exporters.configs import QWEN3_5, apriel2_config, stock_config
 from regraft.exporters.obstacles import running
 from regraft.exporters.overlay import write_overlay
-from regraft.exporters.runtimes import require
+from regraft.exporters.runtimes import require, serve_with_overlay
 from regraft.exporters.stock_weights import stock_weights
 from regraft.mixers.attention.spec import AttentionSpec
 from regraft.plan.weight import Weight, cast
@@ -92,7 +92,10 @@ def _to_overlay(model: ModelSource, out: Path, overwrite: bool) -> Export:
         model_type=overlay.teacher.model_type,
         largest_difference=error,
         kl=None,
-        commands=[shlex.join(["regraft", "generate", teacher, "--overlay", str(out), "--chat"])],
+        commands=[
+            shlex.join(["regraft", "generate", teacher, "--overlay", str(out), "--chat"]),
+            serve_with_overlay(teacher, str(out)),
+        ],
     )
 
 

@@ -64,6 +64,13 @@ def vllm(architecture: Architecture) -> Iterator[str]:
     )
 
 
+def vllm_in_stock_class(architecture: Architecture) -> Iterator[str]:
+    """Only a layer that a stock class runs unchanged has been surveyed, and may read another's cache."""
+    cached = {index for index, spec in running(architecture, AttentionSpec).items() if spec.cache}
+    donors = {mixer.surveyed.donor for mixer in architecture.mixers if hasattr(mixer, "surveyed")}
+    yield from _at(sorted(cached & donors), "the plugin cannot share a compressed cache with later layers")
+
+
 def transformers(architecture: Architecture) -> Iterator[str]:
     yield from _stock_class(architecture)
     attention = running(architecture, AttentionSpec)

@@ -5,6 +5,7 @@ import shlex
 from pathlib import Path
 
 from regraft.checkpoint.side_files import LICENCE_FILES, copy_side_files
+from regraft.exporters.runtimes import serve_with_overlay
 from regraft.surgery.blueprint import Blueprint
 from regraft.surgery.overlay import Overlay
 
@@ -24,6 +25,10 @@ from transformers import AutoModelForCausalLM
 
 model = regraft.attach(AutoModelForCausalLM.from_pretrained({name}), "OVERLAY")
 ```
+
+In vLLM, with regraft installed beside it:
+
+    {serve}
 
 `OVERLAY` is this folder, or its id on the Hub. To see which answers it keeps on your own copy and task:
 
@@ -48,5 +53,6 @@ def _card(overlay: Overlay) -> str:
         title=title,
         layers=len(overlay.layers),
         name=json.dumps(repository) + (f", revision={json.dumps(revision)}" if revision else ""),
+        serve=serve_with_overlay(teacher.name or "TEACHER", "OVERLAY"),
         argument=shlex.quote(teacher.name or "TEACHER"),
     )

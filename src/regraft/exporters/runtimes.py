@@ -1,10 +1,12 @@
 """Where a model can run, and what a search may build for each runtime. Nothing here reads weights or needs torch."""
 
+import json
 import shlex
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
+from regraft.checkpoint.header import OVERLAY_KEY
 from regraft.errors import UserError, suggest
 from regraft.exporters import obstacles
 from regraft.exporters.gguf_vocabulary import read_vocabulary
@@ -69,6 +71,8 @@ class Target:
             yield from self.rule(architecture)
         elif self.route.format:
             yield f"an export needs a family's record, and this model runs as {architecture.stock_class}"
+        else:
+            yield from obstacles.vllm_in_stock_class(architecture)
 
 
 _APRIEL_MIX = frozenset({"window", "gdn", "kda", "mamba"})
@@ -121,6 +125,13 @@ def runtime(name: str) -> Target:
     return RUNTIMES[name]
 
 
+def serve_with_overlay(teacher: str, overlay: str) -> str:
+    """The shell command with which vLLM serves a checkpoint, or a Hub id with any @revision, under an overlay."""
+    name, _, revision = teacher.partition("@")
+    option = json.dumps({OVERLAY_KEY: overlay})
+    return shlex.join(["vllm", "serve", name, *["--revision", revision] * bool(revision), "--hf-overrides", option])
+
+
 def survey(architecture: Architecture) -> dict[str, list[str]]:
     """List each target's obstacles. A target with none can hold the model."""
     return {name: target.obstacles(architecture) for name, target in TARGETS.items()}
@@ -131,7 +142,7 @@ def format_survey(found: dict[str, list[str]]) -> str:
         (name, "no", "\n".join(problems)) if problems else (name, "yes", str(TARGETS[name].route))
         for name, problems in found.items()
     ]
-    return format_table(rows)
+    return format_table(rows) + "\nNone of these has been run on a GPU."
 
 
 def require(architecture: Architecture, name: str) -> None:

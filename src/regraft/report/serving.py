@@ -2,21 +2,23 @@
 
 import shlex
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+from regraft.checkpoint.header import OVERLAY_KEY
 from regraft.checkpoint.location import read_json
 from regraft.errors import UserError
+from regraft.execution.opening import outline_any
 from regraft.exporters.gguf_vocabulary import read_vocabulary
-from regraft.exporters.runtimes import TARGETS, survey
+from regraft.exporters.runtimes import TARGETS, serve_with_overlay, survey
 from regraft.surgery.architecture import Architecture
+from regraft.surgery.teacher import TEACHER_KEY
 
 _PROMPT = "Why is the sky blue?"
-_PYTHON = """import regraft.model  # registers the architecture
-from transformers import AutoModelForCausalLM, AutoTokenizer
+_PYTHON = """{imports}from transformers import AutoModelForCausalLM, AutoTokenizer
 
 source = "."
 tokenizer = AutoTokenizer.from_pretrained(source)
-model = AutoModelForCausalLM.from_pretrained(source)
+model = AutoModelForCausalLM.from_pretrained(source{options})
 
 inputs = tokenizer("The capital of France is", return_tensors="pt")
 print(tokenizer.decode(model.generate(**inputs, max_new_tokens=20)[0]))"""
@@ -41,22 +43,41 @@ class Serving(NamedTuple):
 
 def serving(folder: Path) -> Serving:
     config = read_json(folder / "config.json")
-    architecture = Architecture.from_config(config)
+    architecture = outline_any(folder).architecture if config.get(OVERLAY_KEY) else Architecture.from_config(config)
     obstacles = survey(architecture)
     obstacles["gguf"] = obstacles["gguf"] or _tokenizer_obstacles(folder, architecture)
 
-    remote_code = "Where a tool does the loading, pass trust_remote_code=True in place of the import."
-    routes = [
-        Usage("regraft", shlex.join(["regraft", "generate", ".", _PROMPT]), "sh"),
-        Usage("transformers, with regraft installed", _PYTHON, "python", remote_code),
-    ]
+    routes = [Usage("regraft", shlex.join(["regraft", "generate", ".", _PROMPT]), "sh"), _in_transformers(architecture)]
     for name, target in TARGETS.items():
         if not obstacles[name]:
             out = "../hybrid.gguf" if name == "gguf" else f"../hybrid-{name}"  # no export may go inside the model
-            commands = filter(None, [shlex.join(target.route.install), *target.route.commands(".", out)])
-            routes.append(Usage(target.title, "\n".join(commands), "sh", target.route.needs))
+            commands = "\n".join(filter(None, [shlex.join(target.route.install), *target.route.commands(".", out)]))
+            flags = _vllm_flags(config) if name == "vllm" else ""
+            routes.append(Usage(target.title, commands + flags, "sh", target.route.needs))
+            if name == "vllm" and (config.get(OVERLAY_KEY) or config.get(TEACHER_KEY)):
+                note = "TEACHER is the teacher, or a quantised or fine-tuned copy. It gets this model's cache."
+                routes.append(
+                    Usage("vLLM, on your own checkpoint", serve_with_overlay("TEACHER", ".") + flags, "sh", note)
+                )
     refusals = {TARGETS[name].title: found for name, found in obstacles.items() if found}
     return Serving(routes, refusals, needs_regraft=len(refusals) == len(TARGETS))
+
+
+def _in_transformers(architecture: Architecture) -> Usage:
+    title = "transformers, with regraft installed"
+    if architecture.stock_class:
+        code = _PYTHON.format(imports="", options=", trust_remote_code=True")
+        return Usage(title, code, "python", "Without trust_remote_code=True, this loads the teacher.")
+    code = _PYTHON.format(imports="import regraft.model  # registers the architecture\n", options="")
+    return Usage(
+        title, code, "python", "Where a tool does the loading, pass trust_remote_code=True in place of the import."
+    )
+
+
+def _vllm_flags(config: dict[str, Any]) -> str:
+    """The plugin serves only the text of a model whose image tokens see each other."""
+    both_ways = (config.get("text_config") or {}).get("use_bidirectional_attention") == "vision"
+    return " --language-model-only" if both_ways or config["model_type"] in ("gemma3", "paligemma") else ""
 
 
 def _tokenizer_obstacles(folder: Path, architecture: Architecture) -> list[str]:
