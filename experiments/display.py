@@ -26,6 +26,9 @@ _COLUMNS = {
     "questions": ("Questions", "d"),
     "same": ("Same reply", ".0%"),
     "right": ("Right", "d"),
+    "lost": ("Lost", "d"),
+    "gained": ("Gained", "d"),
+    "estimate": ("Share kept, estimated", ".1%"),
     "cache": ("KV cache", ".0%"),
 }
 

@@ -109,7 +109,8 @@ def test_examples_run(page, cli, shared, chats, tmp_path, monkeypatch, quick_tim
 def smaller(command, flags):
     if "--dry-run" in flags:
         return []
-    return SMALL.get(command, []) + (["--layers", 2] if "--layers" in flags else [])
+    lowered = {"--layers": ["--layers", 2], "--keep": ["--answer-tokens", 2, "--limit", 12]}
+    return SMALL.get(command, []) + [word for flag in flags for word in lowered.get(flag, ())]
 
 
 def check_settings(block, teacher):

@@ -15,7 +15,8 @@ from regraft.schema import Count, Positive, parse_config
 
 GENERATION_CONFIG = "generation_config.json"
 LICENCE_FILES = ("LICEN[CS]E*", "NOTICE*", "USE_POLICY*")
-OTHER_FILES = (GENERATION_CONFIG, "*processor_config.json", *LICENCE_FILES)
+USED_QUESTIONS = "used_questions.json"
+OTHER_FILES = (GENERATION_CONFIG, USED_QUESTIONS, "*processor_config.json", *LICENCE_FILES)
 SIDE_FILES = (*TOKENIZER_FILES, *OTHER_FILES)
 # AutoGPTQ, AutoAWQ and ModelOpt describe their quantisation in these, and some servers read it there.
 QUANTISATION_FILES = ("quantize_config.json", "quant_config.json", "hf_quant_config.json")

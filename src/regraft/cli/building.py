@@ -24,6 +24,14 @@ def retrofit(
     speedup: options.Speedup = None,
     cache: options.Cache = None,
     max_kl: options.MaxKl = None,
+    keep: options.Keep = None,
+    task: Annotated[
+        list[str] | None,
+        Option(metavar="NAME=FILE", help="Your own prompts, to calibrate, choose and judge on. Repeatable."),
+    ] = None,
+    match: options.TaskMatch = None,
+    limit: options.TaskLimit = None,
+    answer_tokens: options.AnswerTokens = None,
     data: options.Data = None,
     tokens: Annotated[
         int | None, Option(min=1, metavar="N", help="Tokens to train on, over all stages.  [default: the recipe's]")
@@ -66,6 +74,11 @@ def retrofit(
         speedup=speedup,
         cache=cache,
         max_kl=max_kl,
+        keep=keep,
+        tasks=task or (),
+        match=match,
+        limit=limit,
+        answer_tokens=answer_tokens,
         data=data or (),
         tokens=tokens,
         recipe=recipe,
@@ -200,6 +213,7 @@ def search(
     speedup: options.Speedup = None,
     cache: options.Cache = None,
     max_kl: options.MaxKl = None,
+    keep: options.Keep = None,
     context: options.Context = None,
     batch: options.Batch = None,
     device: options.Device = None,
@@ -211,8 +225,15 @@ def search(
     ] = None,
     data: options.Data = None,
     task: Annotated[
-        str | None, Option(metavar="NAME[=PATH]", help="loo: rank by a multiple-choice task, such as mmlu, not by KL.")
+        list[str] | None,
+        Option(
+            metavar="NAME[=FILE]",
+            help="Your own prompts, to calibrate and choose on. Repeatable. For loo, also a benchmark to rank by.",
+        ),
     ] = None,
+    match: options.TaskMatch = None,
+    limit: options.TaskLimit = None,
+    answer_tokens: options.AnswerTokens = None,
     steps: Annotated[
         int | None, Option(min=1, metavar="N", help="mmr: training steps for each layer.  [default: 100]")
     ] = None,
@@ -237,6 +258,7 @@ def search(
         speedup=speedup,
         cache=cache,
         max_kl=max_kl,
+        keep=keep,
         context=context,
         batch=batch,
         device=device,
@@ -246,6 +268,9 @@ def search(
         teacher=teacher,
         data=data or (),
         task=task,
+        match=match,
+        limit=limit,
+        answer_tokens=answer_tokens,
         steps=steps,
         config=config,
         seed=seed or 0,

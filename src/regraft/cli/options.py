@@ -24,6 +24,17 @@ MaxKl = Annotated[
         "--max-kl", metavar="X", help="The fastest hybrid whose measured KL at --context is within X, such as 0.01."
     ),
 ]
+Keep = Annotated[
+    float | None,
+    Option(
+        metavar="SHARE", help="The smallest KV cache that keeps this share of each --task's score.  [default: 0.99]"
+    ),
+]
+TaskMatch = Annotated[str | None, Option(metavar="HOW", help="How a --task's replies are marked, as in eval.")]
+TaskLimit = Annotated[
+    int | None, Option(min=1, metavar="N", help="The most questions of each --task to use.  [default: 2400]")
+]
+AnswerTokens = Annotated[int | None, Option(min=1, metavar="N", help="The longest reply to a --task, as in eval.")]
 Device = Annotated[
     str | None,
     Option(metavar="NAME", help="The GPU that will serve it, such as h100 or rtx4090.  [default: this machine]"),

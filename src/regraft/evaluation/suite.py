@@ -21,6 +21,7 @@ from regraft.evaluation.seen import seen_sources
 from regraft.evaluation.sizes import Sizes, lengths_up_to
 from regraft.evaluation.task_list import DEFAULT_TASKS, TaskList, split_long_lengths
 from regraft.evaluation.tasks import ChoiceTask, Task
+from regraft.evaluation.used import read_used
 from regraft.execution.opening import open_any, open_teacher
 from regraft.execution.weights import Loader
 from regraft.model.template_options import TemplateOptions, with_options
@@ -89,7 +90,7 @@ def evaluate(
         sizes = sizes.model_copy(update={"answer_tokens": sizes.answer_tokens + TRACE_TOKENS})
     if sources or replies_only:
         tasks.append("likelihood")
-    task_list = TaskList.read(tasks, tokenizer, sizes, context_limit, seed, match, chat_template)
+    task_list = TaskList.read(tasks, tokenizer, sizes, context_limit, seed, match, chat_template, read_used(hybrids))
     if replies_only:
         check_replies(sources, theirs is not None, tokenizer, sizes)
     if fail_under is not None and not task_list.has_scores:

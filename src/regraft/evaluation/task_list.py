@@ -1,8 +1,9 @@
 """What `--task` asks for, with its data read, so that a mistake in any task stops the run before a model loads."""
 
 import re
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 
 from transformers import PreTrainedTokenizerBase
@@ -13,6 +14,7 @@ from regraft.evaluation.metrics import HARNESS_PREFIX
 from regraft.evaluation.sizes import Sizes
 from regraft.evaluation.tasks import BENCHMARKS, ChoiceTask, Task, load_own_task, load_task
 from regraft.evaluation.tasks.own import check_lengths
+from regraft.evaluation.used import unused
 
 DEFAULT_TASKS = ("likelihood", "recall", "generation", "long")
 
@@ -33,8 +35,12 @@ class TaskList:
         seed: int,
         match: str | None = None,
         chat_template: bool = False,
+        used: Collection[str] = (),
     ) -> "TaskList":
-        """Load the tasks that `specs` name. `limit` is the longest text that the models take."""
+        """Load the tasks that `specs` name. `limit` is the longest text that the models take.
+
+        Questions whose digests are `used` are left out.
+        """
         if chat_template and not tokenizer.chat_template:
             raise UserError("--chat-template needs a model that has one, and this is a base model.")
         tasks = cls(set(), [], [])
@@ -50,10 +56,14 @@ class TaskList:
                 tasks.built_in.add(name)
             elif name in BENCHMARKS:
                 options = {"limit": sizes.questions, "shots": sizes.shots or 0, "answer_tokens": sizes.answer_tokens}
-                tasks._add(load_task(spec, **options, seed=seed))
+                task = load_task(spec, **options, seed=seed)
+                if isinstance(task, Task):
+                    task = replace(task, questions=unused(name, used, list(task.questions)))
+                tasks._add(task)
             elif name and source:
                 options = {"limit": sizes.questions, "reply_tokens": sizes.answer_tokens, "seed": seed}
-                own = load_own_task(given.strip(), source, tokenizer, match=match, **options)
+                select = partial(unused, given.strip(), used)
+                own = load_own_task(given.strip(), source, tokenizer, match=match, select=select, **options)
                 check_lengths(own, tokenizer, limit)
                 tasks._add(own)
             else:

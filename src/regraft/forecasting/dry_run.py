@@ -1,5 +1,7 @@
 """`retrofit --dry-run`: what a run's hybrid would gain and what the run would cost, from the teacher's config."""
 
+from collections.abc import Sequence
+
 import torch
 
 from regraft.checkpoint.sizes import format_size
@@ -12,9 +14,12 @@ from regraft.forecasting.planned import planned_hybrid
 from regraft.forecasting.result import DryRun, Forecast
 from regraft.perf.devices import stated_device
 from regraft.recipes.schedule import Schedule
+from regraft.selection.task_parts import TaskParts
 
 
-def forecast_run(loader: Loader, schedule: Schedule, deployment: Deployment, reuses_scores: bool) -> DryRun:
+def forecast_run(
+    loader: Loader, schedule: Schedule, deployment: Deployment, reuses_scores: bool, tasks: Sequence[TaskParts] = ()
+) -> DryRun:
     """Forecast a run of `schedule` on the teacher `loader.base`."""
     problem, hybrid, device = schedule.problem, planned_hybrid(schedule), stated_device(schedule.goal)
     fastest = problem.menu.architecture(problem.fastest) if problem else hybrid
@@ -24,7 +29,7 @@ def forecast_run(loader: Loader, schedule: Schedule, deployment: Deployment, reu
     seconds_there = peak_there = None
     if device is not None:
         there = Loader(loader.base, torch.bfloat16, gpu_memory=device.memory)
-        seconds_there = run_seconds(there, [*run_work(there, schedule, reuses_scores)], peak_flops(device))
+        seconds_there = run_seconds(there, [*run_work(there, schedule, reuses_scores, tasks)], peak_flops(device))
         peak_there = peak_bytes(there, schedule, served.context, served.cache_ratio)
 
     notes = _on_the_hybrid(schedule, served)
@@ -34,7 +39,7 @@ def forecast_run(loader: Loader, schedule: Schedule, deployment: Deployment, reu
     return DryRun(
         **dict(served) | {"notes": [*notes, *served.notes]},
         recipe=schedule.name,
-        seconds=run_seconds(loader, [*run_work(loader, schedule, reuses_scores)]),
+        seconds=run_seconds(loader, [*run_work(loader, schedule, reuses_scores, tasks)]),
         peak_memory_bytes=here,
         device_seconds=seconds_there,
         device_peak_memory_bytes=peak_there,

@@ -8,7 +8,7 @@ and all other work is counted in such passes. A hybrid's pass counts as a teache
 around each pass. `benchmarks/retrofit.py` compares the estimates with a real run.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import torch
@@ -16,7 +16,7 @@ import torch
 from regraft.data.long_texts import KINDS
 from regraft.evaluation.long.key_tokens import BLOCK_TOKENS
 from regraft.evaluation.long.plan import plan
-from regraft.evaluation.sizes import Sizes
+from regraft.evaluation.sizes import LongSuite, Sizes
 from regraft.execution.weights import Loader
 from regraft.forecasting.host import OF_PEAK_FLOPS
 from regraft.mixers.attention.spec import AttentionSpec
@@ -26,7 +26,8 @@ from regraft.plan.cache_flags import FLAGS
 from regraft.recipes.schedule import Schedule, Scheduled
 from regraft.selection.config import Sample
 from regraft.selection.methods.fisher import recomputes
-from regraft.selection.problem import SearchProblem
+from regraft.selection.problem import USUAL_TRIALS, SearchProblem
+from regraft.selection.task_parts import TaskParts
 from regraft.training.config import AlignStage, LogitStage, OnPolicyStage, Stage
 from regraft.training.end_to_end import training_bytes
 from regraft.training.parts import trained_parts
@@ -36,6 +37,7 @@ from regraft.training.trainer import TRAINING_SHARE
 _FIT, _TRAIN, _DECODE = 2.5, 4, 3
 _QUESTION_TOKENS, _ANSWER_TOKENS = 40, 15  # in the long-context suite
 _FIT_LENGTH = 1024
+_USUAL_REPLY = 32  # tokens, to a question of the user's own
 
 _FIXED_SECONDS = 45  # imports, compiling the kernels, tokenizing, and the last timing
 _LIBRARY_BYTES = 0.8e9
@@ -49,7 +51,9 @@ class Work(NamedTuple):
     passes: float
 
 
-def run_work(loader: Loader, schedule: Schedule, reuses_scores: bool) -> Iterator[Work]:
+def run_work(
+    loader: Loader, schedule: Schedule, reuses_scores: bool, tasks: Sequence[TaskParts] = ()
+) -> Iterator[Work]:
     """List what the run reads: the teacher's generation, each step's search and training, and the report."""
     yield Work(schedule.generated_tokens, 0, _DECODE)
     for scheduled in schedule.steps:
@@ -57,7 +61,11 @@ def run_work(loader: Loader, schedule: Schedule, reuses_scores: bool) -> Iterato
             yield from _search_work(scheduled.problem, reuses_scores)
         for stage in _stages_that_run(loader, scheduled):
             yield Work(stage.tokens, stage.length, _stage_passes(stage))
-    yield from _report_work(schedule.recipe.report.within(loader.base.architecture.context_limit))
+    report = schedule.recipe.report.within(loader.base.architecture.context_limit)
+    if tasks:  # which replace the long-context suite
+        report = report.model_copy(update={"long_suite": LongSuite(questions=0)})
+        yield from _task_work(tasks, 1 if schedule.goal.keep is None else 1 + USUAL_TRIALS)
+    yield from _report_work(report)
 
 
 def run_seconds(loader: Loader, work: list[Work], peak_flops: float | None = None) -> float:
@@ -134,6 +142,14 @@ def _report_work(sizes: Sizes) -> Iterator[Work]:
             yield Work(2 * BLOCK_TOKENS * job.density, 2 * BLOCK_TOKENS, 1)
         # A question sees all of its context, as the middle of a text of twice that length does.
         yield Work(job.questions, 2 * job.length, models * (_QUESTION_TOKENS + _DECODE * _ANSWER_TOKENS))
+
+
+def _task_work(tasks: Sequence[TaskParts], trial_passes: int) -> Iterator[Work]:
+    """The held-out part is asked of the hybrid, the teacher and both flags."""
+    for task in tasks:
+        for part, passes in zip(task.parts, (1, trial_passes, 4), strict=True):
+            yield Work(part.tokens, max(map(len, part.prompts)), passes)
+            yield Work(len(part.prompts) * min(part.task.reply_tokens, _USUAL_REPLY) * passes, 0, _DECODE)
 
 
 def _stages_that_run(loader: Loader, scheduled: Scheduled) -> Iterator[Stage]:

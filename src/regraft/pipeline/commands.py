@@ -11,6 +11,7 @@ from regraft.perf.goal import AIMS
 from regraft.recipes.recipe import SHIPPED
 
 _PLACEHOLDERS = {"--data": "DATA", "--reuse": "RUN", "--recipe": "RECIPE.yaml", "--config": "CONFIG.yaml"}
+_PLACEHOLDERS["--task"] = "NAME=FILE"
 
 
 @dataclass(frozen=True)
@@ -32,7 +33,8 @@ class Command:
             template_options = [template_options]
         elif isinstance(template_options, Mapping):
             template_options = [f"{key}={json.dumps(value)}" for key, value in template_options.items()]
-        options = [(_flag(key), str(value)) for key, value in flags.items() if value is not None]
+        options = [("--task", task) for task in flags.pop("task", ())]
+        options += [(_flag(key), str(value)) for key, value in flags.items() if value is not None]
         options += [("--template-option", option) for option in template_options]
         options += [("--data", str(source)) for source in data]
         return cls(name, str(model), str(out), tuple(options))

@@ -18,7 +18,15 @@ from regraft.model.tokenizer import common_tokenizer, tokenizer_fingerprint
 from regraft.pipeline.migration import FORMAT_VERSION, migrated_settings
 from regraft.pipeline.run import Run
 from regraft.pipeline.saved_search import check_reuse
-from regraft.pipeline.settings import STUDENT_KEY, TEACHER_KEY, TOKENIZER_KEY, Stored, describe_changes, relocated
+from regraft.pipeline.settings import (
+    STUDENT_KEY,
+    TASKS_KEY,
+    TEACHER_KEY,
+    TOKENIZER_KEY,
+    Stored,
+    describe_changes,
+    relocated,
+)
 from regraft.recipes.schedule import training_schedule
 from regraft.selection.search import check_task
 from regraft.surgery.parts import deduplicated
@@ -136,4 +144,6 @@ def _contents(run: Run, tokenizer: PreTrainedTokenizerBase | None) -> dict[str, 
         contents |= {TEACHER_KEY: teacher, STUDENT_KEY: None if student == teacher else student}
     if tokenizer is not None:
         contents[TOKENIZER_KEY] = tokenizer_fingerprint(tokenizer)
+    if run.tasks is not None:
+        contents[TASKS_KEY] = run.tasks.digest
     return contents | fingerprint([*run.sources, *run.task_files])

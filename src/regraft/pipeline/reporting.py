@@ -1,5 +1,6 @@
 """Measures the hybrid in OUT beside its teacher, and adds the report to it."""
 
+import math
 import platform
 import time
 from collections.abc import Sequence
@@ -26,6 +27,7 @@ from regraft.perf.devices import is_cpu, stated_device, weight_cost
 from regraft.perf.goal import Goal
 from regraft.pipeline.commands import Command
 from regraft.pipeline.runner import Runner
+from regraft.pipeline.task_findings import falls_short, notes_on_trials
 from regraft.pipeline.teachers import published_name, remember
 from regraft.recipes.recipe import SHIPPED
 from regraft.report import write_presentation
@@ -149,11 +151,16 @@ def _report(
         speed=speed,
         quality=quality,
         steps=runner.steps,
-        reuse_command=_reuse_command(runner, command),
+        reuse_command=_reuse_command(runner, command, wants_larger=falls_short(quality)),
         generated_tokens=runner.generated.generated_tokens,
         seconds=_working_seconds(runner) + time.monotonic() - started,
         hardware=_hardware(loader),
-        notes=[*_notes_on_steps(runner), *caveats, *_notes_on_kl_bound(quality, goal)],
+        notes=[
+            *_notes_on_steps(runner),
+            *caveats,
+            *_notes_on_kl_bound(quality, goal),
+            *notes_on_trials(runner.steps, quality),
+        ],
     )
     return report if earlier is None else _following(earlier, report)
 
@@ -215,8 +222,8 @@ def _without_own_words(quality: dict[str, Any]) -> dict[str, Any]:
     return public
 
 
-def _reuse_command(runner: Runner, command: Command) -> str | None:
-    """Suggest half of this hybrid's KV cache or, where that is near the least possible, a larger one."""
+def _reuse_command(runner: Runner, command: Command, wants_larger: bool) -> str | None:
+    """Suggest half of this hybrid's KV cache or, if that is near the least possible or it `wants_larger`, more."""
     schedule, search = runner.run.schedule, runner.steps[0].search
     if not schedule.reusable or schedule.problem is None or search is None or schedule.goal.layers is not None:
         return None
@@ -224,8 +231,11 @@ def _reuse_command(runner: Runner, command: Command) -> str | None:
     if schedule.problem.config.record.only_ranks and schedule.name.lower() in SHIPPED:
         return None
     share = search.chosen.cache_ratio
-    share = share / 2 if share / 2 > 2 * schedule.problem.smallest_share else min(2 * share, (1 + share) / 2)
-    if share >= 0.99:
+    if wants_larger or share / 2 <= 2 * schedule.problem.smallest_share:
+        share = min(2 * share, (1 + share) / 2, schedule.problem.largest_share)
+    else:
+        share /= 2
+    if share >= 0.99 or math.isclose(share, search.chosen.cache_ratio, rel_tol=0.05):
         return None
     share = float(f"{share:.2g}")
     return str(command.reusing(command.out, f"{Path(command.out)}-{share:g}", share))

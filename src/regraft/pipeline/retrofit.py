@@ -15,7 +15,7 @@ from regraft.perf.goal import Goal
 from regraft.pipeline.commands import Command
 from regraft.pipeline.migration import is_older, with_stored_cost
 from regraft.pipeline.run import Output, Run, goal_settings
-from regraft.recipes.cautions import known_loss
+from regraft.pipeline.task_flags import TaskFlags
 from regraft.recipes.recipe import SHIPPED, recipe_path
 from regraft.recipes.schedule import retrofit_schedule
 from regraft.selection.config import mixer_kind
@@ -35,6 +35,11 @@ def retrofit(
     speedup: float | None = None,
     cache: float | None = None,
     max_kl: float | None = None,
+    keep: float | None = None,
+    tasks: str | Sequence[str] = (),
+    match: str | None = None,
+    limit: int | None = None,
+    answer_tokens: int | None = None,
     data: Sources = (),
     tokens: int | None = None,
     recipe: str | Path | None = None,
@@ -69,11 +74,12 @@ def retrofit(
             "hybrid. Add --dry-run, or leave them out and give them to `regraft forecast OUT` afterwards."
         )
     flags: dict[str, Any] = {"mixer": mixer, "layers": layers, "speedup": speedup, "cache": cache, "max_kl": max_kl}
-    flags |= {"target": target, "context": context, "batch": batch, "device": device, "memory": memory}
+    flags |= {"keep": keep, "target": target, "context": context, "batch": batch, "device": device, "memory": memory}
     flags |= {"bandwidth": bandwidth, "recipe": recipe, "reuse": reuse, "tokens": tokens, "seed": seed}
     flags["template_options"] = template_options
     output = None if out is None else Output.of("retrofit", out, overwrite)
-    run = _resolve(source, output, data, flags, dry_run)
+    task_flags = TaskFlags.of(tasks, Goal.of(**flags), match=match, limit=limit, answer_tokens=answer_tokens)
+    run = _resolve(source, output, data, flags, task_flags, dry_run)
 
     # Only now is torch loaded, so that most mistakes are told at once.
     from regraft.forecasting.dry_run import forecast_run
@@ -84,41 +90,62 @@ def retrofit(
 
     checked = preflight(replace(run, model=with_template_options(run.model, template_options or ())))
     if dry_run:
-        found = forecast_run(checked.loader, checked.run.schedule, deployment, checked.run.reuse is not None)
-        found.notes[:0] = filter(None, [known_loss(checked.run.schedule)])
+        parts = run.tasks.each if run.tasks else []
+        found = forecast_run(checked.loader, checked.run.schedule, deployment, checked.run.reuse is not None, parts)
+        found.notes[:0] = checked.run.outlook
         return found
     runner = Runner(checked)
     with runner.working():
         hybrid = runner.run_steps()
         runner.write_output(lambda folder: runner.write_hybrid(hybrid, folder))
-        command = Command.of("retrofit", source, out, flags, run.data)
-        return write_report(runner, command, runner.run.schedule.recipe.report)
+        command = Command.of("retrofit", source, out, flags | dict(task_flags), run.data)
+        held_out, schedule = run.tasks.held_out if run.tasks else [], runner.run.schedule
+        return write_report(runner, command, schedule.recipe.report, tasks=held_out, keep=schedule.goal.keep)
 
 
-def _resolve(source: str | Path, output: Output | None, data: Sources, flags: dict[str, Any], dry_run: bool) -> Run:
+def _resolve(
+    source: str | Path,
+    output: Output | None,
+    data: Sources,
+    flags: dict[str, Any],
+    task_flags: TaskFlags,
+    dry_run: bool,
+) -> Run:
     seed, sources, goal = flags["seed"] or 0, as_sources(data), Goal.of(**flags)
     check_seed(seed)
     check_sources(sources)
-    plan = partial(_run_on, output=output, data=sources, goal=goal, flags=flags, dry_run=dry_run)
+    plan = partial(_run_on, output=output, data=sources, goal=goal, flags=flags, task_flags=task_flags, dry_run=dry_run)
     if output is not None and is_older(output.stopped_settings):  # earlier releases read every model by its record
         return plan(open_model(source))
     return with_source(source, plan, outlined=dry_run)
 
 
 def _run_on(
-    teacher: Blueprint, output: Output | None, data: list[DataSource], goal: Goal, flags: dict[str, Any], dry_run: bool
+    teacher: Blueprint,
+    output: Output | None,
+    data: list[DataSource],
+    goal: Goal,
+    flags: dict[str, Any],
+    task_flags: TaskFlags,
+    dry_run: bool,
 ) -> Run:
     seed = flags["seed"] or 0
     if output is not None:
         output.check(teacher.inputs)  # before the schedule, which may have to time the machine
         goal = with_stored_cost(goal, output.stopped_settings)
+    tasks = None
+    if task_flags.task:
+        from regraft.pipeline.tasks import UserTasks
+
+        tasks = UserTasks.read(task_flags, teacher, flags["template_options"] or ())
+        goal = tasks.filled_in(goal)
     if dry_run and goal.weight_cost is None:
         cost = serving_device(goal, teacher, remember=False).weight_cost(goal.batch)
         goal = goal.model_copy(update={"weight_cost": cost})
     schedule = retrofit_schedule(teacher, goal, flags["mixer"], flags["recipe"], flags["tokens"])
 
     # A shipped recipe may change with a release, so a stopped run knows it by the flags that shaped it.
-    asked = goal_settings(schedule.goal) | {"seed": seed, "recipe": schedule.recipe.stored()}
+    asked = goal_settings(schedule.goal, tasks) | {"seed": seed, "recipe": schedule.recipe.stored()}
     if schedule.name.lower() in SHIPPED:
         asked |= {"recipe": schedule.name.lower(), "mixer": mixer_kind(flags["mixer"]), "tokens": flags["tokens"]}
     return Run(
@@ -131,4 +158,5 @@ def _run_on(
         asked=asked,
         config_files=[recipe_path(schedule.name)],
         reuse=None if flags["reuse"] is None else Path(flags["reuse"]).expanduser(),
+        tasks=tasks,
     )

@@ -3,16 +3,20 @@
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 from regraft.checkpoint.output import check_output
 from regraft.data.sources import DataSource
 from regraft.perf.goal import Goal
 from regraft.pipeline.work_folder import WorkFolder
+from regraft.recipes.cautions import known_loss
 from regraft.recipes.schedule import Schedule, stored_schedule, training_schedule
 from regraft.schema import parse_config
 from regraft.surgery.blueprint import Blueprint
 from regraft.training.config import TrainingConfig
+
+if TYPE_CHECKING:
+    from regraft.pipeline.tasks import UserTasks
 
 
 @dataclass(frozen=True)
@@ -57,6 +61,7 @@ class Run:
     """A finished run whose search is taken."""
     training: TrainingConfig | None = None
     """The config of `distill`. A recipe's step is given one that is made from its recipe."""
+    tasks: "UserTasks | None" = None
 
     @property
     def sources(self) -> list[DataSource]:
@@ -73,10 +78,17 @@ class Run:
     def inputs(self) -> list[Path]:
         """Everything that OUT must not replace."""
         paths = [*self.config_files, *self.task_files, *(Path(source.path) for source in self.sources)]
+        paths += self.tasks.files if self.tasks else []
         for model in (self.model, self.teacher):
             if model is not None:
                 paths += model.inputs
         return paths if self.reuse is None else [*paths, self.reuse]
+
+    @property
+    def outlook(self) -> list[str]:
+        """What to know before the work starts."""
+        lines = self.tasks.outlook(self.schedule.goal) if self.tasks else []
+        return [*lines, *filter(None, [known_loss(self.schedule)])]
 
     @property
     def resolved(self) -> dict[str, Any]:
@@ -98,6 +110,7 @@ class Run:
         return replace(self, schedule=schedule)
 
 
-def goal_settings(goal: Goal) -> dict[str, Any]:
+def goal_settings(goal: Goal, tasks: "UserTasks | None") -> dict[str, Any]:
     """The bound of --max-kl is left out: a search that no layout met may go on with a larger one."""
-    return goal.model_dump(exclude={"weight_cost"}) | {"max_kl": True if goal.max_kl else None}
+    known_by = {"max_kl": True if goal.max_kl else None, "tasks": len(tasks.each) if tasks else None}
+    return goal.model_dump(exclude={"weight_cost"}) | known_by

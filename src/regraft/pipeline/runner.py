@@ -12,6 +12,7 @@ from regraft.data.generation import generate_data
 from regraft.data.sources import accounting_for, mixed_in
 from regraft.errors import UserError, never_missing_interrupts
 from regraft.evaluation.seen import record_data
+from regraft.evaluation.used import write_used
 from regraft.execution.journal import METRICS, Journal
 from regraft.execution.ranks import on_first_rank
 from regraft.pipeline.migration import migrate_files
@@ -19,11 +20,11 @@ from regraft.pipeline.preflight import Checked
 from regraft.pipeline.saved_search import copy_search, save_search
 from regraft.pipeline.settings import TEACHER_KEY
 from regraft.pipeline.work_folder import GENERATIONS
-from regraft.recipes.cautions import known_loss
 from regraft.recipes.recipe import Step
 from regraft.recipes.schedule import Scheduled
 from regraft.report.record import StepReport
 from regraft.selection.context import SearchContext
+from regraft.selection.own_tasks import OwnTasks
 from regraft.selection.problem import SearchProblem
 from regraft.selection.result import Effort, Score, SearchResult
 from regraft.selection.search import Search
@@ -75,6 +76,7 @@ class Runner:
         self.steps: list[StepReport] = []
         self.trained: dict[int, Trained] = {}
         """By the index of the step."""
+        self.own = OwnTasks(run.tasks.each, self.loader, self.tokenizer) if run.tasks else None
         self._found: _Found | None = None
 
     @contextmanager
@@ -88,8 +90,8 @@ class Runner:
 
     def run_steps(self) -> Blueprint:
         """Have the teacher write its data, run every step, and return the model that the last one leaves."""
-        if loss := known_loss(self.run.schedule):
-            say(loss)
+        for line in self.run.outlook:
+            say(line)
         self._generate()
         model, steps = self.run.model, self.run.schedule.steps
         for number, scheduled in enumerate(steps, 1):
@@ -108,6 +110,8 @@ class Runner:
                 with staged(self.out, self._output.overwrite, self.run.inputs) as folder:
                     fill(folder)
                     record_data(folder, [source.path for source in self.run.sources], self._earlier_models())
+                    if self.run.tasks is not None:
+                        write_used(self.run.tasks.used, self.run.model, folder)
                     self._output.work.record_output(folder)
 
         on_first_rank(write)
@@ -212,7 +216,9 @@ class Runner:
         journal, run = self.journal.within(f"{name}.searching"), self.run
         if (reuse := run.reuse) is not None:
             on_first_rank(lambda: copy_search(reuse, journal.folder))
-        context = SearchContext(self.loader, problem, self.tokenizer, self.sources, run.data, run.seed, journal)
+        context = SearchContext(
+            self.loader, problem, self.tokenizer, self.sources, run.data, run.seed, journal, self.own
+        )
         search = Search(problem, context)
         say(f"Searching by {problem.config.method}")
         result = SearchResult(**self.journal.once(f"{name}-search", lambda: search.run().to_json()))

@@ -10,7 +10,7 @@ from regraft.checkpoint.writer import write_json
 from regraft.errors import UserError
 from regraft.pipeline.migration import FORMAT_VERSION, is_outdated_search, migrated_search_settings
 from regraft.pipeline.run import Run
-from regraft.pipeline.settings import TEACHER_KEY, TOKENIZER_KEY, Stored, describe_changes
+from regraft.pipeline.settings import TASKS_KEY, TEACHER_KEY, TOKENIZER_KEY, Stored, describe_changes
 from regraft.selection.saved import check_saved_search
 from regraft.surgery.blueprint import Blueprint
 from regraft.terminal import say
@@ -44,7 +44,7 @@ def check_reuse(run: Run, contents: dict[str, Any]) -> bool:
     if changes := describe_changes(saved, _settings(run, contents)):
         raise UserError(
             f"The search in {run.reuse} was made with other settings: {changes}. "
-            "Change only --speedup, --cache, --max-kl, --batch or the device, or leave out --reuse."
+            "Change only --speedup, --cache, --max-kl, --keep, --batch or the device, or leave out --reuse."
         )
     folder = run.reuse / _FOLDER
     check_saved_search(folder, problem)
@@ -86,7 +86,7 @@ def _settings(run: Run, contents: dict[str, Any]) -> Stored:
     assert search is not None and problem is not None
     digests = {name: digest for name, digest in contents.items() if name in (TEACHER_KEY, TOKENIZER_KEY)}
     digests["the data"] = " ".join(contents[path] for path in dict.fromkeys(source.path for source in run.data))
-    digests["the task"] = " ".join(contents[str(path)] for path in search.files)
+    digests["the task"] = contents.get(TASKS_KEY) or " ".join(contents[str(path)] for path in search.files)
     scoring = search.model_dump(mode="json", exclude={"task", "check"})
     return {
         "format_version": FORMAT_VERSION,

@@ -1,6 +1,6 @@
 """`regraft search`: a recipe of one step, which writes the surgery that it finds."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -19,6 +19,9 @@ from regraft.pipeline.preflight import preflight
 from regraft.pipeline.reporting import time_against_teacher
 from regraft.pipeline.run import Output, Run, goal_settings
 from regraft.pipeline.runner import Runner
+from regraft.pipeline.task_findings import held_out_finding
+from regraft.pipeline.task_flags import TaskFlags
+from regraft.pipeline.tasks import UserTasks, is_benchmark
 from regraft.recipes.schedule import search_schedule
 from regraft.schema import Settings, as_document
 from regraft.selection.config import SearchConfig, mixer_kind
@@ -40,6 +43,7 @@ def search(
     speedup: float | None = None,
     cache: float | None = None,
     max_kl: float | None = None,
+    keep: float | None = None,
     context: int | None = None,
     batch: int | None = None,
     target: str | None = None,
@@ -48,7 +52,10 @@ def search(
     bandwidth: str | None = None,
     teacher: ModelSource | None = None,
     data: Sources = (),
-    task: str | None = None,
+    task: str | Sequence[str] | None = None,
+    match: str | None = None,
+    limit: int | None = None,
+    answer_tokens: int | None = None,
     steps: int | None = None,
     config: Settings | None = None,
     seed: int = 0,
@@ -62,14 +69,22 @@ def search(
     """
     check_seed(seed)
     output = Output.of("search", out, overwrite)
-    aims = {"layers": layers, "speedup": speedup, "cache": cache, "max_kl": max_kl, "target": target}
+    aims = {"layers": layers, "speedup": speedup, "cache": cache, "max_kl": max_kl, "keep": keep, "target": target}
     goal = Goal.of(**aims, context=context, batch=batch, device=device, memory=memory, bandwidth=bandwidth)
     goal = with_stored_cost(goal, output.stopped_settings)
-    settings = _search_config(config, method=method.lower(), task=task, steps=steps).with_mixer(mixer)
+    task_flags = TaskFlags.of(task, goal, match=match, limit=limit, answer_tokens=answer_tokens)
+    # Without --keep, a benchmark is what the method loo ranks layers by.
+    is_ranking = keep is None and len(task_flags.task) == 1 and is_benchmark(task_flags.task[0])
+    ranking = task_flags.task[0] if is_ranking else None
+    settings = _search_config(config, method=method.lower(), task=ranking, steps=steps).with_mixer(mixer)
     model = with_template_options(open_any(model), template_options)
     teacher = model if teacher is None else open_teacher(teacher, model)
     if mixer_kind(mixer) != "auto" and model.architecture.is_supernet:
         raise UserError(f"{model.location} is a supernet, which has its own mixers. Leave out --mixer.")
+    tasks = None
+    if task_flags.task and not is_ranking:
+        tasks = UserTasks.read(task_flags, model, ())
+        goal = tasks.filled_in(goal)
     run = Run(
         model=model,
         teacher=teacher,
@@ -77,8 +92,9 @@ def search(
         data=as_sources(data),
         seed=seed,
         output=output,
-        asked=goal_settings(goal) | settings.model_dump(mode="json") | {"seed": seed},
+        asked=goal_settings(goal, tasks) | settings.model_dump(mode="json") | {"seed": seed},
         config_files=[Path(config)] if isinstance(config, str | Path) else [],
+        tasks=tasks,
     )
 
     runner = Runner(preflight(run))
@@ -88,7 +104,7 @@ def search(
         assert result is not None
         hybrid = deduplicated(model, teacher).apply(result.surgery)
         result.effort.generated_tokens = runner.generated.generated_tokens
-        result.notes += _notes_on_weights(hybrid, found)
+        result.notes += [*_held_out_findings(runner, found), *_notes_on_weights(hybrid, found)]
         runner.write_output(lambda folder: _write_result(result, found, folder))
 
         runner.loader.release()
@@ -106,6 +122,18 @@ def _search_config(config: Settings | None, **flags: Any) -> SearchConfig:
         given = {key: flag for key, flag in flags.items() if flag is not None}
         document = replace(document, data={**document.data, **given})
     return document.parse(SearchConfig)
+
+
+def _held_out_findings(runner: Runner, fitted: Blueprint) -> list[str]:
+    """Ask the held-out questions of the chosen layout, with the weights that the search fitted."""
+    if (own := runner.own) is None:
+        return []
+    parts, keep = [each.held_out for each in own.tasks], runner.run.schedule.goal.keep
+    marks = own.marks(fitted, "hybrid", [part.task for part in parts])
+    return [
+        held_out_finding(number, ours.against(own.teacher_marks(part)), keep)
+        for number, (part, ours) in enumerate(zip(parts, marks, strict=True), 1)
+    ]
 
 
 def _is_overlay(found: Blueprint) -> bool:

@@ -10,6 +10,7 @@ from typing import Any
 Stored = dict[str, Any]
 
 TEACHER_KEY, STUDENT_KEY, TOKENIZER_KEY = "the teacher", "the student", "the tokenizer or its chat template"
+TASKS_KEY = "a task, its --match, its --limit or its --answer-tokens"
 _SHOWN_CHANGES = 5
 
 

@@ -37,8 +37,10 @@ def headlines(report: Report) -> list[Headline]:
 def aim(report: Report) -> str | None:
     """Say what the run was asked for, in words that follow "The goal was"."""
     goal = report.goal
+    if goal.keep is not None:
+        return f"the smallest KV cache that keeps {100 * goal.keep:g}% of the score on its maker’s own tasks"
     if goal.max_kl is not None:
-        return f"the fastest hybrid with a KL of at most {goal.max_kl:g} at {goal.context:,} tokens"
+        return f"the smallest KV cache with a KL of at most {goal.max_kl:g} at {goal.context:,} tokens"
     if floors := [step.search.floor for step in report.steps if step.search and step.search.floor]:
         bounds = f"{floors[-1].kl:g} on text and {floors[-1].recall_kl:g} on answers"
         return f"the smallest KV cache with a KL of at most {bounds}, at {goal.context:,} tokens"

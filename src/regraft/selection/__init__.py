@@ -8,6 +8,8 @@
     trials.py    closes in on the budget, if the goal states only a quality
     search.py    measures the best layouts on held-out text, and chooses one
 
+For the user's own tasks, task_parts.py divides the questions, own_tasks.py asks them, and keeping.py judges a trial by
+the estimate in losses.py.
 context.py makes and scores the hybrid of any layout, and saved.py checks what it keeps in the journal.
 A new method is a function in methods/ and a record in `config.METHODS`.
 """

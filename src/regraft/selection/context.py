@@ -27,10 +27,12 @@ from regraft.plan.weight import Weight, take
 from regraft.selection.cache_menu import CacheMenu
 from regraft.selection.config import Sample
 from regraft.selection.menu import Layout
+from regraft.selection.own_tasks import OwnTasks
 from regraft.selection.problem import SearchProblem
 from regraft.selection.result import Effort, Score
 from regraft.selection.saved import SavedScore, check_journal, check_result
 from regraft.selection.scorer import ScoredRow, Scorer, calibration_row, document_rows, packed_row
+from regraft.selection.task_parts import MOST_CALIBRATION_TEXTS
 from regraft.surgery.blocks import within
 from regraft.surgery.blueprint import Blueprint
 from regraft.surgery.parts import mixer_name
@@ -48,7 +50,7 @@ _FITTED_ROW = 512
 class SearchContext:
     """`loader.base` is the teacher. `sources` are the user's `data` and the teacher's generations.
 
-    Every rank makes the same calls.
+    The prompts of the user's `own` tasks take the place of calibration texts. Every rank makes the same calls.
     """
 
     def __init__(
@@ -60,7 +62,9 @@ class SearchContext:
         data: Sequence[DataSource],
         seed: int,
         journal: Journal,
+        own: OwnTasks | None = None,
     ) -> None:
+        self.own = own
         self.loader, self.tokenizer, self.seed, self.journal = loader, tokenizer, seed, journal
         self.menu, self.config, self.length = problem.menu, problem.config, problem.context
         self._sources, self._data = tuple(sources), tuple(data)
@@ -126,7 +130,10 @@ class SearchContext:
         """Draw the sample. A row of the data holds several documents if `packed`, and otherwise one."""
         length, rows = min(sample.length, self.length), list[ScoredRow]()
         supply = task_texts if isinstance(self.menu, CacheMenu) else calibration_texts
-        for size, count in (self.length, sample.long_probes), (length, sample.probes):
+        probes = [(self.length, sample.long_probes), (length, sample.probes)]
+        if self.own is not None:
+            rows += map(calibration_row, self.own.texts(split, max(sample.long_probes + sample.probes, 1)))
+        for size, count in [] if self.own and self.own.reach(self.length) else probes:
             texts = supply(self.tokenizer, size, split, f"{self.seed} {len(rows)}", self._data)
             rows += map(calibration_row, besides_own(texts, count))
         if sample.texts:
@@ -227,7 +234,7 @@ class SearchContext:
     @cached_property
     def with_caches(self) -> Blueprint:
         """The model with a fitted compressed cache in every open layer."""
-        texts = cache_texts(self.tokenizer, self.length, self.config.scorer_budget, self._data, self.seed)
+        texts = self._fitting_texts(cache_texts)
         student = self._everywhere(self.menu.names[0])
         student = with_fitted_caches(self.loader, student, self.loader.base, texts, self.journal)
         self._spend_once("scorer-tokens", sum(map(len, texts)))
@@ -238,11 +245,20 @@ class SearchContext:
         """The model with kept tokens in every open layer. A head's scorer serves it at any size and in any group."""
         if not self.menu.keeping_names:
             return self.menu.model
-        texts = scorer_texts(self.tokenizer, self.length, self.config.scorer_budget, self._data, self.seed)
+        texts = self._fitting_texts(scorer_texts)
         student = self._everywhere(self.menu.keeping_names[0])
         student = with_fitted_scorers(self.loader, student, self.loader.base, texts, self.journal)
         self._spend_once("scorer-tokens", sum(map(len, texts)))
         return student
+
+    def _fitting_texts(self, built_in: Callable[..., list[list[int]]]) -> list[list[int]]:
+        """Return the user's own prompts, whole, and `built_in` texts for the part of the budget that those leave."""
+        texts, left = [], self.config.scorer_budget
+        for text in self.own.texts("train", MOST_CALIBRATION_TEXTS) if self.own else ():
+            if left > 0:
+                texts.append(text.tokens)
+                left -= len(text.tokens)
+        return texts + (built_in(self.tokenizer, self.length, left, self._data, self.seed) if left > 0 else [])
 
     def fitted_by_layer(self, name: str) -> Blueprint:
         """Return the model with `name` in every open layer.

@@ -33,6 +33,7 @@ _PROMPT_SHARE = 0.95
 _FINALISTS = 3  # from one table
 FRONTIER_LAYOUTS = 3  # measured, where a method has no estimate of the KL
 USUAL_TRIALS = 3  # that it takes to find the share, under an open goal
+MOST_TASK_TRIALS = 5  # under --keep, where each reads all of the documents that choose
 
 
 class SearchProblem:

@@ -1,5 +1,6 @@
 """What a search found: the contents of scores.json."""
 
+import math
 from typing import Any, Literal
 
 from pydantic import BaseModel, Field
@@ -39,6 +40,15 @@ class TaskTrial(BaseModel):
     """On the teacher's replies."""
     estimated_kept: float
     """A cautious estimate of the share of the score that is kept, from this trial and those near it."""
+
+    def __str__(self) -> str:
+        changes = f"loses {self.lost:,} and gains {self.gained:,} of the teacher's {self.teacher_right:,} answers"
+        return f"{changes}, at a KL of {self.kl:.2g} ({self.kept_in_words} kept, by a cautious estimate)"
+
+    @property
+    def kept_in_words(self) -> str:
+        """It is rounded down, so that a share just under the aim does not read as reaching it."""
+        return f"{math.floor(1000 * self.estimated_kept) / 10:g}%"
 
 
 class Candidate(Score):
@@ -101,7 +111,18 @@ class SearchResult(Record):
         return next(candidate for candidate in self.candidates if candidate.chosen)
 
     def __str__(self) -> str:
-        rows = [["", "candidate", "speed-up", "cache", "KL", "recall KL", "full attention"]]
+        rows = [
+            [
+                "",
+                "candidate",
+                "speed-up",
+                "cache",
+                "KL",
+                "recall KL",
+                "kept" if self.goal.keep else "",
+                "full attention",
+            ]
+        ]
         for each in sorted(self.candidates, key=lambda candidate: candidate.predicted_speedup):
             full = format_ranges(layer for layer, label in enumerate(each.layers) if label == "attention")
             figures = (
@@ -109,9 +130,10 @@ class SearchResult(Record):
                 f"{each.cache_ratio:.0%}",
                 f"{each.kl:.3f}",
                 f"{each.recall_kl:.3f}",
+                ", ".join(task.kept_in_words for task in each.tasks),
             )
             rows.append(["*" if each.chosen else "", each.name, *figures, full or "none"])
         key = f"* is chosen. Speed-ups are predicted for batch {self.goal.batch} and {self.goal.context:,} tokens."
         if self.decode_speedup is not None:
             key += f" Timed, it is {self.decode_speedup:.2f}×."
-        return "\n".join([format_table(rows, right=range(2, 6)), key, *self.notes])
+        return "\n".join([format_table(rows, right=range(2, 7)), key, *self.notes])

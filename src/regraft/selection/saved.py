@@ -1,6 +1,7 @@
 """What a search keeps in its journal, and the checks of it. OUT/search is a copy, and may come from anyone.
 
-    HASH.json                  [result, tokens scored, tokens trained] of one job: a score, a harm or a damage table
+    HASH.json                  [result, tokens scored, tokens trained] of one job: a score, a harm, a damage table,
+                               or which of the user's questions a trial lost and gained, by their numbers
     margin-weight.json         the weights of the answers that were measured, best first
     errors.json                the error of each mixer's output in each layer
     caches.json, caches/       the file of the compressed caches' scorers and transforms, and its name
@@ -25,6 +26,7 @@ from pydantic import AfterValidator, Field, TypeAdapter
 from regraft.checkpoint.reader import file_tensors
 from regraft.errors import UserError
 from regraft.schema import Strict
+from regraft.selection.losses import Changes
 from regraft.selection.problem import SearchProblem
 
 MARGIN_STEPS = range(-2, 4)
@@ -40,6 +42,10 @@ Harm = Annotated[float, Field(ge=0, strict=True)]
 class SavedScore(Strict):
     kl: _Finite
     recall_kl: _Finite
+
+
+class TrialChanges(Strict):
+    tasks: Annotated[tuple[Changes, ...], Field(min_length=1)]
 
 
 class _MarginWeight(Strict):
@@ -79,7 +85,7 @@ def check_saved_search(folder: Path, problem: SearchProblem | None = None) -> li
 
     No other file is opened. With the `problem` that they are to serve, their shapes are checked against it.
     """
-    result = SavedScore | Harm | _any_table(problem)
+    result = SavedScore | TrialChanges | Harm | _any_table(problem)
     kinds = {
         r"[0-9a-f]{32}": GenericAlias(tuple, (result, _Tokens, _Tokens)),
         r"margin-weight": _MarginWeight,

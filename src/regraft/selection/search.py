@@ -9,6 +9,7 @@ from regraft.errors import UserError, out_of_memory
 from regraft.execution.ranks import on_first_rank
 from regraft.selection.config import SearchConfig
 from regraft.selection.context import SearchContext
+from regraft.selection.keeping import KeptShare
 from regraft.selection.menu import Layout
 from regraft.selection.methods.sweeps import ranking_task
 from regraft.selection.problem import FRONTIER_LAYOUTS, QUALITY_FLOOR, SearchProblem
@@ -41,6 +42,9 @@ class Search:
         self._judge: Judge | None = None
         if problem.bound is not None:
             self._judge = KlBound(context, problem.bound)
+        elif problem.goal.keep is not None:
+            assert context.own is not None
+            self._judge = KeptShare(context, context.own, problem.goal.keep)
 
     @out_of_memory("Lower --context, or the length of the search's `sample` and `check`.")
     def run(self) -> SearchResult:
@@ -241,10 +245,10 @@ def _shortfall(result: SearchResult) -> str | None:
         times = f"{chosen.over(QUALITY_FLOOR):,.0f} times the quality floor"
         return f"This aim is likely to lose answers. The search measured {measured}, which is {times}."
     if goal.keep is not None:
-        least = min(task.estimated_kept for task in chosen.tasks)
+        least = min(chosen.tasks, key=lambda task: task.estimated_kept)
         return (
             f"No hybrid that was tried can be expected to keep {100 * goal.keep:g}% of the score. This one comes "
-            f"nearest, with {size} and a cautious estimate of {math.floor(1000 * least) / 10:g}%."
+            f"nearest, with {size} and a cautious estimate of {least.kept_in_words}."
         )
     if goal.is_open:
         bound = "the quality floor" if goal.max_kl is None else f"--max-kl {goal.max_kl:g}"

@@ -33,6 +33,7 @@ class Judge(Protocol):
     resolution: float
     """The share is found to within this factor."""
     most_trials: float
+    """If none of them passes, the largest share is tried too."""
 
     def rule(self, layouts: Sequence[Layout]) -> dict[Layout, Ruling]:
         """Judge every layout that has been tried. A later one may change the ruling on an earlier one."""
@@ -95,7 +96,7 @@ def next_share(
     if enough is None:
         if largest in excesses:
             return None
-        if len(excesses) + 1 >= most_trials or high / low <= resolution:
+        if len(excesses) >= most_trials or high / low <= resolution:
             return largest
     elif len(excesses) >= most_trials or high / low <= resolution or excesses[enough] >= resolution**-_KL_SLOPE:
         return None

@@ -3,7 +3,7 @@
 import random
 import re
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from transformers import PreTrainedTokenizerBase
 
@@ -42,10 +42,11 @@ def load_own_task(
     limit: int | None = None,
     reply_tokens: int = 512,
     seed: int = 0,
+    select: Callable[[list[Question]], list[Question]] = list,
 ) -> Task:
     """Read the questions in `source`, which may end in a mapping of its columns, and say what was read.
 
-    If there are over `limit`, draw that many and keep them in their order.
+    If `select` leaves over `limit`, draw that many and keep them in their order.
     """
     if match not in (None, *MATCHES):
         raise UserError(f"Unknown --match '{match}'. {suggest(str(match), MATCHES)}")
@@ -65,11 +66,10 @@ def load_own_task(
     if match == "choice" and (bare := next((each for each in entries if not each.choices.texts), None)):
         raise UserError(f"{bare.place}: it has no 'choices', which --match choice needs.")
     marked = markers([each.reference for each in entries], match, tokenizer.response_template)
-    rows: Sequence[int] = range(len(entries))
-    if limit is not None and len(rows) > limit:
-        say_once(f"{name}: asking {limit:,} of its {len(rows):,} questions. Raise --limit for more.")
-        rows = sorted(random.Random(seed).sample(rows, limit))
-    questions = [_question(at + 1, entries[at], marked[at], match) for at in rows]
+    questions = select([_question(at + 1, entry, marked[at], match) for at, entry in enumerate(entries)])
+    if limit is not None and len(questions) > limit:
+        say_once(f"{name}: asking {limit:,} of its {len(questions):,} questions. Raise --limit for more.")
+        questions = sorted(random.Random(seed).sample(questions, limit), key=lambda each: each.row)
     return Task(name, questions, reply_tokens, match, source=source, files=tuple(files.values()))
 
 
