@@ -136,13 +136,14 @@ def decode_steps() -> dict[str, Callable[[], None]]:
     streams.update(keys, values, torch.randn(keys.shape[:3]), layout, transforms, cache)
     full_caches = [(keys.clone(), values.clone()) for _ in range(FULL_CACHES)]
 
-    widths = DECODE_HEADS * SIZE, groups * SIZE, groups * SIZE, groups
-    q, k, v, scores = (torch.randn(DECODE_BATCH, width) for width in widths)
+    widths = DECODE_HEADS * SIZE, groups * SIZE, groups * SIZE, DECODE_HEADS * SIZE
+    q, k, v, hidden = (torch.randn(DECODE_BATCH, width) for width in widths)
+    scorer = streams.Scorer(hidden, torch.randn(groups, hidden.shape[1] + 2))
     past, paged, full = torch.full((DECODE_BATCH,), DECODE_TOKENS - 1), step.Program(), step.Program()
     for layer in range(DECODE_LAYERS):
         paged.recycle()
         full.recycle()
-        streams.record(paged, q, k, v, scores, layout, transforms, copy.deepcopy(cache), past, DECODE_TOKENS)
+        streams.record(paged, q, k, v, scorer, layout, transforms, copy.deepcopy(cache), past, DECODE_TOKENS)
         step.attend(full, q, k, v, *full_caches[layer % FULL_CACHES], past, sinks=0)
     return {"pages": paged.run, "full": full.run}
 

@@ -1,7 +1,21 @@
 """Makes the GPU kernels run on a CPU under Triton's interpreter."""
 
 import functools
+import os
 import sys
+
+import pytest
+import torch
+
+from regraft.kernels import gpu
+
+# Triton reads this when it is first imported, so it has to be set from outside.
+DEVICE = "cpu" if os.environ.get("TRITON_INTERPRET") == "1" else "cuda"
+needs_triton = pytest.mark.skipif(
+    DEVICE == "cuda" and not torch.cuda.is_available(),
+    reason="needs a GPU; `make test-gpu-paths` runs it under Triton's interpreter",
+)
+needs_cuda = pytest.mark.skipif(DEVICE == "cpu", reason="needs a GPU, and not the interpreter; `make test-gpu` runs it")
 
 
 class Counter(int):
@@ -24,6 +38,13 @@ def adjust_interpreter():
         return TensorHandle(result.data, int1) if result.data.dtype == bool else result
 
     InterpreterBuilder.binary_op = keep_booleans
+
+
+def route_to_triton(monkeypatch):
+    """Have the interpreter take the CPU's tensors where a GPU would run Triton."""
+    if DEVICE == "cpu":
+        adjust_interpreter()
+        monkeypatch.setattr(gpu, "suits", lambda x: x.dtype != torch.float64)
 
 
 def import_interpreted_kernels():

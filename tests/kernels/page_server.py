@@ -99,9 +99,11 @@ class Server:
     def step(self, counts):
         arguments = self.arguments(counts)
         self.layer.attend(*arguments)
-        *outputs, padding = arguments[-1].split([*counts.values(), 2])
-        assert padding.eq(7).all()
-        for (r, count), output in zip(counts.items(), outputs, strict=True):
+        assert arguments[-1][-2:].eq(7).all()  # the padding
+        self.advance(counts, arguments[-1][:-2])
+
+    def advance(self, counts, outputs):
+        for (r, count), output in zip(counts.items(), outputs.split([*counts.values()]), strict=True):
             self.outputs[r].append(output)
             self.pasts[r] += count
 

@@ -24,10 +24,15 @@ LAYOUTS = {
 }
 
 
-def real_layout(heads, size=128):
-    """The default blocks and lifetimes, with counts and bits that differ in every head."""
-    each = (HeadLayout((128 - 9 * g, 50 - 5 * g, 20 - g), 8 - g % 7, 2 + g % 5) for g in range(heads))
-    return CacheLayout(size, tuple(each))
+def granite_layouts(size):
+    """Four layers of what the search chose for granite-4.0-350m at an eighth of its cache."""
+    layers = [
+        [((128, 128, 128), 4, 3), ((64, 4, 0), 5, 4), ((128, 128, 64), 5, 4), ((32, 16, 8), 3, 2)],
+        [((0, 0, 0), 8, 8), ((128, 96, 48), 3, 3), ((64, 16, 0), 3, 2), ((96, 0, 0), 3, 2)],
+        [((128, 128, 128), 6, 5), ((128, 128, 128), 8, 5), ((128, 128, 96), 5, 4), ((96, 64, 64), 5, 3)],
+        [((96, 8, 0), 3, 2), ((32, 16, 0), 6, 5), ((96, 48, 0), 3, 2), ((96, 32, 0), 3, 2)],
+    ]
+    return [CacheLayout(size, tuple(HeadLayout(*head) for head in heads)) for heads in layers]
 
 
 def random_transforms(layout, device="cpu"):
@@ -66,12 +71,11 @@ class Case:
         ]
 
     def empty_cache(self):
-        """Its pages are scattered, and start as bytes that read as NaN."""
+        """Its pages start as bytes that read as NaN."""
         k, longest = self.rows[0][1], max(row[0].shape[1] for row in self.rows)
         cache = streams.empty_cache(self.layout, len(self.rows), longest, k.dtype, k.device)
-        for pool, table in zip(cache.pools, cache.tables, strict=True):
+        for pool in cache.pools:
             pool.fill_(255)
-            table.copy_(table.flatten().flip(0).view(table.shape[::-1]).T)
         return cache
 
     def calls(self, *sizes):

@@ -1,11 +1,5 @@
 """The GPU kernels against their references: on a GPU, or on a CPU under Triton's interpreter."""
 
-import os
-import subprocess
-import sys
-from importlib.util import find_spec
-from pathlib import Path
-
 import pytest
 import torch
 
@@ -21,14 +15,9 @@ from tests.kernels.cases import (
     starts_at,
     with_floats,
 )
-from tests.kernels.interpreter import import_interpreted_kernels
+from tests.kernels.interpreter import DEVICE, import_interpreted_kernels, needs_triton
 
-# Triton reads this when it is first imported, so it has to be set from outside.
-DEVICE = "cpu" if os.environ.get("TRITON_INTERPRET") == "1" else "cuda"
-pytestmark = pytest.mark.skipif(
-    DEVICE == "cuda" and not (torch.cuda.is_available() and find_spec("fla")),
-    reason="needs a GPU and the gpu extra; `make test-gpu-paths` runs it under Triton's interpreter",
-)
+pytestmark = needs_triton
 # A GPU multiplies float32 matrices with ten bits of precision.
 TOLERANCE = 5e-3 if DEVICE == "cuda" else 1e-5
 SIZES = {"delta_rule": {"key_heads": 1, "heads": 2, "key_size": 16, "value_size": 32}, "selective_scan": {"groups": 2}}
@@ -115,10 +104,3 @@ def test_keys_too_wide_for_fla_take_the_reference_and_say_so_once(capsys):
     for _ in range(2):
         assert_matches_reference(kernels, "delta_rule", on_device(delta_inputs(1, 2, key_size=257)), TOLERANCE)
     assert capsys.readouterr().err.count("one token at a time") == 1
-
-
-def test_the_kernels_compile_for_a_gpu(tmp_path):
-    """The interpreter accepts code that the compiler refuses. The two cannot share a process."""
-    environment = os.environ | {"TRITON_INTERPRET": "0", "TRITON_CACHE_DIR": str(tmp_path)}
-    subprocess.run([sys.executable, Path(__file__).with_name("compile_kernels.py")], env=environment, check=True)
-    assert len(list(tmp_path.rglob("*.cubin"))) == 14

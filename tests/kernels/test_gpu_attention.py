@@ -1,23 +1,17 @@
 """The Triton attention kernels against the CPU's: on a GPU, or on a CPU under Triton's interpreter."""
 
-import os
-
 import pytest
 import torch
 
-from regraft.kernels import blockwise, gpu
-from regraft.kernels.attention import decode_attention
+from regraft.kernels import blockwise
+from regraft.kernels.attention import attention, attention_until, decode_attention
 from regraft.mixers.attention.attend import attend, empty_cache
 from regraft.mixers.attention.spec import AttentionSpec
 from regraft.mixers.span import Span
-from tests.kernels.interpreter import adjust_interpreter
+from tests.kernels.interpreter import DEVICE, adjust_interpreter, needs_cuda, needs_triton, route_to_triton
 from tests.kernels.paged_cases import assert_decodes_on_pages
 
-DEVICE = "cpu" if os.environ.get("TRITON_INTERPRET") == "1" else "cuda"
-pytestmark = pytest.mark.skipif(
-    DEVICE == "cuda" and not torch.cuda.is_available(),
-    reason="needs a GPU; `make test-gpu-paths` runs it under Triton's interpreter",
-)
+pytestmark = needs_triton
 SPECS = {
     "full": {},
     "sinks": {"window_size": 20, "sink_tokens": 3},
@@ -32,9 +26,8 @@ def use_triton(monkeypatch):
     """Call it once the expected values are known. From then on, the kernels in plain torch fail."""
 
     def use():
+        route_to_triton(monkeypatch)
         if DEVICE == "cpu":
-            adjust_interpreter()
-            monkeypatch.setattr(gpu, "suits", lambda x: True)
             monkeypatch.setattr("regraft.kernels.attention._suits_cpu_kernel", lambda *_: False)
         monkeypatch.delattr(blockwise, "forward")
         monkeypatch.delattr(blockwise, "backward")
@@ -84,6 +77,27 @@ def test_prefill_in_chunks_and_then_decoding_give_one_pass(name, use_triton):
         span = Span(positions, past=positions[:, 0] if start else None, longest_past=start)
         q, k, v, scores = (each[:, :, start:stop].to(DEVICE) for each in tensors)
         assert_close(attend(spec, q, k, v, span, cache, scores, logits), expected[:, :, start:stop])
+
+
+def test_a_soft_cap_and_later_keys_with_their_gradients(use_triton):
+    def run(device):
+        q, k, v = (each[:1, :, :40].to(device).requires_grad_() for each in inputs()[:3])
+        arrival = (torch.arange(40, device=device) // 12 * 12).expand(1, 2, -1)
+        out = attention_until(q, k, v, k[:, :, :0], v[:, :, :0], arrival + 20, arrival=arrival, softcap=1.5)
+        return out, *torch.autograd.grad(out.square().sum(), (q, k, v))
+
+    expected = run("cpu")
+    use_triton()
+    assert_close(run(DEVICE), expected)
+
+
+@needs_cuda
+def test_float32_attention_does_not_hold_every_pair_of_tokens():
+    q, k, v = (torch.randn(1, heads, 16384, 64, device="cuda") for heads in (4, 2, 2))
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_allocated()
+    attention(q, k, v)
+    assert torch.cuda.max_memory_allocated() - before < 10 * q.nbytes  # the weights would take 256 times as much
 
 
 def test_each_row_decodes_over_its_own_length(use_triton):

@@ -4,8 +4,10 @@ import pytest
 import torch
 
 from regraft.kernels import streams
+from regraft.kernels.streams import paged_reference
+from regraft.plan.cache_layout import GRID_STEPS
 from tests.kernels.page_server import Server, expected_rows, scored_case, windowed
-from tests.kernels.stream_cases import LAYOUTS, assert_rows_close
+from tests.kernels.stream_cases import LAYOUTS, assert_rows_close, layout_of
 
 each_path = pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float64, 1e-6), (torch.float32, 5e-4)])
 LENGTHS = 110, 28, 5
@@ -24,7 +26,7 @@ def test_mixed_steps_follow_the_reference(name, dtype, tolerance):
 
 
 @each_path
-@pytest.mark.parametrize(("name", "window"), [("mixed heads", 1), ("finite lifetimes", 13), ("only a window", 90)])
+@pytest.mark.parametrize(("name", "window"), [("mixed heads", 1), ("finite lifetimes", 13), ("only a window", 200)])
 def test_a_plain_window_needs_no_layout(name, window, dtype, tolerance):
     case = scored_case(*LAYOUTS[name], LENGTHS, dtype, sink_logits=True)
     server = Server(case, window=window)
@@ -32,6 +34,38 @@ def test_a_plain_window_needs_no_layout(name, window, dtype, tolerance):
         server.step(counts)
     expected = [windowed(row, window, case.layout.sinks, 0.3, case.sink_logits) for row in case.rows]
     assert_rows_close(server.rows(), expected, tolerance)
+
+
+def test_every_bit_width_on_whole_blocks_of_many_pages():
+    """The two paths attend to the same pages, since among so many codes a few fall on the other side of an edge."""
+    heads = [((128, 77, 5 * bits), bits, 10 - bits) for bits in GRID_STEPS]
+    layout = layout_of(40, *heads, block=128, sinks=4, lifetimes=(256, 512, None))
+    server = Server(scored_case(layout, 2, (905, 770), torch.float32), page_tokens=16, scale=40**-0.5)
+    pools = server.layer.pages.compressed.pools
+    for counts in {0: 300, 1: 555}, {0: 595, 1: 212}, {0: 1, 1: 1}, {0: 9, 1: 2}:
+        q, *_, batch, tables, expected = server.arguments(counts)
+        server.step(counts)
+        plain, ours = paged_reference.Step(server.layer.pages, batch, tables, len(q)), [x.clone() for x in pools]
+        plain.attend(q, expected)
+        assert_rows_close([torch.cat([outputs[-1] for outputs in server.outputs])], [expected[:-2]], 5e-4)
+        plain.seal()
+        assert all(found.ne(wanted).float().mean() < 1e-3 for found, wanted in zip(ours, pools, strict=True))
+
+
+@each_path
+def test_decoding_goes_on_as_requests_come_and_go(dtype, tolerance):
+    """With no padding and the same buffers for its tables, the CPU replays a recorded step."""
+    case = scored_case(*LAYOUTS["mixed heads"], (30, 12), dtype)
+    server, buffers = Server(case), {}
+    for counts in [{0: 1}] * 9 + [{1: 1, 0: 1}] * 6 + [{0: 1, 1: 1}] * 6 + [{0: 1}] * 9:
+        q, k, v, hidden, batch, tables, output = server.arguments(counts, pad_tokens=0)
+        batch = batch._replace(query_start_loc=batch.query_start_loc[:-1], seq_lens=batch.seq_lens[:-1])
+        exact, sinks, *others = (
+            buffers.setdefault((len(counts), n), table).copy_(table) for n, table in enumerate(tables.in_order())
+        )
+        server.layer.attend(q, k, v, hidden, batch, streams.PageTables(exact, sinks, tuple(others)), output)
+        server.advance(counts, output)
+    assert_rows_close(server.rows(), expected_rows(case, dtype, 0.3), tolerance)
 
 
 @each_path

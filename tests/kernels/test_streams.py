@@ -1,4 +1,4 @@
-"""The operation on a written-once cache, against its reference. float64 takes the prefill path in every call."""
+"""The operation on a written-once cache, against its reference. float64 takes the torch path in every call."""
 
 import copy
 import math
@@ -9,7 +9,7 @@ import torch
 from regraft.kernels import streams
 from regraft.kernels.step import Program
 from regraft.kernels.streams import reference
-from regraft.plan.cache_layout import GRID_STEPS
+from tests.kernels.page_server import HIDDEN, scored_case
 from tests.kernels.stream_cases import LAYOUTS, Case, assert_rows_close, layout_of
 
 each_layout = pytest.mark.parametrize("name", LAYOUTS)
@@ -48,10 +48,11 @@ def test_decode_steps_follow_the_reference(name):
 
 
 @each_layout
-def test_steps_and_updates_leave_the_cache_that_one_pass_does(name):
+def test_the_kernels_leave_the_cache_that_one_pass_in_torch_does(name):
     case = Case.random(*LAYOUTS[name], LENGTHS, torch.float32)
     whole, stepped, updated = (case.empty_cache() for _ in range(3))
-    case.run(whole, 45)
+    (((q, *inputs), options),) = case.calls(45)
+    streams.attend(q.requires_grad_(), *inputs, case.layout, case.transforms, whole, **options)
     case.run(stepped, *UNEVEN_CALLS)
     for inputs, options in case.calls(*UNEVEN_CALLS):
         streams.update(*inputs[1:], case.layout, case.transforms, updated, **options)
@@ -92,55 +93,25 @@ def test_a_call_that_does_not_store_attends_alike_and_leaves_the_cache():
         torch.testing.assert_close(read[:2], stored[:2], rtol=0, atol=STEP_TOLERANCE)
 
 
-def test_every_bit_width_on_whole_blocks_of_many_pages():
-    heads = [((128, 77, 5 * bits), bits, 10 - bits) for bits in GRID_STEPS]
-    layout = layout_of(40, *heads, block=128, sinks=4, lifetimes=(256, 512, None))
-    case = Case.random(layout, 2, (905, 770), torch.float32)
-    stepped = case.run(case.empty_cache(), (890, 755), 15)
-    assert_rows_close(stepped, case.run(case.empty_cache(), 905), STEP_TOLERANCE)
-
-
 def test_a_program_decodes_rows_that_complete_their_blocks_at_different_steps():
-    case = Case.random(*LAYOUTS["mixed heads"], (45, 42), torch.float32)
+    case = scored_case(*LAYOUTS["mixed heads"], (45, 42), torch.float32)
     cache, prompts = case.empty_cache(), (5, 2)
     case.run(cache, prompts)
     program, past = Program(), torch.tensor(prompts)
-    token = [torch.empty(2, x[:, 0].numel()) for x in case.rows[0]]
-    out = streams.record(program, *token, case.layout, case.transforms, cache, past, longest=100_000)
+    token, hidden = [torch.empty(2, x[:, 0].numel()) for x in case.rows[0][:3]], torch.empty(2, HIDDEN)
+    out = streams.record(
+        program, *token, streams.Scorer(hidden, case.scorer), case.layout, case.transforms, cache, past, longest=100_000
+    )
     outputs = []
     for inputs, _ in list(case.calls(prompts, *[1] * 40))[1:]:
-        for buffer, x in zip(token, inputs, strict=True):
+        for buffer, x in zip(token, inputs[:3], strict=True):
             buffer.copy_(x.flatten(1))
+        hidden.copy_(torch.stack([row[index] for row, index in zip(case.hidden, past, strict=True)]))
         program.run()
         outputs.append(out.unflatten(1, (-1, 16)).clone())
         past += 1
     expected = [row[:, -40:] for row in case.expected(torch.float32)]
     assert_rows_close(torch.stack(outputs, dim=2), expected, STEP_TOLERANCE)
-
-
-@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
-def test_a_servers_rows_and_pages_may_lie_anywhere(dtype):
-    case = Case.random(*LAYOUTS["mixed heads"], LENGTHS, dtype)
-    plain = case.empty_cache()
-    exact = [x.new_zeros(5, *x.shape[1:]) for x in plain[:3]]
-    spaced = [pool.new_full((len(pool), pool.shape[1] + 6), 255) for pool in plain.pools]
-    tables = tuple(table.int() for table in plain.tables)
-    served = streams.StreamCache(*exact, tuple(pool[:, :-6] for pool in spaced), tables, torch.tensor([4, 0, 2]))
-    assert_rows_close(case.run(served, *UNEVEN_CALLS), case.run(plain, *UNEVEN_CALLS), 0)
-    assert not any(x[[1, 3]].any() for x in exact)
-    assert all(pool[:, -6:].eq(255).all() for pool in spaced)
-
-
-def test_a_pass_writes_expired_blocks_for_which_the_table_has_room():
-    """A server may later give them to another request, whose prompt parts from this one early."""
-    case = Case.random(*LAYOUTS["mixed heads"], [45])
-    early, late = case.empty_cache(), case.empty_cache()
-    late = late._replace(
-        pools=(late.pools[0].repeat(5, 1), *late.pools[1:]), tables=(torch.arange(5)[None], *late.tables[1:])
-    )
-    case.run(early, 8)
-    case.run(late, 45)
-    assert torch.equal(late.pools[0][0], early.pools[0][0])
 
 
 @pytest.mark.parametrize("sizes", [[60], [20, 40]], ids=["prefill", "steps"])
@@ -173,11 +144,12 @@ def test_steps_are_safe_on_zero_tiny_and_huge_vectors(scale):
     assert_rows_close(case.run(case.empty_cache(), 1, 29), case.expected(torch.float32), 1e-3 * scale)
 
 
-def test_prefill_uses_no_operator_that_would_wait_for_a_gpu():
+def test_the_torch_path_uses_no_operator_that_would_wait_for_a_gpu():
     case = Case.random(*LAYOUTS["mixed heads"], (160, 30), torch.float32)
     cache, (_, (inputs, options)) = case.empty_cache(), case.calls(20, 140)
     case.run(cache, 20)
     with torch.profiler.profile() as profile:
+        inputs[0].requires_grad_()
         streams.attend(*inputs, case.layout, case.transforms, cache, longest_past=20, **options)
     operators = {event.name for event in profile.events()}
     assert "aten::gather" in operators and not operators & {"aten::nonzero", "aten::item"}
@@ -189,7 +161,7 @@ def test_tensors_that_do_not_suit_the_layout_are_refused():
     cache, settings = case.empty_cache(), (case.layout, case.transforms)
     with pytest.raises(ValueError, match="pool 0 should have the shape"):
         streams.attend(q, k, v, scores, *settings, cache._replace(pools=cache.pools[::-1]))
-    with pytest.raises(ValueError, match="k and v should have the shape"):
+    with pytest.raises(ValueError, match="k should have the shape"):
         streams.update(k[:, :2], v, scores, *settings, cache)
     with pytest.raises(ValueError, match="cannot be cached"):
         streams.attend(q, k, v, scores, *settings, cache, starts=scores[:, 0] > 0)

@@ -3,7 +3,7 @@
 import contextlib
 import weakref
 from copy import deepcopy
-from unittest.mock import Mock
+from unittest.mock import MagicMock, Mock
 
 import pytest
 import torch
@@ -14,7 +14,7 @@ from torch.utils._pytree import tree_map
 from regraft.execution.weights import load_model
 from regraft.kernels import dispatch, reference
 from regraft.kernels.cpu.threads import Launch
-from regraft.kernels.streams import cpu_decode
+from regraft.kernels.streams.cpu import step as cpu_step
 from regraft.mixers.gdn.layer import GatedDeltaNet
 from regraft.mixers.registry import BUILT_IN
 from regraft.model import HybridCache, backbone, stepping
@@ -261,7 +261,7 @@ def test_the_gpus_step_outlives_a_rollback(every_mixer, gpu_path):
 
 @torch.no_grad()
 def test_the_gpus_step_can_be_captured(every_mixer, gpu_path, monkeypatch):
-    monkeypatch.setattr(cpu_decode, "attend", lambda q, *_: q)  # a GPU launches Triton kernels in its place
+    monkeypatch.setattr(cpu_step, "Step", MagicMock())  # a GPU launches Triton kernels in its place
     cache, traces, addresses = HybridCache(), [], []
     every_mixer(IDS[:, :2], cache=cache)
     cache.reserve(12)

@@ -22,6 +22,7 @@ from regraft.kernels.cpu.tensors import needs_gradient
 from regraft.kernels.documents import document_bounds
 
 _MASKS_AT_ONCE = 8
+_WIDEST_FLASH = 256  # channels in a head
 # Our CPU kernel beats torch's at plain causal attention too, unless the text is short or torch has a matrix unit.
 _LONG = 512
 _AMX = torch.cpu.get_capabilities().get("amx_bf16", False)
@@ -52,13 +53,20 @@ def attention(
     if starts is not None and (not causal or (plain and q.is_cpu)):
         return _each_document(q, k, v, starts, causal)
     if starts is None and plain and not (causal and _ours_is_faster(q, k, v)):
-        return scaled_dot_product_attention(q, k, v, is_causal=causal, enable_gqa=True)
+        return _plain_attention(q, k, v, causal)
     if starts is None:
         expiry = window_expiry(steps, window, sinks, 0, length)
     else:
         first, end = document_bounds(starts)
         expiry = window_expiry(steps - first, window, sinks, -first, length).minimum(end)[:, None]
     return attention_until(q, k, v, k[:, :, :0], v[:, :, :0], expiry, sink_logits)
+
+
+def _plain_attention(q: Tensor, k: Tensor, v: Tensor, causal: bool) -> Tensor:
+    """On a GPU only the flash kernel shares KV heads. Where it cannot serve, torch would hold all T × T weights."""
+    if not q.is_cpu and (q.element_size() > 2 or q.shape[3] > _WIDEST_FLASH):
+        k, v = (x.repeat_interleave(q.shape[1] // k.shape[1], dim=1) for x in (k, v))
+    return scaled_dot_product_attention(q, k, v, is_causal=causal, enable_gqa=q.shape[1] != k.shape[1])
 
 
 def _each_document(q: Tensor, k: Tensor, v: Tensor, starts: Tensor, causal: bool) -> Tensor:

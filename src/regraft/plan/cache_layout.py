@@ -6,6 +6,7 @@ one block's entries of one stream: a section for each KV head, and then `PAGE_SL
 """
 
 from dataclasses import dataclass
+from functools import cached_property
 from typing import NamedTuple
 
 STREAMS = 3
@@ -128,8 +129,13 @@ class CacheLayout:
 
     def page_bytes(self, stream: int) -> int:
         """A multiple of 16. It is 0 for a stream in which no head has entries."""
-        sections = sum(head.section_bytes(self.head_size, stream) for head in self.heads)
-        return sections + PAGE_SLACK if sections else 0
+        return self._page_bytes[stream]
+
+    @cached_property
+    def _page_bytes(self) -> list[int]:
+        """Every call of the kernels asks for them."""
+        sizes = [sum(head.section_bytes(self.head_size, stream) for head in self.heads) for stream in range(STREAMS)]
+        return [size + PAGE_SLACK if size else 0 for size in sizes]
 
     def pages(self, stream: int, tokens: int) -> int:
         """How many pages of `stream` a row of this length needs, which are those of its latest complete blocks."""
@@ -138,7 +144,11 @@ class CacheLayout:
 
     def entries(self, tokens: int) -> int:
         """The quantised entries that a row of this length holds, over all KV heads."""
-        return sum(self.pages(s, tokens) * len(head.ranks(s)) for s in range(STREAMS) for head in self.heads)
+        return sum(self.pages(stream, tokens) * count for stream, count in enumerate(self._page_entries))
+
+    @cached_property
+    def _page_entries(self) -> list[int]:
+        return [sum(len(head.ranks(stream)) for head in self.heads) for stream in range(STREAMS)]
 
     def exact_bytes(self, element_bytes: int) -> int:
         """What a row takes at any length: its exact keys and values, and one block of float32 scores."""

@@ -14,9 +14,9 @@ where the rotation H gives every channel the same variance, so that one grid sui
 import torch
 from torch import Tensor
 
+from regraft.kernels.streams import log_norms
 from regraft.mixers.attention import cache_spec
 from regraft.mixers.attention.cache_spec import CacheSpec
-from regraft.mixers.attention.compressed import log_norms
 from regraft.mixers.attention.inputs import AttentionInputs
 from regraft.plan.initialiser import CosineRotation
 from regraft.training.scorers import log_importance

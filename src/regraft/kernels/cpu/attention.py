@@ -7,6 +7,7 @@ are sums of a number times a vector. Where the CPU is faster at it, bf16 terms a
 import math
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -33,6 +34,7 @@ from regraft.kernels.cpu.tiles import NOTHING, REGISTER_LANES, ROWS, larger, tra
 
 TILE = ROWS * REGISTER_LANES
 BLOCK = 64  # keys at once
+_LANE_NUMBERS = np.arange(TILE, dtype=np.float32)
 
 
 def forward(
@@ -50,42 +52,32 @@ def forward(
     out = q.new_empty(batch, length, heads, size).transpose(1, 2)
     softmax = empty(2, batch, heads, length)  # each query's top score in bits, and its sum of weights
     q, k, v = (x if x.stride(-1) == 1 else x.contiguous() for x in (q, k, v))
-    in_pairs = FAST_PAIRS and q.dtype == torch.bfloat16 and size % (2 * LANES) == 0
     jobs = batch * k.shape[1] * math.ceil(length / TILE)
-    _forward(jobs, q, k, v, keys, values, arrival, expiry, (softcap or 0.0) * math.sqrt(size), in_pairs, out, softmax)
+    _forward(jobs, q, k, v, keys, values, arrival, expiry, float(softcap or 0), suits_pairs(q), out, softmax)
     return out, softmax[0] / LOG2_E + softmax[1].log()
+
+
+def suits_pairs(q: Tensor) -> bool:
+    return FAST_PAIRS and q.dtype == torch.bfloat16 and q.shape[-1] % (2 * LANES) == 0
 
 
 @Threaded
 def _forward(first: int, last: int, arguments: Any) -> None:
-    q, k, v, old_k, old_v, arrival, expiry, cap, in_pairs, out, softmax = arguments[0]
+    q, k, v, old_k, old_v, arrival, expiry, softcap, in_pairs, out, softmax = arguments[0]
     (_, groups, length, size), cached = k.shape, old_k.shape[2]
     heads, tiles, width = q.shape[1] // groups, round_up(length, TILE) // TILE, round_up(size, LANES)
-    queries, mixed, scales = scratch(heads * width, TILE), scratch(heads * width, TILE), scratch(2 * heads + 1, TILE)
-    keys, values, penalties, scores = (
-        scratch(BLOCK, width),
-        scratch(BLOCK, width),
-        scratch(BLOCK, TILE),
-        scratch(BLOCK, TILE),
-    )
-    for lane in range(TILE):
-        scales[-1, lane] = lane
-    lanes, zeros = load(scales, (2 * heads, 0), TILE), splat(0, TILE)
+    tile, block = new_tile(heads, width), new_block(width)
+    running, (keys, values, penalties, _) = tile[2], block
     for job in range(first, last):
         b, turn, g = job // groups // tiles, job // groups % tiles, job % groups
         # Late tiles see more keys. They alternate with early ones, so that equal runs of jobs take equal times.
         start = (turn // 2 if turn % 2 else tiles - 1 - turn // 2) * TILE
         stop = min(start + TILE, length)
-        for h in range(heads):
-            transpose(q[b, g * heads + h, start:stop], queries[h * width : (h + 1) * width])
-            if in_pairs:
-                _pair_rows(queries[h * width :], size, LANES)
-            store(scales, (2 * h, 0), splat(NOTHING, TILE))
-            store(scales, (2 * h + 1, 0), zeros)
-        for j in range(len(mixed)):
-            store(mixed, (j, 0), zeros)
+        begin_tile(tile, q[b, g * heads : (g + 1) * heads, start:stop])
+        if in_pairs:
+            pair_queries(tile, size)
 
-        count, end = 0, stop
+        count, end = np.int64(0), stop
         while end < length and arrival[b, g, cached + end] < stop:
             end += 1
         for s in range(-cached, end):  # the cached slots count up to -1
@@ -94,37 +86,96 @@ def _forward(first: int, last: int, arguments: Any) -> None:
                 for j in range(0, size, LANES):
                     store(keys, (count, j), read(old_k, (b, g, slot, j)) if s < 0 else read(k, (b, g, s, j)))
                     store(values, (count, j), read(old_v, (b, g, slot, j)) if s < 0 else read(v, (b, g, s, j)))
-                oldest, newest = arrival[b, g, slot] - start, min(expiry[b, g, slot] - 1 - start, TILE)
-                store(penalties, (count, 0), NOTHING * larger(larger(oldest - lanes, lanes - newest), zeros))
+                hide_outside(penalties, count, arrival[b, g, slot] - start, expiry[b, g, slot] - 1 - start)
                 count += 1
             if count == BLOCK or s == end - 1:
-                if in_pairs:
-                    _pair_block(keys, values, count)
-                for h in range(heads):
-                    rows = slice(h * width, (h + 1) * width)
-                    if in_pairs:
-                        accumulate(scores, False, keys, queries[rows], count, size // 2, True)
-                    else:
-                        accumulate(scores, False, keys, queries[rows], count, size, False)
-                    for n in range(count if cap else 0):
-                        store(scores, (n, 0), capped(load(scores, (n, 0), TILE), cap))
-                    shrink = exponentiate(scores, penalties, count, LOG2_E / math.sqrt(size), scales[2 * h :])
-                    for j in range(h * width, h * width + size):
-                        store(mixed, (j, 0), load(mixed, (j, 0), TILE) * shrink)
-                    if in_pairs:
-                        _pair_rows(scores, count, 1)
-                        accumulate(mixed[rows], True, values.T, scores, size, (count + 1) // 2, True)
-                    else:
-                        accumulate(mixed[rows], True, values.T, scores, size, count, False)
-                count = 0
+                attend_block(tile, block, count, size, 1 / math.sqrt(size), softcap, in_pairs)
+                count = np.int64(0)
 
-        for h in range(heads):
-            for part in range(2):
-                write(softmax, (part, b, g * heads + h, start), load(scales, (2 * h + part, 0), TILE))
-            inverse = 1.0 / load(scales, (2 * h + 1, 0), TILE)
-            for j in range(h * width, h * width + size):
-                store(mixed, (j, 0), load(mixed, (j, 0), TILE) * inverse)
-            transpose(mixed[h * width : h * width + size], out[b, g * heads + h, start:stop])
+        for row in range(2 * heads):
+            write(softmax, (row % 2, b, g * heads + row // 2, start), load(running, (row, 0), TILE))
+        end_tile(tile, out[b, g * heads : (g + 1) * heads, start:stop])
+
+
+@inlined
+def new_tile(heads: int, width: int) -> tuple[Array, Array, Array]:
+    """Room for each head's queries and weighted values, a channel to a row, and for its top scores and sums."""
+    return scratch(heads * width, TILE), scratch(heads * width, TILE), scratch(2 * heads, TILE)
+
+
+@inlined
+def new_block(width: int) -> tuple[Array, Array, Array, Array]:
+    """Room for keys and values, for what each adds to the score in each lane, and for one head's scores."""
+    return scratch(BLOCK, width), scratch(BLOCK, width), scratch(BLOCK, TILE), scratch(BLOCK, TILE)
+
+
+@inlined
+def begin_tile(tile: Any, q: Array) -> None:
+    """Start the softmax of `q` [heads, queries, d]."""
+    queries, mixed, running = tile
+    width = len(queries) // len(q)
+    for h in range(len(q)):
+        transpose(q[h], queries[h * width : (h + 1) * width])
+        store(running, (2 * h, 0), splat(NOTHING, TILE))
+        store(running, (2 * h + 1, 0), splat(0, TILE))
+    for j in range(len(mixed)):
+        store(mixed, (j, 0), splat(0, TILE))
+
+
+@inlined
+def pair_queries(tile: Any, size: int) -> None:
+    queries, _, running = tile
+    for first in range(0, len(queries), 2 * len(queries) // len(running)):
+        _pair_rows(queries[first:], size, LANES)
+
+
+@inlined
+def hide_outside(penalties: Array, n: int, oldest: int, newest: int) -> None:
+    """Show the block's key `n` only to the lanes from `oldest` to `newest`."""
+    lanes = load(_LANE_NUMBERS, (0,), TILE)
+    store(penalties, (n, 0), NOTHING * larger(larger(oldest - lanes, lanes - min(newest, TILE)), splat(0, TILE)))
+
+
+@inlined
+def attend_block(tile: Any, block: Any, count: int, size: int, scale: float, softcap: float, in_pairs: bool) -> None:
+    """Take the first `count` keys and values of `block` into each head's softmax."""
+    (queries, mixed, running), (keys, values, penalties, scores) = tile, block
+    width = keys.shape[1]
+    if in_pairs:
+        _pair_block(keys, values, count)
+    for h in range(len(running) // 2):
+        rows = slice(h * width, (h + 1) * width)
+        if in_pairs:
+            accumulate(scores, False, keys, queries[rows], count, size // 2, True)
+        else:
+            accumulate(scores, False, keys, queries[rows], count, size, False)
+        cap_scores(scores, count, softcap / scale)
+        shrink = exponentiate(scores, penalties, count, LOG2_E * scale, running[2 * h :])
+        for j in range(h * width, h * width + size):
+            store(mixed, (j, 0), load(mixed, (j, 0), TILE) * shrink)
+        if in_pairs:
+            _pair_rows(scores, count, 1)
+            accumulate(mixed[rows], True, values.T, scores, size, (count + 1) // 2, True)
+        else:
+            accumulate(mixed[rows], True, values.T, scores, size, count, False)
+
+
+@inlined
+def cap_scores(scores: Array, count: int, cap: float) -> None:
+    for n in range(count if cap else 0):
+        store(scores, (n, 0), capped(load(scores, (n, 0), TILE), cap))
+
+
+@inlined
+def end_tile(tile: Any, out: Array) -> None:
+    """Divide by the sums of weights, and write `out` [heads, queries, d]."""
+    (_, mixed, running), (heads, _, size) = tile, out.shape
+    width = len(mixed) // heads
+    for h in range(heads):
+        inverse = 1.0 / load(running, (2 * h + 1, 0), TILE)
+        for j in range(h * width, h * width + size):
+            store(mixed, (j, 0), load(mixed, (j, 0), TILE) * inverse)
+        transpose(mixed[h * width : h * width + size], out[h])
 
 
 @inlined

@@ -23,16 +23,16 @@ _BYTE, _SHORT, _INT, _LONG, _FLOAT = *map(ir.IntType, (8, 16, 32, 64)), ir.Float
 
 # A register's 32-bit lanes, and its instructions that shuffle bytes and that multiply pairs.
 if "+avx512vbmi" in FEATURES.split(","):
-    _REGISTER, _SHUFFLE, _PAIR_PRODUCTS = 16, "x86.avx512.permvar.qi.512", "x86.avx512.pmaddw.d.512"
+    REGISTER, _SHUFFLE, _PAIR_PRODUCTS = 16, "x86.avx512.permvar.qi.512", "x86.avx512.pmaddw.d.512"
 elif "+avx2" in FEATURES:
-    _REGISTER, _SHUFFLE, _PAIR_PRODUCTS = 8, "x86.avx2.pshuf.b", "x86.avx2.pmadd.wd"
+    REGISTER, _SHUFFLE, _PAIR_PRODUCTS = 8, "x86.avx2.pshuf.b", "x86.avx2.pmadd.wd"
 else:
-    _REGISTER, _SHUFFLE, _PAIR_PRODUCTS = 4, "", ""
+    REGISTER, _SHUFFLE, _PAIR_PRODUCTS = 4, "", ""
 
 # Both products keep eight registers of sums, which hides the instruction's latency.
 HEADS_AT_ONCE = 4
-KEYS_AT_ONCE = _REGISTER // 2
-CHANNELS_AT_ONCE = 2 * _REGISTER
+KEYS_AT_ONCE = REGISTER // 2
+CHANNELS_AT_ONCE = 2 * REGISTER
 LARGEST_SHORT = 2**15 - 1
 LINE = 64  # bytes in a line of the CPU's cache
 
@@ -67,7 +67,7 @@ def read_halves(typing: Any, address: Any, count: Any) -> Any:
 
     def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
         ints, floats = ir.VectorType(_INT, LANES), ir.VectorType(_FLOAT, LANES)
-        halves = _load(builder, arguments[0], _SHORT, LANES)
+        halves = load_at(builder, arguments[0], _SHORT, LANES)
         if "+f16c" in FEATURES:
             numbers = builder.fpext(builder.bitcast(halves, ir.VectorType(ir.HalfType(), LANES)), floats)
         else:
@@ -97,7 +97,7 @@ def store_addresses(typing: Any, target: Any, first: Any, stride: Any) -> Any:
 
     def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
         first, stride = (repeat(builder, each, 8) for each in arguments[1:])
-        _store(builder, arguments[0], builder.add(first, builder.mul(stride, stride.type(list(range(8))))))
+        store_at(builder, arguments[0], builder.add(first, builder.mul(stride, stride.type(list(range(8))))))
 
     return types.void(*[types.int64] * 3), emit
 
@@ -111,7 +111,7 @@ def store_shorts(typing: Any, target: Any, vector: Any) -> Any:
         shift = arguments[1].type(1.5 * 2**23)
         shifted = builder.fadd(arguments[1], shift)
         bits = builder.bitcast(shifted, ir.VectorType(_INT, vector.lanes))
-        _store(builder, arguments[0], builder.trunc(bits, ir.VectorType(_SHORT, vector.lanes)))
+        store_at(builder, arguments[0], builder.trunc(bits, ir.VectorType(_SHORT, vector.lanes)))
         return builder.fsub(shifted, shift)
 
     return vector(types.int64, vector), emit
@@ -161,23 +161,23 @@ def dot_keys(typing: Any, keys: Any, bits: Any, size: Any, queries: Any, later: 
             _keep_rolled(builder)
             for address in _addresses(builder, later, KEYS_AT_ONCE):
                 _prefetch(builder, builder.add(address, builder.udiv(bit, _LONG(8))))
-        together, addresses = _REGISTER // 4, _addresses(builder, keys, KEYS_AT_ONCE)
-        starts = [16 * (lane // 8) for lane in range(2 * _REGISTER)]
+        together, addresses = REGISTER // 4, _addresses(builder, keys, KEYS_AT_ONCE)
+        starts = [16 * (lane // 8) for lane in range(2 * REGISTER)]
         halves = [_Unpacker(builder, bits, [*range(first, first + 8)] * together, starts) for first in (0, 8)]
         slots = [[_zeros(builder) for _ in range(HEADS_AT_ONCE)] for _ in range(2)]
         with cgutils.for_range(builder, builder.udiv(builder.add(size, _LONG(15)), _LONG(16))) as loop:
             _keep_rolled(builder)
             column, start = builder.mul(loop.index, bits), _at(builder, queries, loop.index, 32 * HEADS_AT_ONCE)
-            sixteens = [_load(builder, _at(builder, address, column, 2), _BYTE, 16) for address in addresses]
-            packed = _joined(builder, sixteens[:together]), _joined(builder, sixteens[together:])
+            sixteens = [load_at(builder, _at(builder, address, column, 2), _BYTE, 16) for address in addresses]
+            packed = joined(builder, sixteens[:together]), joined(builder, sixteens[together:])
             for half, unpack in enumerate(halves):
                 codes = [unpack(each) for each in packed]
                 for head in range(HEADS_AT_ONCE):
-                    eight = _load(builder, builder.add(start, _LONG(16 * (HEADS_AT_ONCE * half + head))), _SHORT, 8)
+                    eight = load_at(builder, builder.add(start, _LONG(16 * (HEADS_AT_ONCE * half + head))), _SHORT, 8)
                     query = pick(builder, eight, eight, [*range(8)] * together)
                     for own_slots, own_codes in zip(slots, codes, strict=True):
                         _add_pair_products(builder, own_slots[head], own_codes, query)
-        sums = _joined(builder, [_fold(builder, list(map(builder.load, each)), builder.add) for each in slots])
+        sums = joined(builder, [_fold(builder, list(map(builder.load, each)), builder.add) for each in slots])
         return builder.sitofp(sums, ir.VectorType(_FLOAT, sums.type.count))
 
     return VectorType(HEADS_AT_ONCE * KEYS_AT_ONCE)(*[types.int64] * 5), emit
@@ -203,12 +203,12 @@ def weigh_values(typing: Any, values: Any, count: Any, bits: Any, channel: Any, 
             addresses = _addresses(builder, _at(builder, values, loop.index, 16), 2)
             halves = _side_by_side(builder, bits, [builder.add(address, column) for address in addresses])
             for head, own_slots in enumerate(slots):
-                pair = _load(builder, _at(builder, builder.add(weights, _LONG(4 * head)), loop.index, 16), _INT, 1)
-                pairs = builder.bitcast(pick(builder, pair, pair, [0] * _REGISTER), halves[0].type)
+                pair = load_at(builder, _at(builder, builder.add(weights, _LONG(4 * head)), loop.index, 16), _INT, 1)
+                pairs = builder.bitcast(pick(builder, pair, pair, [0] * REGISTER), halves[0].type)
                 for slot, half in zip(own_slots, halves, strict=True):
                     _add_pair_products(builder, slot, half, pairs)
         # Of every eight channels, the first sum has four and the second has the others.
-        order = [j % 8 // 4 * _REGISTER + j // 8 * 4 + j % 4 for j in range(CHANNELS_AT_ONCE)]
+        order = [j % 8 // 4 * REGISTER + j // 8 * 4 + j % 4 for j in range(CHANNELS_AT_ONCE)]
         sums = [pick(builder, builder.load(low), builder.load(high), order) for low, high in slots]
         floats = ir.VectorType(_FLOAT, CHANNELS_AT_ONCE)
         return context.make_tuple(builder, result, [builder.sitofp(each, floats) for each in sums])
@@ -218,13 +218,13 @@ def weigh_values(typing: Any, values: Any, count: Any, bits: Any, channel: Any, 
 
 def _side_by_side(builder: Any, bits: Any, addresses: Sequence[Any]) -> list[Any]:
     """The codes of two entries, channel by channel, in the two registers that `_interleaved` would make of them."""
-    if _REGISTER == 16:
+    if REGISTER == 16:
         # Here a shuffle reaches across the register, so it can take from both entries at once.
-        both = _joined(builder, [_load(builder, address, _BYTE, 32) for address in addresses])
+        both = joined(builder, [load_at(builder, address, _BYTE, 32) for address in addresses])
         channels = [[lane // 8 * 8 + first + lane % 8 // 2 for lane in range(32)] for first in (0, 4)]
         return [_Unpacker(builder, bits, each, [0, 32] * 16)(both) for each in channels]
     unpack = _Unpacker(builder, bits, range(CHANNELS_AT_ONCE), [0] * CHANNELS_AT_ONCE)
-    packed = [_joined(builder, [_load(builder, address, _BYTE, 16)] * (_REGISTER // 4)) for address in addresses]
+    packed = [joined(builder, [load_at(builder, address, _BYTE, 16)] * (REGISTER // 4)) for address in addresses]
     return _interleaved(builder, unpack(packed[0]), unpack(packed[1]), run=1)
 
 
@@ -248,7 +248,7 @@ class _Unpacker:
     def __call__(self, packed: Any) -> Any:
         builder, shorts = self._builder, self._mask.type
         lanes = builder.bitcast(self._shuffled(packed), shorts)
-        if _REGISTER == 16:
+        if REGISTER == 16:
             lanes = builder.lshr(lanes, self._shifts)
         else:
             # Only AVX-512 shifts each 16-bit lane by its own count.
@@ -266,15 +266,16 @@ class _Unpacker:
         return result
 
 
-def _add_pair_products(builder: Any, slot: Any, left: Any, right: Any) -> None:
-    """Add left[2i] · right[2i] + left[2i + 1] · right[2i + 1] to lane i of the sums in `slot`."""
-    sums = builder.load(slot)
+def pair_products(builder: Any, left: Any, right: Any) -> Any:
+    """left[2i] · right[2i] + left[2i + 1] · right[2i + 1] in lane i, for two registers of int16."""
     if _PAIR_PRODUCTS:
-        products = call_llvm(builder, _PAIR_PRODUCTS, sums.type, left, right)
-    else:
-        wide = builder.mul(*(builder.sext(each, ir.VectorType(_INT, 2 * _REGISTER)) for each in (left, right)))
-        products = builder.add(*(pick(builder, wide, wide, range(first, 2 * _REGISTER, 2)) for first in (0, 1)))
-    builder.store(builder.add(sums, products), slot)
+        return call_llvm(builder, _PAIR_PRODUCTS, ir.VectorType(_INT, REGISTER), left, right)
+    wide = builder.mul(*(builder.sext(each, ir.VectorType(_INT, 2 * REGISTER)) for each in (left, right)))
+    return builder.add(*(pick(builder, wide, wide, range(first, 2 * REGISTER, 2)) for first in (0, 1)))
+
+
+def _add_pair_products(builder: Any, slot: Any, left: Any, right: Any) -> None:
+    builder.store(builder.add(builder.load(slot), pair_products(builder, left, right)), slot)
 
 
 def _fold(builder: Any, sums: Sequence[Any], add: Any) -> Any:
@@ -293,7 +294,7 @@ def _interleaved(builder: Any, left: Any, right: Any, run: int) -> list[Any]:
     return halves
 
 
-def _joined(builder: Any, vectors: Sequence[Any]) -> Any:
+def joined(builder: Any, vectors: Sequence[Any]) -> Any:
     while len(vectors) > 1:
         pairs = zip(vectors[::2], vectors[1::2], strict=True)
         vectors = [pick(builder, left, right, range(2 * left.type.count)) for left, right in pairs]
@@ -313,7 +314,7 @@ def _prefetch(builder: Any, address: Any) -> None:
 
 
 def _zeros(builder: Any) -> Any:
-    return cgutils.alloca_once_value(builder, ir.VectorType(_INT, _REGISTER)(None))
+    return cgutils.alloca_once_value(builder, ir.VectorType(_INT, REGISTER)(None))
 
 
 def _addresses(builder: Any, start: Any, count: int) -> list[Any]:
@@ -325,9 +326,9 @@ def _at(builder: Any, address: Any, index: Any, stride: int) -> Any:
     return builder.add(address, builder.mul(index, _LONG(stride)))
 
 
-def _load(builder: Any, address: Any, element: Any, lanes: int) -> Any:
+def load_at(builder: Any, address: Any, element: Any, lanes: int) -> Any:
     return builder.load(builder.inttoptr(address, ir.VectorType(element, lanes).as_pointer()), align=1)
 
 
-def _store(builder: Any, address: Any, vector: Any) -> None:
+def store_at(builder: Any, address: Any, vector: Any) -> None:
     builder.store(vector, builder.inttoptr(address, vector.type.as_pointer()), align=1)

@@ -63,12 +63,18 @@ def exponentiate(scores: Array, h: int, count: int, scale: float) -> tuple[float
 
 @inlined
 def weigh(weights: Array, values: Array, out: Array) -> None:
-    """out = weights · values, four heads at a time. Past the last head, the last is worked out again."""
+    """out = weights · values"""
+    for h in range(len(out)):
+        for j in range(0, out.shape[1], LANES):
+            write(out, (h, j), splat(0, LANES))
+    add_weighed(weights, values, out)
+
+
+@inlined
+def add_weighed(weights: Array, values: Array, out: Array) -> None:
+    """out += weights · values, four heads at a time. Past the last head, the last is worked out again."""
     (heads, size), count = out.shape, len(values)
     ahead = max(AHEAD // values.strides[0], _VALUES_AT_ONCE)
-    for h in range(heads):
-        for j in range(0, size, LANES):
-            write(out, (h, j), splat(0, LANES))
     for start in range(0, count, _VALUES_AT_ONCE):
         for a in range(0, heads, 4):
             b, c, d = min(a + 1, heads - 1), min(a + 2, heads - 1), min(a + 3, heads - 1)

@@ -11,7 +11,7 @@ import inspect
 import struct
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeAlias
 
 import numba
 import torch
@@ -28,6 +28,7 @@ _ELEMENTS = {
     torch.float32: types.float32,
     torch.bfloat16: simd.BFLOAT16,
     torch.int64: types.int64,
+    torch.int32: types.int32,
     torch.uint8: types.uint8,
     torch.bool: types.boolean,
 }
@@ -37,6 +38,16 @@ _SCALARS = {int: types.int64, bool: types.int64, float: types.float64}
 _NEXT_SHARE, _SHARES, _JOBS, _KERNEL, _ARGUMENTS = range(5)
 
 _MXCSR_FLUSH_DENORMALS = 0x8040
+
+
+class Arguments:
+    """Arguments that a kernel sees as one tuple. They are packed once, however many launches take them."""
+
+    def __init__(self, *values: "Argument") -> None:
+        self.values, self.kinds, self.packed = values, tuple(map(_kind, values)), b"".join(map(_pack, values))
+
+
+Argument: TypeAlias = Tensor | int | float | Arguments
 
 
 class Threaded:
@@ -50,34 +61,33 @@ class Threaded:
         self._kernel, self._name = kernel, kernel.__qualname__
         self._compiled: dict[tuple[Any, ...], Any] = {}
 
-    def __call__(self, jobs: int, *arguments: Tensor | int | float) -> None:
+    def __call__(self, jobs: int, *arguments: Argument) -> None:
         self.bind(jobs, *arguments)()
 
-    def bind(self, jobs: int, *arguments: Tensor | int | float) -> "Launch":
+    def bind(self, jobs: int, *arguments: Argument) -> "Launch":
         """The call made ready, for a loop that repeats it on the same memory."""
-        kinds = tuple((each.dtype, each.ndim) if isinstance(each, Tensor) else type(each) for each in arguments)
-        if kinds not in self._compiled:
-            self._compiled[kinds] = self._compile(kinds)
-        return Launch(self._compiled[kinds].address, jobs, arguments)
+        packed = Arguments(*arguments)
+        if (compiled := self._compiled.get(packed.kinds)) is None:
+            compiled = self._compiled[packed.kinds] = self._compile(packed.kinds)
+        return Launch(compiled.address, jobs, packed)
 
     def _compile(self, kinds: tuple[Any, ...]) -> Any:
-        fields = [_SCALARS.get(kind) or types.Array(_ELEMENTS[kind[0]], kind[1], "A") for kind in kinds]
         # numba names cache files after the function, and notices edits to that function's file only. This name also
         # follows the files that it inlines from, and keeps processes that compile different variants apart.
         imported = [value.py_func for value in self._kernel.__globals__.values() if is_jitted(value)]
         sources = sorted({simd.__file__, *map(inspect.getfile, imported)})
         digest = hashlib.sha256(repr((kinds, [Path(source).read_bytes() for source in sources])).encode()).hexdigest()
         self._kernel.__qualname__ = f"{self._name}_{digest[:12]}"
-        signature = types.void(types.int64, types.int64, types.CPointer(types.Tuple(fields)))
+        signature = types.void(types.int64, types.int64, types.CPointer(_numba_type(kinds)))
         return _compiled(self._kernel, signature)
 
 
 class Launch:
     """A kernel with its arguments packed. It keeps their memory alive, and runs each time it is called."""
 
-    def __init__(self, kernel: int, jobs: int, arguments: tuple[Tensor | int | float, ...]) -> None:
+    def __init__(self, kernel: int, jobs: int, arguments: Arguments) -> None:
         self._jobs, self._arguments, self._run = jobs, arguments, _runner()
-        packed = struct.pack("4q", 0, 0, jobs, kernel) + b"".join(map(_pack, arguments))
+        packed = struct.pack("4q", 0, 0, jobs, kernel) + arguments.packed
         self._words = (ctypes.c_int64 * (len(packed) // 8)).from_buffer_copy(packed)
 
     @property
@@ -102,7 +112,23 @@ def _compiled(function: Callable[..., None], signature: Any) -> Any:
     return numba.cfunc(signature, error_model="numpy")(function)
 
 
-def _pack(argument: Tensor | int | float) -> bytes:
+def _kind(argument: Argument) -> Any:
+    if isinstance(argument, Arguments):
+        return argument.kinds
+    return (argument.dtype, argument.ndim) if isinstance(argument, Tensor) else type(argument)
+
+
+def _numba_type(kind: Any) -> Any:
+    if kind in _SCALARS:
+        return _SCALARS[kind]
+    if isinstance(kind[0], torch.dtype):
+        return types.Array(_ELEMENTS[kind[0]], kind[1], "A")
+    return types.Tuple([_numba_type(each) for each in kind])
+
+
+def _pack(argument: Argument) -> bytes:
+    if isinstance(argument, Arguments):
+        return argument.packed
     if not isinstance(argument, Tensor):
         return struct.pack("d" if isinstance(argument, float) else "q", argument)
     # As in numba's _arraystruct.h. The first two words name the memory's owners, and it has none to count.

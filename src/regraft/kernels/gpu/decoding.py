@@ -13,7 +13,6 @@ from torch import Tensor
 
 _NOTHING = tl.constexpr(-1e30)  # a score that the softmax gives no weight
 _PROGRAMS, _MOST_SPLITS = 512, 32  # a few programs for each multiprocessor of a large GPU
-_TILE = 64
 
 
 def attend_contiguous(q: Tensor, k: Tensor, v: Tensor, counts: Tensor, sink_logits: Tensor | None) -> Tensor:
@@ -57,11 +56,12 @@ def _attend(
     outs = q.new_empty(batch, groups, splits, shared, size, dtype=torch.float32)
     log_sums = outs.new_empty(outs.shape[:4])
     rows, width = (max(16, triton.next_power_of_2(each)) for each in (shared, size))
+    tile = max(16, min(64, 16384 // (width * keys.element_size())))  # to fit a consumer card's shared memory
     with torch.cuda.device_of(q):
         _attend_to_part[batch, groups, splits](
             q.contiguous(), keys, values, table, firsts.contiguous(), counts.contiguous(), outs, log_sums,
             keys.stride(0), table.stride(0), table.stride(1), keys.shape[1], size**-0.5,
-            SHARED=shared, ROWS=rows, SIZE=size, WIDTH=width, TILE=_TILE,
+            SHARED=shared, ROWS=rows, SIZE=size, WIDTH=width, TILE=tile, num_stages=2,
         )  # fmt: skip
     whole = log_sums.logsumexp(2, keepdim=True)
     if sink_logits is not None:

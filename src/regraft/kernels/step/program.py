@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from regraft.kernels.cpu.tensors import empty
-from regraft.kernels.cpu.threads import Launch, Threaded
+from regraft.kernels.cpu.threads import Argument, Launch, Threaded
 from regraft.kernels.step.chain import Chain
 
 
@@ -36,7 +36,7 @@ class Program:
         """Hand the buffers out again, so that every layer works in the same few, which stay in the CPU's cache."""
         self._taken.clear()
 
-    def launch(self, kernel: Threaded, jobs: int, *arguments: Tensor | int | float) -> None:
+    def launch(self, kernel: Threaded, jobs: int, *arguments: Argument) -> None:
         """Tensors are not copied, so the kernel sees whatever is later written to them."""
         self.calls.append(
             kernel.bind(jobs, *(_plain(each) if isinstance(each, Tensor) else each for each in arguments))

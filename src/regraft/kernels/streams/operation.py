@@ -1,25 +1,24 @@
-"""The one operation on a written-once cache, which checks its inputs and picks the code that runs it."""
+"""The operation on a batch of padded rows, which checks its inputs and picks the code that runs it."""
 
 import torch
 from torch import Tensor
-from torch.nn import Parameter
 
 from regraft.kernels import gpu
 from regraft.kernels.cpu.tensors import needs_gradient
-from regraft.kernels.streams import cpu_decode, prefill
-from regraft.kernels.streams.pages import StreamCache, check_shapes
+from regraft.kernels.streams import differentiable, rings
+from regraft.kernels.streams.cpu import step as cpu
+from regraft.kernels.streams.page_tables import check_shape, check_transforms
 from regraft.kernels.streams.quantiser import Transforms
+from regraft.kernels.streams.rings import Call, StreamCache
+from regraft.kernels.streams.scorer import Scorer
 from regraft.plan.cache_layout import CacheLayout
-
-# On a CPU, up to so many tokens take less time as decode steps than unpacking the pages in torch does.
-_FEW_TOKENS = 128
 
 
 def attend(
     q: Tensor,
     k: Tensor,
     v: Tensor,
-    scores: Tensor,
+    scores: Tensor | Scorer,
     layout: CacheLayout,
     transforms: Transforms,
     cache: StreamCache | None = None,
@@ -35,7 +34,8 @@ def attend(
 ) -> Tensor:
     """Attend by the rule of `regraft.kernels.streams.reference`, and add the tokens to `cache`. Gives [B, H, T, d].
 
-    `q` [B, H, T, d] and `k` [B, G, T, d] are rotated, and their products are divided by √d. `scores` are [B, G, T].
+    `q` [B, H, T, d] and `k` [B, G, T, d] are rotated, and their products are divided by √d.
+    `scores` are [B, G, T], or a `Scorer`, from which the kernels work them out.
     `past` [B] counts the tokens that each row has in the cache, and `longest_past` is at least its maximum.
     `lengths` [B] count each row's real tokens. Pads follow them, are not stored, and give finite outputs of no meaning.
     `starts` [B, T] marks where packed documents begin, and needs `cache` to be None.
@@ -49,42 +49,21 @@ def attend(
         raise ValueError("Rows with a past need a cache.")
     if cache is not None and starts is not None:
         raise ValueError("Packed documents cannot be cached.")
-    _check(k, v, scores, layout, transforms, cache)
-    past, lengths = _counts(k, past, lengths)
-    softcap, is_step = float(softcap) if softcap else None, q.shape[2] == 1
-    if cache is not None and is_step and gpu.suits(q) and not needs_gradient(q, k, v):
-        from regraft.kernels.streams import gpu_decode
-
-        return gpu_decode.attend(q, k, v, scores, layout, transforms, cache, past, lengths, sink_logits, softcap, store)
-    can_step = is_step or (store and last_seen is None)
-    if cache is not None and longest_past and can_step and _suits_cpu_steps(cache, q, k, v, sink_logits):
-        return cpu_decode.attend(
-            q, k, v, scores, layout, transforms, cache, past, lengths, longest_past, sink_logits, softcap, store
-        )
+    options = longest_past, sink_logits, softcap, store
+    call = Call(q, k, v, scores, layout, transforms, _or_zeros(past, k), lengths, *options)
+    _check(call, cache)
+    if cache is not None and (last_seen is None or q.shape[2] == 1) and _suits_kernels(call, cache):
+        out = rings.run(call, cache)
+        assert out is not None
+        return out
     with torch.autocast(q.device.type, enabled=False):
-        return prefill.attend(
-            q,
-            k,
-            v,
-            scores,
-            layout,
-            transforms,
-            cache,
-            past,
-            lengths,
-            longest_past,
-            starts,
-            sink_logits,
-            softcap,
-            last_seen,
-            store,
-        )
+        return differentiable.attend(call, cache, starts, last_seen)
 
 
 def update(
     k: Tensor,
     v: Tensor,
-    scores: Tensor,
+    scores: Tensor | Scorer,
     layout: CacheLayout,
     transforms: Transforms,
     cache: StreamCache,
@@ -93,32 +72,40 @@ def update(
     lengths: Tensor | None = None,
 ) -> None:
     """Add tokens to `cache` as `attend` does, without reading its pages or attending."""
-    _check(k, v, scores, layout, transforms, cache)
+    call = Call(None, k.detach(), v.detach(), scores, layout, transforms, _or_zeros(past, k), lengths)
+    _check(call, cache)
+    if _suits_kernels(call, cache):
+        rings.run(call, cache)
+        return
     with torch.autocast(k.device.type, enabled=False):
-        prefill.update(k, v, scores, layout, transforms, cache, *_counts(k, past, lengths))
+        differentiable.update(call, cache)
 
 
-def _check(
-    k: Tensor, v: Tensor, scores: Tensor, layout: CacheLayout, transforms: Transforms, cache: StreamCache | None
-) -> None:
-    shape = len(k), len(layout.heads), k.shape[2], layout.head_size
-    if k.shape != shape or v.shape != shape or scores.shape != shape[:3]:
-        found = ", ".join(str(list(x.shape)) for x in (k, v, scores))
-        raise ValueError(f"k and v should have the shape {list(shape)}, and scores {list(shape[:3])}, not {found}.")
-    check_shapes(layout, transforms, cache, len(k))
+def _or_zeros(past: Tensor | None, k: Tensor) -> Tensor:
+    return k.new_zeros(len(k), dtype=torch.int64) if past is None else past.long()
 
 
-def _suits_cpu_steps(cache: StreamCache, q: Tensor, *others: Tensor | None) -> bool:
-    inputs = [x for x in (q, *others, cache.keys) if x is not None]
-    plain = all(
-        type(x) in (Tensor, Parameter) and x.is_cpu and x.dtype in (torch.float32, torch.bfloat16) for x in inputs
-    )
-    return plain and q.shape[2] <= _FEW_TOKENS and not needs_gradient(*inputs) and not torch.compiler.is_compiling()
+def _check(call: Call, cache: StreamCache | None) -> None:
+    batch, groups, length, size = len(call.k), len(call.layout.heads), call.k.shape[2], call.layout.head_size
+    check_shape("k", call.k, batch, groups, length, size)
+    check_shape("v", call.v, batch, groups, length, size)
+    if call.q is not None:
+        check_shape("q", call.q, batch, call.q.shape[1] // groups * groups, length, size)
+        if call.sink_logits is not None:
+            check_shape("sink_logits", call.sink_logits, call.q.shape[1])
+    if isinstance(call.scores, Scorer):
+        check_shape("hidden", call.scores.hidden, batch, length, call.scores.weight.shape[-1] - 2)
+    else:
+        check_shape("scores", call.scores, batch, groups, length)
+    check_transforms(call.layout, call.transforms)
+    if cache is not None:
+        cache.check(call.layout, batch)
 
 
-def _counts(k: Tensor, past: Tensor | None, lengths: Tensor | None) -> tuple[Tensor, Tensor]:
-    if past is None:
-        past = k.new_zeros(len(k), dtype=torch.int64)
-    if lengths is None:
-        lengths = k.new_full((len(k),), k.shape[2], dtype=torch.int64)
-    return past.long(), lengths.long()
+def _suits_kernels(call: Call, cache: StreamCache) -> bool:
+    inputs = [x for x in (call.q, call.k, call.v, call.sink_logits, cache.keys) if x is not None]
+    if needs_gradient(*inputs) or not call.k.numel():
+        return False
+    if isinstance(call.scores, Scorer):
+        inputs.append(call.scores.hidden)
+    return gpu.suits(call.k) or (all(map(cpu.suits, inputs)) and not torch.compiler.is_compiling())

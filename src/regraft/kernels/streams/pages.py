@@ -1,4 +1,4 @@
-"""The cache's tensors, and the conversion of blocks to pages and back, for all heads at once."""
+"""The conversion of blocks to pages and back, in torch, for all heads at once."""
 
 import functools
 from typing import NamedTuple
@@ -8,59 +8,6 @@ from torch import Tensor
 
 from regraft.kernels.streams.quantiser import Transforms, best_first, dequantise, mean_key, pack, quantise, unpack
 from regraft.plan.cache_layout import DEAD_OFFSET, STREAMS, CacheLayout, padded_size
-
-
-class StreamCache(NamedTuple):
-    """One layer's cache. Its owner allocates it, and the operation writes to it in place."""
-
-    keys: Tensor
-    """[rows, G, sinks + block, d]: the exact keys, each in its `exact_slot`. Unused slots may hold anything."""
-    values: Tensor
-    scores: Tensor
-    """[rows, G, block] float32: those of the latest tokens, each at its index % block."""
-    pools: tuple[Tensor, ...]
-    """For each stream, uint8 [pages, page_bytes]. Pages may lie any even number of bytes apart."""
-    tables: tuple[Tensor, ...]
-    """For each stream, [B, width]: a row's block b is in page table[row, b % width]. Later cells name any page."""
-    rows: Tensor | None = None
-    """[B]: which row of `keys`, `values` and `scores` belongs to each row of the batch, if not the same one."""
-
-
-def empty_cache(
-    layout: CacheLayout, batch: int, tokens: int, dtype: torch.dtype, device: torch.device | str = "cpu"
-) -> StreamCache:
-    """A cache in which each row has pages of its own for up to `tokens`."""
-    groups, widths = len(layout.heads), [max(layout.pages(stream, tokens), 1) for stream in range(STREAMS)]
-    keys = torch.zeros(batch, groups, layout.exact_slots, layout.head_size, dtype=dtype, device=device)
-    scores = keys.new_zeros(batch, groups, layout.block, dtype=torch.float32)
-    pools = [keys.new_zeros(batch * widths[s], layout.page_bytes(s), dtype=torch.uint8) for s in range(STREAMS)]
-    tables = [torch.arange(batch * width, device=device).view(batch, width) for width in widths]
-    return StreamCache(keys, torch.zeros_like(keys), scores, tuple(pools), tuple(tables))
-
-
-def check_shapes(layout: CacheLayout, transforms: Transforms, cache: StreamCache | None, batch: int) -> None:
-    """The compiled kernels check no index, so a tensor that does not suit the layout must not reach them."""
-    groups, size = len(layout.heads), layout.head_size
-    wanted: list[tuple[str, torch.Size, tuple[int, ...]]] = [
-        (name, x.shape, (groups, size, size)) for name, x in zip(Transforms._fields, transforms[:-1], strict=False)
-    ]
-    wanted.append(("value_mean", transforms.value_mean.shape, (groups, size)))
-    if cache is not None:
-        rows = batch if cache.rows is None else len(cache.keys)
-        wanted.append(("keys", cache.keys.shape, (rows, groups, layout.exact_slots, size)))
-        wanted.append(("values", cache.values.shape, (rows, groups, layout.exact_slots, size)))
-        wanted.append(("scores", cache.scores.shape, (rows, groups, layout.block)))
-        for stream, pool, table in zip(range(STREAMS), cache.pools, cache.tables, strict=True):
-            wanted.append((f"pool {stream}", pool.shape, (len(pool), layout.page_bytes(stream))))
-            wanted.append((f"table {stream}", table.shape, (batch, max(table.shape[1], 1))))
-    for name, found, shape in wanted:
-        if found != shape:
-            raise ValueError(f"The cache's {name} should have the shape {list(shape)}, not {list(found)}.")
-
-
-def exact_slot(indices: Tensor, layout: CacheLayout) -> Tensor:
-    """The sinks come first and a ring follows, so the slots in use are always the first ones."""
-    return torch.where(indices < layout.sinks, indices, layout.sinks + (indices - layout.sinks) % layout.block)
 
 
 class Entries(NamedTuple):

@@ -8,14 +8,12 @@ from typing import Any, Self
 import torch
 from torch import Tensor, nn
 
-from regraft.kernels import step as fused
 from regraft.kernels import streams
-from regraft.kernels.reference import SMALLEST_NORM
-from regraft.kernels.streams import StreamCache
+from regraft.kernels.streams import Scorer, StreamCache
 from regraft.mixers.span import Span
 from regraft.mixers.state import MixerState
 from regraft.mixers.step import DecodeStep
-from regraft.plan.cache_layout import TIE_BREAK, CacheLayout
+from regraft.plan.cache_layout import CacheLayout
 
 
 @dataclass
@@ -61,24 +59,17 @@ class CompressedState(MixerState):
 
     def allocate(self, layout: CacheLayout, k: Tensor) -> None:
         """Make room for one page of each stream, for rows with keys like `k` [B, G, T, d]."""
-        self.keys, self.values, self.scores, pools, *_ = streams.empty_cache(layout, len(k), 0, k.dtype, k.device)
+        self.keys, self.values, self.scores, pools = streams.empty_cache(layout, len(k), 0, k.dtype, k.device)
         for stream, lifetime in enumerate(layout.lifetimes):
             most_pages = None if lifetime is None else lifetime // layout.block
             if not layout.page_bytes(stream):
                 most_pages = 1
-            self.streams.append(StreamPages(layout.block, most_pages, pools[stream][:, None]))
+            self.streams.append(StreamPages(layout.block, most_pages, pools[stream]))
 
-    def as_stream_cache(self, span: Span | None = None) -> StreamCache:
-        """Return views of the tensors. The page tables follow from the shapes, so the layers of a `span` share them."""
+    def as_stream_cache(self) -> StreamCache:
         assert self.keys is not None and self.values is not None and self.scores is not None
-        batch, device, widths = len(self.keys), self.keys.device, [stream.width for stream in self.streams]
-
-        def tables() -> tuple[Tensor, ...]:
-            return tuple(torch.arange(batch * width, device=device).view(batch, width) for width in widths)
-
-        pools = tuple(stream.pages.flatten(0, 1) for stream in self.streams if stream.pages is not None)
-        shared = tables() if span is None else span.shared(("page tables", device, *widths), tables)
-        return StreamCache(self.keys, self.values, self.scores, pools, shared)
+        pools = tuple(stream.pages for stream in self.streams if stream.pages is not None)
+        return StreamCache(self.keys, self.values, self.scores, pools)
 
 
 class CompressedCache(nn.Module):
@@ -100,20 +91,23 @@ class CompressedCache(nn.Module):
 
     def scores(self, hidden: Tensor, k: Tensor, v: Tensor, indices: Tensor) -> Tensor:
         """Return the scores [B, G, T] of the tokens at `indices` [B, T], given their rotated keys [B, G, T, d]."""
-        weight = self.scorer.detach().float()
-        with torch.autocast(hidden.device.type, enabled=False):
-            of_inputs = (hidden.detach().float() @ weight[:, :-2].T).mT
-        of_norms = (log_norms(k, v) * weight[:, None, -2:]).sum(-1)
-        return of_inputs + of_norms + TIE_BREAK * (indices % self.layout.block)[:, None]
+        return Scorer(hidden, self.scorer).scores(k, v, indices % self.layout.block)
 
     def attend(
         self, hidden: Tensor, q: Tensor, k: Tensor, v: Tensor, span: Span, state: CompressedState | None
     ) -> Tensor:
         """Return the heads' outputs [B, H, T, d]. A `state` is read, and then brought up to date."""
-        return self.attend_scored(q, k, v, self.scores(hidden, k, v, span.document_indices), span, state)
+        return self.attend_scored(q, k, v, Scorer(hidden, self.scorer), span, state)
 
     def attend_scored(
-        self, q: Tensor, k: Tensor, v: Tensor, scores: Tensor, span: Span, state: CompressedState | None, **options: Any
+        self,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        scores: Tensor | Scorer,
+        span: Span,
+        state: CompressedState | None,
+        **options: Any,
     ) -> Tensor:
         """As `attend`, given the tokens' scores. The `options` are those of `regraft.kernels.streams.attend`."""
         return streams.attend(
@@ -128,24 +122,23 @@ class CompressedCache(nn.Module):
 
     def update(self, hidden: Tensor, k: Tensor, v: Tensor, span: Span, state: CompressedState) -> None:
         """Bring `state` up to date, without attending."""
-        self.store(k, v, self.scores(hidden, k, v, span.document_indices), span, state)
+        self.store(k, v, Scorer(hidden, self.scorer), span, state)
 
-    def store(self, k: Tensor, v: Tensor, scores: Tensor, span: Span, state: CompressedState) -> None:
+    def store(self, k: Tensor, v: Tensor, scores: Tensor | Scorer, span: Span, state: CompressedState) -> None:
         cache = self._with_room(state, k, span)
         streams.update(k, v, scores, self.layout, self.transforms, cache, past=span.past, lengths=span.lengths)
 
     def record(
         self, step: DecodeStep, hidden: Tensor, q: Tensor, k: Tensor, v: Tensor, state: CompressedState
     ) -> Tensor:
-        scores = fused.token_scores(step, hidden, k, v, self.scorer, step.past, self.layout.block, TIE_BREAK)
-        cache = state.as_stream_cache()
-        return streams.record(step, q, k, v, scores, self.layout, self.transforms, cache, step.past, state.room)
+        scorer, cache = Scorer(hidden, self.scorer), state.as_stream_cache()
+        return streams.record(step, q, k, v, scorer, self.layout, self.transforms, cache, step.past, state.room)
 
     def _with_room(self, state: CompressedState, k: Tensor, span: Span) -> StreamCache:
         if state.keys is None:
             state.allocate(self.layout, k)
         state.reserve(span.longest_past + k.shape[2])
-        return state.as_stream_cache(span)
+        return state.as_stream_cache()
 
     def register_parameter(self, name: str, param: nn.Parameter | None) -> None:
         """Freeze what transformers loads. Data parallelism would wait for its gradient, which never comes."""
@@ -165,9 +158,3 @@ class CompressedCache(nn.Module):
 
 def _fitted(values: Tensor) -> nn.Parameter:
     return nn.Parameter(values.float())
-
-
-def log_norms(k: Tensor, v: Tensor) -> Tensor:
-    """[B, G, T, 2]: what a scorer reads besides the mixer's input."""
-    norms = [x.detach().float().norm(dim=-1) for x in (k, v)]
-    return torch.stack(norms, dim=-1).clamp(min=SMALLEST_NORM).log()

@@ -33,10 +33,11 @@ from regraft.kernels.cpu.integers import (
     store_shorts,
     weigh_values,
 )
-from regraft.kernels.cpu.simd import LANES, Array, Vector, exp2, inlined, load, round_up, scratch, splat, store
+from regraft.kernels.cpu.simd import LANES, LOG2_E, Array, Vector, exp2, inlined, load, round_up, scratch, splat, store
 from regraft.kernels.cpu.softmax import capped
 from regraft.kernels.cpu.threads import Threaded
 from regraft.kernels.cpu.tiles import NOTHING, larger
+from regraft.kernels.streams.cpu.addresses import block_address
 from regraft.kernels.streams.sections import (
     COUNT,
     END,
@@ -64,14 +65,16 @@ _PAGE, _STREAM, _MEAN_KEY, _LAST_SEEN = range(4)
 
 @Threaded
 def scan_pages(first: int, last: int, arguments: Any) -> None:
-    """A job is one part of each stream of one row's KV head. Query heads are padded to a multiple of four.
+    """A job is one part of each stream of one query's KV head. Query heads are padded to a multiple of four.
 
     It leaves each one's weighted sum of ẑ in `sums`, and its top score and sum of weights in `softmax`.
     """
-    q, shorts, units, past, size, block, sinks, cap, sections, sums, softmax = arguments[0][:11]
-    pools, tables = arguments[0][11:14], arguments[0][14:]
-    batch, groups, parts, heads, _ = sums.shape
-    pages = np.empty((tables[0].shape[1] + tables[1].shape[1] + tables[2].shape[1], 4), np.int64)
+    (_, requests, indices, _), tables, exact, (block, _, softcap), pools, sections, buffers = arguments[0]
+    (q, shorts, units, sums, softmax), size, sinks = buffers, exact[0].shape[3], exact[3].shape[2]
+    (batch, groups, _, heads, _), parts, longest = sums.shape, sums.shape[2] - 1, 0
+    for b in range(batch):
+        longest = max(longest, indices[b])
+    pages = np.empty((STREAMS * (longest // block // parts + 1), 4), np.int64)
     lists, work = np.empty((2, 2, _ROOM), np.int64), scratch(6, HEADS_AT_ONCE * _ROOM)
     key_scales, value_scales, biases, scores, weights, factors = work[0], work[1], work[2], work[3], work[4], work[5]
 
@@ -85,7 +88,7 @@ def scan_pages(first: int, last: int, arguments: Any) -> None:
             for j in range(0, own_sums.shape[1], LANES):
                 keep_rolled()
                 store(own_sums, (h, j), splat(0, LANES))
-        listed = _list_pages(pages, own, pools, tables, b, past[b], block, sinks, part, parts)
+        listed = _list_pages(pages, own, pools, tables, requests[b], indices[b], block, sinks, part, parts)
 
         # Each turn lists one chunk, and prefetches it while it works on the one before.
         start = stop = count = np.int64(0)
@@ -99,7 +102,7 @@ def scan_pages(first: int, last: int, arguments: Any) -> None:
                 keys, queries = address_of(codes), address_of(shorts[b, g, h])
                 for n in range(0, count, KEYS_AT_ONCE):
                     store(scores, (4 * n,), dot_keys(keys + 8 * n, key_bits, size, queries, ahead + 8 * n))
-                _round_weights(work, count, units[b, g], own_softmax, h, cap)
+                _round_weights(work, count, units[b, g], own_softmax, h, LOG2_E * softcap)
                 values, later_values = keys + codes.strides[0], ahead + codes.strides[0]
                 for j in range(0, size, CHANNELS_AT_ONCE):
                     mixed = weigh_values(values, count, value_bits, j, address_of(weights), later_values)
@@ -116,7 +119,7 @@ def _list_pages(
     sections: Array,
     pools: Any,
     tables: Any,
-    b: int,
+    r: int,
     past: int,
     block: int,
     sinks: int,
@@ -124,26 +127,21 @@ def _list_pages(
     parts: int,
 ) -> int:
     """Fill `pages` with this part's share of each stream's live pages. Returns their number."""
-    complete, listed, home = max(past, 0) // block, 0, sections[0, MEAN_STREAM]
+    complete, listed, home = past // block, 0, sections[0, MEAN_STREAM]
     for stream in range(STREAMS):
         if not sections[stream, COUNT]:
             continue
-        live = min(complete, sections[stream, LIVE_BLOCKS], tables[stream].shape[1])
+        live = min(complete, sections[stream, LIVE_BLOCKS])
         for number in range(complete - live + live * part // parts, complete - live + live * (part + 1) // parts):
             keep_rolled()
-            pages[listed, _PAGE], pages[listed, _STREAM] = _page(pools[stream], tables[stream], b, number), stream
-            pages[listed, _MEAN_KEY] = _page(pools[home], tables[home], b, number) + sections[home, MEAN]
+            pages[listed, _PAGE] = block_address(pools[stream], tables[2 + stream], r, number)
+            pages[listed, _STREAM] = stream
+            pages[listed, _MEAN_KEY] = block_address(pools[home], tables[2 + home], r, number) + sections[home, MEAN]
             # Only the newest block, and those with sinks, have entries to hide.
             all_seen = number < complete - 1 and number * block >= sinks
             pages[listed, _LAST_SEEN] = DEAD_OFFSET if all_seen else min(past - (number + 1) * block, block - 1)
             listed += 1
     return listed
-
-
-@inlined
-def _page(pool: Array, table: Array, b: int, number: int) -> int:
-    column = number if number < table.shape[1] else number % table.shape[1]  # a division is slow
-    return address_of(pool) + table[b, column] * pool.strides[0]
 
 
 @inlined

@@ -1,4 +1,6 @@
-"""The operation for any number of tokens, in torch, for all heads and rows at once and with no wait for the host.
+"""The operation in torch, for all heads and rows at once and with no wait for the host.
+
+It serves what the paged kernels do not: gradients, passes with no cache, `last_seen`, and other dtypes and devices.
 
 Steps count the tokens of this pass from 0, so earlier tokens have negative ones. A token takes part twice: its exact
 key expires `block` steps after it, and its quantised key arrives at that step and expires with its stream.
@@ -16,15 +18,15 @@ from regraft.kernels.cpu.tensors import needs_gradient
 from regraft.kernels.documents import document_bounds
 from regraft.kernels.streams.pages import (
     Entries,
-    StreamCache,
     encode,
-    exact_slot,
     from_pages,
     head_tables,
     restore,
     to_pages,
 )
 from regraft.kernels.streams.quantiser import Transforms
+from regraft.kernels.streams.rings import Call, StreamCache, latest_in_ring
+from regraft.kernels.streams.scorer import Scorer
 from regraft.plan.cache_layout import DEAD_OFFSET, STREAMS, CacheLayout
 
 _FOR_EVER = 2**30
@@ -49,23 +51,9 @@ class _Blocks(NamedTuple):
     entries: Entries
 
 
-def attend(
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    scores: Tensor,
-    layout: CacheLayout,
-    transforms: Transforms,
-    cache: StreamCache | None,
-    past: Tensor,
-    lengths: Tensor,
-    longest_past: int,
-    starts: Tensor | None,
-    sink_logits: Tensor | None,
-    softcap: float | None,
-    last_seen: Tensor | None,
-    store: bool,
-) -> Tensor:
+def attend(call: Call, cache: StreamCache | None, starts: Tensor | None, last_seen: Tensor | None) -> Tensor:
+    q, k, v, _, layout, transforms, past, _, longest_past, sink_logits, softcap, store = call
+    assert q is not None
     length, dtype, transforms = q.shape[2], _attention_dtype(q, k, v), transforms.widened(k.dtype)
     steps = torch.arange(length, device=q.device)
     if starts is None:
@@ -73,6 +61,7 @@ def attend(
     else:
         first, ends = document_bounds(starts)
         indices = steps - first
+    scores, lengths = _scores_and_lengths(call, indices)
 
     earlier = []
     if cache is not None and longest_past:
@@ -96,19 +85,19 @@ def attend(
     return out.to(q.dtype)
 
 
-def update(
-    k: Tensor,
-    v: Tensor,
-    scores: Tensor,
-    layout: CacheLayout,
-    transforms: Transforms,
-    cache: StreamCache,
-    past: Tensor,
-    lengths: Tensor,
-) -> None:
+def update(call: Call, cache: StreamCache) -> None:
+    _, k, v, _, layout, transforms, past = call[:7]
     indices = past[:, None] + torch.arange(k.shape[2], device=k.device)
+    scores, lengths = _scores_and_lengths(call, indices)
     blocks = _completed_blocks(k, v, scores, layout, transforms.widened(k.dtype), cache, indices, lengths)
     _write(cache, blocks, k, v, scores, layout, past, lengths)
+
+
+def _scores_and_lengths(call: Call, indices: Tensor) -> tuple[Tensor, Tensor]:
+    scores = call.scores
+    if isinstance(scores, Scorer):
+        scores = scores.scores(call.k, call.v, indices % call.layout.block)
+    return scores, torch.full_like(call.past, call.k.shape[2]) if call.lengths is None else call.lengths.long()
 
 
 def _first_viewers(last_seen: Tensor, ends: Tensor) -> Tensor:
@@ -127,24 +116,19 @@ def _attention_dtype(q: Tensor, k: Tensor, v: Tensor) -> torch.dtype:
     return torch.float16 if q.dtype == torch.bfloat16 and not needs_gradient(q, k, v) else q.dtype
 
 
-def _own_rows(cache: StreamCache, x: Tensor) -> Tensor:
-    return x if cache.rows is None else x[cache.rows]
-
-
 def _held_indices(layout: CacheLayout, totals: Tensor) -> Tensor:
-    """[B, sinks + block]: which token each exact slot holds in rows of these lengths, or −1."""
-    slots, totals = torch.arange(layout.exact_slots, device=totals.device), totals[:, None]
-    latest = slots + (totals - 1 - slots) // layout.block * layout.block
-    return torch.where(slots < layout.sinks, slots, latest).masked_fill(slots >= totals, -1)
+    """[B, sinks + block]: which token each exact slot holds in rows of these lengths. It is negative if none."""
+    sinks = torch.arange(layout.sinks, device=totals.device)
+    return torch.cat([torch.where(sinks < totals[:, None], sinks, -1), latest_in_ring(totals, layout.block)], dim=1)
 
 
 def _exact_keys(cache: StreamCache, layout: CacheLayout, past: Tensor, length: int) -> _Keys:
     indices = _held_indices(layout, past)
-    unused = (indices < 0)[:, None, :, None]  # in a server, these slots hold whatever their last owner left
-    keys, values = (_own_rows(cache, x).masked_fill(unused, 0) for x in (cache.keys, cache.values))
+    ring = indices[:, layout.sinks :]
+    ring.masked_fill_(ring < layout.sinks, -1)  # a sink is seen only in its own slot
     expiry = window_expiry(indices, layout.block, layout.sinks, past[:, None], length)
-    expiry = expiry[:, None].expand(keys.shape[:3])
-    return _Keys(keys, values, torch.zeros_like(expiry), expiry)
+    expiry = expiry[:, None].expand(cache.keys.shape[:3])
+    return _Keys(cache.keys, cache.values, torch.zeros_like(expiry), expiry)
 
 
 def _stored_keys(
@@ -153,11 +137,11 @@ def _stored_keys(
     """Unpack each stream's live pages. The longest-lived come first, since they hold the means of the others."""
     mean_streams, means = head_tables(layout, past.device).mean_streams, None
     for stream in reversed(range(STREAMS)):
-        count, table = layout.pages(stream, longest_past), cache.tables[stream]
+        count, pool = layout.pages(stream, longest_past), cache.pools[stream]
         if not count or not layout.page_bytes(stream):
             continue
         numbers = past[:, None] // layout.block + torch.arange(-count, 0, device=past.device)
-        pages = cache.pools[stream][table.gather(1, numbers % table.shape[1])]
+        pages = pool[torch.arange(len(pool), device=pool.device)[:, None], numbers % pool.shape[1]]
         # A shorter row has no such block. Whatever bytes stand in for it must not become NaN.
         entries = from_pages(pages.mul_((numbers >= 0)[..., None]), layout, stream)
         means = (
@@ -225,12 +209,11 @@ def _completed_blocks(
     k, v, scores = (x.detach()[rows, heads, steps.clamp(min=0)] for x in (k, v, scores.float()))
     if cache is not None:
         # Only a row's first block can have begun before this pass.
-        rows = rows if cache.rows is None else cache.rows[rows]
-        earlier, slots = steps[:, :1] < 0, exact_slot(block_indices[:, :1], layout)
-        scores[:, :1] = torch.where(earlier, _own_rows(cache, cache.scores)[:, None], scores[:, :1])
+        earlier = steps[:, :1] < 0
+        scores[:, :1] = torch.where(earlier, cache.scores[:, None], scores[:, :1])
         k, v = k.to(cache.keys.dtype), v.to(cache.values.dtype)
         for new, held in (k, cache.keys), (v, cache.values):
-            new[:, :1] = torch.where(earlier[..., None], held[rows, heads, slots], new[:, :1])
+            new[:, :1] = torch.where(earlier[..., None], held[:, None, :, layout.sinks :], new[:, :1])
     k, v = k.to(transforms.key_encoder.dtype), v.to(transforms.key_encoder.dtype)
     return _Blocks(
         complete, first_steps, numbers, encode(k, v, scores, block_indices < layout.sinks, layout, transforms)
@@ -248,20 +231,17 @@ def _write(
     lengths: Tensor,
 ) -> None:
     totals = past + lengths
-    for stream in range(STREAMS):
-        if blocks is not None and layout.page_bytes(stream):
-            # A block that has already expired is written too if the table has room, since a server may share it later.
-            table = cache.tables[stream]
-            wanted = blocks.complete & (blocks.numbers >= totals[:, None] // layout.block - table.shape[1])
-            numbers = table.gather(1, blocks.numbers % table.shape[1])
-            _write_pages(cache.pools[stream], numbers, to_pages(blocks.entries, layout, stream), wanted)
+    for stream, pool in enumerate(cache.pools):
+        if blocks is not None and pool.shape[2]:
+            batch, width, size = pool.shape
+            wanted = blocks.complete & (blocks.numbers >= totals[:, None] // layout.block - width)
+            numbers = torch.arange(batch, device=pool.device)[:, None] * width + blocks.numbers % width
+            _write_pages(pool.view(-1, size), numbers, to_pages(blocks.entries, layout, stream), wanted)
 
     steps = _held_indices(layout, totals) - past[:, None]
-    _write_slots(cache, cache.keys, k, steps)
-    _write_slots(cache, cache.values, v, steps)
-    last, offsets = totals[:, None] - 1, torch.arange(layout.block, device=k.device)
-    steps = last - (last - offsets) % layout.block - past[:, None]
-    _write_slots(cache, cache.scores[..., None], scores[..., None], steps)
+    _write_slots(cache.keys, k, steps)
+    _write_slots(cache.values, v, steps)
+    _write_slots(cache.scores[..., None], scores[..., None], steps[:, layout.sinks :])
 
 
 def _write_pages(pool: Tensor, numbers: Tensor, pages: Tensor, wanted: Tensor) -> None:
@@ -275,11 +255,7 @@ def _write_pages(pool: Tensor, numbers: Tensor, pages: Tensor, wanted: Tensor) -
     pool[numbers] = torch.where(wanted.any(), pages[chosen], pool[numbers[:1]])
 
 
-def _write_slots(cache: StreamCache, held: Tensor, new: Tensor, steps: Tensor) -> None:
-    """Fill each slot of `held` [rows, G, slots, d] from its step [B, slots] of `new`, unless that is negative."""
-    old, steps = _own_rows(cache, held), steps[:, None, :, None]
-    updated = torch.where(steps >= 0, new.detach().gather(2, steps.clamp(min=0).expand_as(old)).to(old.dtype), old)
-    if cache.rows is None:
-        held.copy_(updated)
-    else:
-        held[cache.rows] = updated
+def _write_slots(held: Tensor, new: Tensor, steps: Tensor) -> None:
+    """Fill each slot of `held` [B, G, slots, d] from its step [B, slots] of `new`, unless that is negative."""
+    steps = steps[:, None, :, None]
+    held.copy_(torch.where(steps >= 0, new.detach().gather(2, steps.clamp(min=0).expand_as(held)).to(held.dtype), held))

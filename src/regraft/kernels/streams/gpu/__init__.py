@@ -1,0 +1,1 @@
+"""A step on pages in Triton."""
