@@ -1,4 +1,6 @@
 PYTHON ?= python3
+# The version that the figures in the docs were measured with.
+TORCH_VERSION ?= 2.13.0
 VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALLED := $(VENV)/.installed
@@ -8,10 +10,10 @@ EXTRAS := dev$(shell command -v nvidia-smi >/dev/null && echo ,gpu)
 
 install: $(INSTALLED)
 
-# torch goes first, at the version that the figures in the docs were measured with.
+# torch goes first, so that pip does not pick the newest.
 $(INSTALLED): pyproject.toml
 	$(PYTHON) -m venv $(VENV)
-	$(BIN)/pip install --quiet torch==2.13.0
+	$(BIN)/pip install --quiet torch==$(TORCH_VERSION)
 	$(BIN)/pip install --quiet --editable ".[$(EXTRAS)]"
 	touch $@
 
@@ -39,11 +41,15 @@ test-serving: $(INSTALLED)
 	PYTHON=$(BIN)/python tests_serving/install.sh vllm vllm-kernels transformers llama-cpp old-llama-cpp
 	NUMBA_CACHE_DIR=$(dir $(VLLM_PYTHON))../numba $(VLLM_PYTHON) -m pytest tests_serving
 
-# Needs a CUDA GPU, and no network. The figures are written even if a test fails.
-test-gpu: $(INSTALLED)
-	$(BIN)/python -m benchmarks.gpu --out build/gpu.json; timed=$$?; \
-	REGRAFT_TEST_DEVICE=cuda HF_HUB_OFFLINE=1 $(BIN)/pytest --quiet --numprocesses 4 --junitxml build/gpu-tests.xml \
-		tests/model/test_on_device.py tests/kernels/test_gpu*.py && exit $$timed
+# It installs nothing and needs no network: it takes the project's environment if there is one, and else $(PYTHON).
+GPU_PYTHON ?= $(if $(wildcard $(INSTALLED)),$(BIN)/python,$(PYTHON))
+GPU_RUN := PYTHONPATH=src$${PYTHONPATH:+:$$PYTHONPATH} HF_HUB_OFFLINE=1 PYTHONUNBUFFERED=1 $(GPU_PYTHON)
+
+# Needs a CUDA GPU. The timings come first, while nothing else runs. A test that would be skipped fails.
+test-gpu:
+	$(GPU_RUN) -m benchmarks.gpu --out build/gpu.json; timed=$$?; \
+	REGRAFT_TEST_DEVICE=cuda $(GPU_RUN) -m pytest --quiet --numprocesses auto --maxprocesses 12 \
+		--junitxml build/gpu-tests.xml tests/kernels/test_gpu*.py tests/model/test_on_device.py && exit $$timed
 
 # The GPU kernels on a CPU, under Triton's interpreter. It needs an older numpy, so these packages are kept apart.
 build/gpu-paths: | $(INSTALLED)

@@ -19,6 +19,15 @@ settings.register_profile("seeded", derandomize=True, deadline=None, max_example
 settings.load_profile("seeded")
 
 
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport():
+    """A GPU is seldom at hand, so a test that `make test-gpu` would skip fails."""
+    report = yield
+    if report.skipped and os.environ.get("REGRAFT_TEST_DEVICE") == "cuda":
+        report.outcome, report.longrepr = "failed", f"It did not run. {report.longrepr[2]}"
+    return report
+
+
 @pytest.fixture(scope="session", autouse=True)
 def private_cache_folder(tmp_path_factory):
     """What regraft remembers between runs stays out of the user's own cache. Downloaded models stay where they are."""

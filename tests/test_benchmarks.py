@@ -1,12 +1,13 @@
 """The benchmarks are too slow for the suite, but each must still import, and fail when it misses a target."""
 
 import importlib
+import json
 import re
 from pathlib import Path
 
 import pytest
 
-from benchmarks import convert, startup
+from benchmarks import convert, gpu, startup
 
 NAMES = [path.stem for path in sorted((Path(__file__).parents[1] / "benchmarks").glob("*.py"))]
 
@@ -36,3 +37,16 @@ def test_a_conversion_whose_memory_grows_with_depth_fails(monkeypatch, bytes_a_l
     monkeypatch.setattr("sys.argv", ["convert.py"])
     monkeypatch.setattr(convert, "measure", measure)
     assert status_of(convert) == status
+
+
+def test_the_gpus_benchmark_gives_the_teacher_its_fastest_attention(monkeypatch, tmp_path, tiny_llama, quick_timing):
+    out = tmp_path / "gpu.json"
+    flags = "--config", tiny_llama, "--context", 200, "--batch", 2, 10**9, "--out", out, "--any-device"
+    monkeypatch.setattr("sys.argv", ["gpu.py", *map(str, flags)])
+    gpu.main()
+    figures = json.loads(out.read_text())
+    assert figures["batches_not_timed"] == [10**9]
+    for case in *figures["decode"], *figures["prefill"]:
+        seconds = {name: each for name, each in case["attention"].items() if isinstance(each, float)}
+        assert "MATH, enable_gqa" in seconds and "CUDNN_ATTENTION, enable_gqa" in case["attention"].keys() - seconds
+        assert case["teacher_attention"] == min(seconds, key=seconds.get)

@@ -30,6 +30,8 @@ def gpu_backend():
         if DEVICE == "cpu":
             interpreted = import_interpreted_kernels()
             patch.setattr(dispatch, "_backend", lambda x: interpreted)
+        else:
+            import fla  # noqa: F401  without it, the references would be tested against themselves
         yield
 
 

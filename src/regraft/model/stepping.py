@@ -160,6 +160,10 @@ class GraphedStep:
         if not self._capturable:
             say_once("A mixture of experts decodes without CUDA graphs, which is slower.")
 
+    @property
+    def captured(self) -> bool:
+        return self._graph is not None
+
     def __call__(self, ids: Tensor, positions: Tensor, past: Tensor, longest: int) -> Tensor:
         torch.stack([ids, positions.expand_as(ids), past[:, None]], out=self.inputs)
         self._calls += 1
