@@ -2,17 +2,19 @@
 
     python benchmarks/cpu_kernels.py [--json]
 
-The two take turns on the same inputs, and must agree. Then one decode step's attention on a written-once cache is
-timed against that on a full KV cache, at the shape of granite-4.0-350m. The exit status is 1 if a target is missed.
+The two take turns on the same inputs, and must agree. Then attention on a written-once cache is timed against that
+on a full KV cache, for a decode step and for prompts, with the shape and the layout of granite-4.0-350m at an eighth of
+its cache. The exit status is 1 if a target is missed.
 """
 
 import argparse
-import copy
 import json
 import sys
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
+from itertools import cycle, product
+from pathlib import Path
 
 import torch
 from torch import Tensor
@@ -27,6 +29,7 @@ from transformers.models.qwen3_5.modeling_qwen3_5 import (
 
 from regraft import kernels
 from regraft.kernels import step, streams
+from regraft.kernels.attention import attention
 from regraft.perf.timing import race, summary
 from regraft.plan.cache_layout import CacheLayout, HeadLayout
 
@@ -36,8 +39,13 @@ WIDTH = HEADS * SIZE
 # A shorter length favours it.
 SCAN_BACKWARD_TOKENS = 128
 
-DECODE_BATCH, DECODE_TOKENS, DECODE_HEADS, DECODE_LAYERS = 8, 8000, 16, 28
-DECODE_LAYOUT = CacheLayout(SIZE, (HeadLayout((96, 48, 28), key_bits=6, value_bits=3),) * 4)
+DECODE_BATCH, DECODE_TOKENS, PROMPTS = 8, 8000, (512, 1500, 8000)
+QUERY_HEADS, GROUPS, HIDDEN = 16, 4, 1024
+LAYOUTS = [
+    CacheLayout(SIZE, tuple(HeadLayout(tuple(kept), keys, values) for *kept, keys, values in layer))
+    for layer in json.loads(Path(__file__).with_name("granite_layout.json").read_text())
+]
+TRANSFORMS = streams.Transforms(*[torch.eye(SIZE).repeat(GROUPS, 1, 1)] * 4, torch.zeros(GROUPS, SIZE))
 # The full cache of all layers would take 3.7 GB. That of a few is already far more than a CPU's own cache holds.
 FULL_CACHES = 4
 
@@ -129,28 +137,25 @@ def measure(contest: Contest, backward: bool) -> dict:
 
 def decode_steps() -> dict[str, Callable[[], None]]:
     """All layers' attention for one token a row, on pages and on a full cache."""
-    layout, groups = DECODE_LAYOUT, len(DECODE_LAYOUT.heads)
-    transforms = streams.Transforms(*[torch.eye(SIZE).repeat(groups, 1, 1)] * 4, torch.zeros(groups, SIZE))
-    keys, values = torch.randn(2, DECODE_BATCH, groups, DECODE_TOKENS, SIZE)
-    cache = streams.empty_cache(layout, DECODE_BATCH, DECODE_TOKENS, torch.float32)
-    streams.update(keys, values, torch.randn(keys.shape[:3]), layout, transforms, cache)
+    keys, values = torch.randn(2, DECODE_BATCH, GROUPS, DECODE_TOKENS, SIZE)
     full_caches = [(keys.clone(), values.clone()) for _ in range(FULL_CACHES)]
-
-    widths = DECODE_HEADS * SIZE, groups * SIZE, groups * SIZE, DECODE_HEADS * SIZE
+    widths = QUERY_HEADS * SIZE, GROUPS * SIZE, GROUPS * SIZE, HIDDEN
     q, k, v, hidden = (torch.randn(DECODE_BATCH, width) for width in widths)
-    scorer = streams.Scorer(hidden, torch.randn(groups, hidden.shape[1] + 2))
+    scorer = streams.Scorer(hidden, torch.randn(GROUPS, HIDDEN + 2))
     past, paged, full = torch.full((DECODE_BATCH,), DECODE_TOKENS - 1), step.Program(), step.Program()
-    for layer in range(DECODE_LAYERS):
+    for layer, layout in enumerate(LAYOUTS):
+        cache = streams.empty_cache(layout, DECODE_BATCH, DECODE_TOKENS, torch.float32)
+        streams.update(keys, values, torch.randn(keys.shape[:3]), layout, TRANSFORMS, cache)
         paged.recycle()
         full.recycle()
-        streams.record(paged, q, k, v, scorer, layout, transforms, copy.deepcopy(cache), past, DECODE_TOKENS)
+        streams.record(paged, q, k, v, scorer, layout, TRANSFORMS, cache, past, DECODE_TOKENS)
         step.attend(full, q, k, v, *full_caches[layer % FULL_CACHES], past, sinks=0)
     return {"pages": paged.run, "full": full.run}
 
 
 def measure_decoding() -> dict:
     seconds = {name: summary(times) for name, times in race(decode_steps(), rounds=5, seconds=2).items()}
-    entries = DECODE_LAYERS * DECODE_BATCH * DECODE_LAYOUT.entries(DECODE_TOKENS)
+    entries = DECODE_BATCH * sum(layout.entries(DECODE_TOKENS) for layout in LAYOUTS)
     return {"entries": entries, "seconds": seconds, "speedup": seconds["full"]["median"] / seconds["pages"]["median"]}
 
 
@@ -159,6 +164,31 @@ def describe_decoding(result: dict) -> str:
     return (
         f"Attention of one decode step, for {DECODE_BATCH} rows of {DECODE_TOKENS:,} tokens: {pages:.1f} ms on pages "
         f"of {result['entries']:,} entries, and {full:.1f} ms on a full cache ({result['speedup']:.1f}×)."
+    )
+
+
+def measure_prefill(tokens: int, dtype: torch.dtype) -> dict:
+    """The layers take turns, one a run. Scoring, rounding and storing count, and the full cache's storing does not."""
+    heads = torch.randn(1, tokens, QUERY_HEADS + 2 * GROUPS, SIZE, dtype=dtype).transpose(1, 2)
+    qkv, layouts = heads.split([QUERY_HEADS, GROUPS, GROUPS], dim=1), cycle(LAYOUTS)
+    scorer = streams.Scorer(torch.randn(1, tokens, HIDDEN, dtype=dtype), torch.randn(GROUPS, HIDDEN + 2))
+
+    def on_pages() -> None:
+        layout = next(layouts)
+        streams.attend(*qkv, scorer, layout, TRANSFORMS, streams.empty_cache(layout, 1, tokens, dtype))
+
+    runs = {"pages": on_pages, "full": partial(attention, *qkv)}
+    race(runs, rounds=1)
+    seconds = {name: sum(times) for name, times in race(runs, rounds=len(LAYOUTS)).items()}
+    speedup = seconds["full"] / seconds["pages"]
+    return {"tokens": tokens, "dtype": str(dtype).removeprefix("torch."), "seconds": seconds, "speedup": speedup}
+
+
+def describe_prefill(result: dict) -> str:
+    pages, full = (1e3 * result["seconds"][name] for name in ("pages", "full"))
+    return (
+        f"Attention of a prompt of {result['tokens']:,} tokens in {result['dtype']}: {pages:,.0f} ms on pages, "
+        f"and {full:,.0f} ms on a full cache ({result['speedup']:.2f}×)."
     )
 
 
@@ -179,13 +209,15 @@ def main() -> None:
         row = {"kernel": name, "backward": backward, "target": target} | measure(contest, backward)
         rows.append(row | {"met": target is None or row["speedup"] >= target})
     decoding = measure_decoding()
+    prefill = [measure_prefill(*case) for case in product(PROMPTS, (torch.float32, torch.bfloat16))]
     if as_json:
-        print(json.dumps({"threads": torch.get_num_threads(), "rows": rows, "decoding": decoding}, indent=2))
+        figures = {"threads": torch.get_num_threads(), "rows": rows, "decoding": decoding, "prefill": prefill}
+        print(json.dumps(figures, indent=2))
     else:
         print(f"Median (least–most) milliseconds on {torch.get_num_threads()} threads\n")
         print("| Kernel | Pass | Tokens | regraft | transformers | Speed-up | Target |", "|---" * 7 + "|", sep="\n")
         print(*map(describe, rows), sep="\n")
-        print(f"\n{describe_decoding(decoding)}")
+        print(f"\n{describe_decoding(decoding)}", *map(describe_prefill, prefill), sep="\n")
     sys.exit(not all(row["met"] for row in rows))
 
 
