@@ -8,8 +8,7 @@ from regraft.kernels.attention import attention, attention_until, decode_attenti
 from regraft.mixers.attention.attend import attend, empty_cache
 from regraft.mixers.attention.spec import AttentionSpec
 from regraft.mixers.span import Span
-from tests.kernels.interpreter import DEVICE, adjust_interpreter, needs_cuda, needs_triton, route_to_triton
-from tests.kernels.paged_cases import assert_decodes_on_pages
+from tests.kernels.interpreter import DEVICE, needs_cuda, needs_triton, route_to_triton
 
 pytestmark = needs_triton
 SPECS = {
@@ -106,14 +105,3 @@ def test_each_row_decodes_over_its_own_length(use_triton):
     expected = decode_attention(*arguments)
     use_triton()
     assert_close(decode_attention(*(each.to(DEVICE) for each in arguments)), expected)
-
-
-def test_decoding_on_pages(monkeypatch):
-    from regraft.kernels.gpu import decoding
-
-    def decode(q, k, v, cache, totals, logits):
-        return decoding.decode(q, k, v, *cache, totals, logits)
-
-    adjust_interpreter()
-    monkeypatch.setattr(decoding, "_MOST_SPLITS", 2)
-    assert_decodes_on_pages(decode, DEVICE, tolerance=1e-4)

@@ -175,9 +175,9 @@ class _ExpiringAttention(torch.autograd.Function):
 def decode_attention(q: Tensor, k: Tensor, v: Tensor, counts: Tensor, sink_logits: Tensor | None = None) -> Tensor:
     """Attend with one query a row, [B, H, 1, d], to the first `counts` [B] keys of that row."""
     if gpu.suits(q) and not needs_gradient(q):
-        from regraft.kernels.gpu.decoding import attend_contiguous
+        from regraft.kernels.gpu import decoding
 
-        return attend_contiguous(q, k, v, counts, sink_logits)
+        return decoding.decode_attention(q, k, v, counts, sink_logits)
     (batch, _, _, size), slots = q.shape, torch.arange(k.shape[2], device=q.device)
     # A group's heads stand in for a run of queries, so that its keys are read once and in place.
     queries, filled = q.reshape(batch, k.shape[1], -1, size), slots < counts[:, None, None, None]

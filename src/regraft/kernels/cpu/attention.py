@@ -149,7 +149,8 @@ def attend_block(tile: Any, block: Any, count: int, size: int, scale: float, sof
             accumulate(scores, False, keys, queries[rows], count, size // 2, True)
         else:
             accumulate(scores, False, keys, queries[rows], count, size, False)
-        cap_scores(scores, count, softcap / scale)
+        for n in range(count if softcap else 0):
+            store(scores, (n, 0), capped(load(scores, (n, 0), TILE), softcap / scale))
         shrink = exponentiate(scores, penalties, count, LOG2_E * scale, running[2 * h :])
         for j in range(h * width, h * width + size):
             store(mixed, (j, 0), load(mixed, (j, 0), TILE) * shrink)
@@ -158,12 +159,6 @@ def attend_block(tile: Any, block: Any, count: int, size: int, scale: float, sof
             accumulate(mixed[rows], True, values.T, scores, size, (count + 1) // 2, True)
         else:
             accumulate(mixed[rows], True, values.T, scores, size, count, False)
-
-
-@inlined
-def cap_scores(scores: Array, count: int, cap: float) -> None:
-    for n in range(count if cap else 0):
-        store(scores, (n, 0), capped(load(scores, (n, 0), TILE), cap))
 
 
 @inlined

@@ -31,9 +31,9 @@ _PAGE, _STREAM, _MEAN_KEY, _ARRIVAL, _LAST_LANE = range(5)
 
 
 @inlined
-def new_chunk(width: int) -> tuple[Array, Array, Array]:
-    """Room for mean keys, for the scales of keys and of values, and for which mean belongs to each entry."""
-    return scratch(MEANS, width), scratch(2, BLOCK + LANES), np.zeros(BLOCK, np.int64)
+def new_chunk(width: int) -> tuple[Array, Array, Array, Array]:
+    """Room for mean keys, and for each entry's two scales, which mean it has, and whether any lane must not see it."""
+    return scratch(MEANS, width), scratch(2, BLOCK + LANES), np.zeros(BLOCK, np.int64), np.zeros(BLOCK, np.int64)
 
 
 @inlined
@@ -62,7 +62,7 @@ def unpack_chunk(
     The levels are in pairs of int16: a key's channels with those `LANES` further on, and a value's with the next one's.
     Returns the page and the entry that come next, how many entries were taken, and from how many blocks.
     """
-    (keys, values, penalties, _), (means, scales, owners) = block, chunk
+    (keys, values, penalties, _), (means, scales, owners, partly_hidden) = block, chunk
     key_bits, value_bits, words = sections[0, KEY_BITS], sections[0, VALUE_BITS], round_up(size, 8) // 8
     count = blocks = 0
     while page < len(pages) and count < BLOCK and blocks < MEANS:
@@ -87,8 +87,10 @@ def unpack_chunk(
                     store(values, (count, 8 * j), read_levels(value + j * value_bits, value_bits))
                 store(scales, (0, count), read_halves(address + section[KEY_SCALES] + 2 * entry, 1))
                 store(scales, (1, count), read_halves(address + section[VALUE_SCALES] + 2 * entry, 1))
-                hide_outside(penalties, count, pages[page, _ARRIVAL] + offset, pages[page, _LAST_LANE])
-                owners[count] = blocks
+                oldest, newest = pages[page, _ARRIVAL] + offset, pages[page, _LAST_LANE]
+                owners[count], partly_hidden[count] = blocks, oldest > 0 or newest < queries - 1
+                if partly_hidden[count]:
+                    hide_outside(penalties, count, oldest, newest)
                 count += 1
             entry += 1
         blocks += 1

@@ -14,9 +14,7 @@ from regraft.kernels.cpu.attention import (
     accumulate,
     attend_block,
     begin_tile,
-    cap_scores,
     end_tile,
-    exponentiate,
     hide_outside,
     new_block,
     new_tile,
@@ -38,8 +36,9 @@ from regraft.kernels.cpu.simd import (
     splat,
     store,
 )
+from regraft.kernels.cpu.softmax import capped
 from regraft.kernels.cpu.threads import Threaded
-from regraft.kernels.cpu.tiles import larger
+from regraft.kernels.cpu.tiles import NOTHING, larger
 from regraft.kernels.streams.cpu.addresses import exact_run
 from regraft.kernels.streams.cpu.chunks import MEANS, list_pages, new_chunk, unpack_chunk
 from regraft.kernels.streams.cpu.decode import largest_query
@@ -75,10 +74,25 @@ def attend_tiles(first: int, last: int, arguments: Any) -> None:
                 )
                 for h in range(heads if count else 0):
                     accumulate(biases, False, chunk[0], queries[h * width :], blocks, size, False)
-                    _score(block, chunk, count, shorts[h * width // 2 :], load(units, (h, 0), TILE), biases)
-                    cap_scores(block[3], count, softcap / scale)
-                    shrink = exponentiate(block[3], penalties, count, LOG2_E * scale, running[2 * h :])
-                    _weigh(block, chunk, count, sections[g, 0, VALUE_BITS], shrink, mixed[h * width :][:size])
+                    top = _score(
+                        block,
+                        chunk,
+                        count,
+                        shorts[h * width // 2 :],
+                        units[h],
+                        biases,
+                        LOG2_E * scale,
+                        LOG2_E * softcap,
+                    )
+                    _weigh(
+                        block,
+                        chunk,
+                        count,
+                        sections[g, 0, VALUE_BITS],
+                        top,
+                        running[2 * h :],
+                        mixed[h * width :][:size],
+                    )
             _decode_sums(tile, transforms[3][g], transforms[4][g], matrix, moved)
 
         if in_pairs:
@@ -134,29 +148,49 @@ def _move_queries(
 
 
 @inlined
-def _score(block: Any, chunk: Any, count: int, shorts: Array, unit: Vector, biases: Array) -> None:
-    """An entry's score is its product with the query, scaled, plus the query's with the mean key of its block."""
-    (keys, _, _, scores), (_, scales, owners) = block, chunk
-    for n in range(0, count, 4):
-        a, b, c, d = short_products(keys, n, shorts, keys.shape[1] // 2, TILE)
-        store(scores, (n, 0), a * unit * scales[0, n] + load(biases, (owners[n], 0), TILE))
-        store(scores, (n + 1, 0), b * unit * scales[0, n + 1] + load(biases, (owners[n + 1], 0), TILE))
-        store(scores, (n + 2, 0), c * unit * scales[0, n + 2] + load(biases, (owners[n + 2], 0), TILE))
-        store(scores, (n + 3, 0), d * unit * scales[0, n + 3] + load(biases, (owners[n + 3], 0), TILE))
+def _score(
+    block: Any, chunk: Any, count: int, shorts: Array, units: Array, biases: Array, scale: float, cap: float
+) -> Vector:
+    """Work out the scores, in bits, and return their top. `biases` are the queries' products with the mean keys."""
+    (keys, _, penalties, scores), (_, scales, owners, partly_hidden) = block, chunk
+    unit, top = load(units, (0,), TILE), splat(NOTHING, TILE)
+    for first in range(0, count, 4):
+        products = short_products(keys, first, shorts, keys.shape[1] // 2, TILE)
+        for each in range(4):
+            n = first + each
+            if n < count:
+                score = (products[each] * unit * scales[0, n] + load(biases, (owners[n], 0), TILE)) * scale
+                if cap:
+                    score = capped(score, cap)
+                if partly_hidden[n]:
+                    score += load(penalties, (n, 0), TILE)
+                store(scores, (n, 0), score)
+                top = larger(top, score)
+    return top
 
 
 @inlined
-def _weigh(block: Any, chunk: Any, count: int, bits: int, shrink: Vector, mixed: Array) -> None:
-    """Round the weights, with the values' scales in them, to int16. Add the weighted ẑ to `mixed` [d, lanes]."""
-    (_, values, _, weights), (_, scales, _), heaviest = block, chunk, splat(1e-30, TILE)
+def _weigh(block: Any, chunk: Any, count: int, bits: int, top: Vector, running: Array, mixed: Array) -> None:
+    """Turn the scores into int16 weights, with the values' scales in them. Add the weighted ẑ to `mixed` [d, lanes]."""
+    (_, values, _, weights), scales, old_top = block, chunk[1], load(running, (0, 0), TILE)
+    top, heaviest = larger(top, old_top), splat(1e-30, TILE)
+    shrink = exp2(old_top - top)
+    norm = shrink * load(running, (1, 0), TILE)
     for n in range(count):
         keep_rolled()
-        heaviest = larger(heaviest, load(weights, (n, 0), TILE) * scales[1, n])
+        weight = exp2(load(weights, (n, 0), TILE) - top)
+        norm += weight
+        weight *= scales[1, n]
+        store(weights, (n, 0), weight)
+        heaviest = larger(heaviest, weight)
+    store(running, (0, 0), top)
+    store(running, (1, 0), norm)
+
     gain = LARGEST_SHORT / heaviest
     for n in range(0, count, 2):
         keep_rolled()
-        second = load(weights, (n + 1, 0), TILE) * scales[1, n + 1] if n + 1 < count else splat(0, TILE)
-        store(weights, (n // 2, 0), paired_shorts(load(weights, (n, 0), TILE) * scales[1, n] * gain, second * gain))
+        second = load(weights, (n + 1, 0), TILE) if n + 1 < count else splat(0, TILE)
+        store(weights, (n // 2, 0), paired_shorts(load(weights, (n, 0), TILE) * gain, second * gain))
     unit = heaviest * (STEPS[bits] / 2 / LARGEST_SHORT)
     for j in range(0, len(mixed), 4):
         a, b, c, d = short_products(values.T, j, weights, (count + 1) // 2, TILE)
