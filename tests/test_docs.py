@@ -43,7 +43,7 @@ def command_lines(block):
 
 def test_every_command_has_a_function_of_its_name():
     commands = typer.main.get_command(app).commands
-    assert set(regraft.__all__) == {*commands, "UserError"}
+    assert set(regraft.__all__) == {*commands, "attach", "detach", "UserError"}
     assert all(callable(getattr(regraft, name)) for name in commands)
 
 
