@@ -73,8 +73,17 @@ def test_the_kl_counts_the_steps_up_to_where_two_replies_part():
     def reply(tokens, *steps):
         return Reply(tokens, [{token: math.log(odds) for token, odds in step.items()} for step in steps])
 
-    teacher = reply([1, 2, 3], {1: 0.9, 2: 0.05}, {2: 0.6, 7: 0.4}, {3: 1})
-    ours = reply([1, 7, 9], {1: 0.8, 5: 0.1}, {7: 0.7, 2: 0.3}, {9: 1})
+    teacher = reply([1, 2, 3], {1: 0.9, 2: 0.1}, {2: 0.6, 7: 0.4}, {3: 1})
+    ours = reply([1, 7, 9], {1: 0.8, 2: 0.2}, {7: 0.7, 2: 0.3}, {9: 1})
     first, second = 0.9 * math.log(9 / 8) + 0.1 * math.log(1 / 2), 0.6 * math.log(2) + 0.4 * math.log(4 / 7)
     assert list(step_kls(ours, teacher)) == pytest.approx([first, second])
     assert list(step_kls(teacher, teacher)) == [0, 0, 0]
+
+    # With no recorded token in common, the true KL is at least 0.9 log(0.9 / 0.01) − 0.9 + 0.01.
+    (unlike,) = step_kls(reply([5], {5: 0.9, 6: 0.01}), reply([1], {1: 0.9, 2: 0.01}))
+    assert 3.1 < unlike < 0.9 * math.log(90)
+
+
+def test_a_low_kl_does_not_hide_lost_answers():
+    ruined = trial(0, lost=range(150))
+    assert estimated_loss(ruined, [ruined]) == 0.5

@@ -18,7 +18,7 @@ from regraft.selection.trials import Ruling
 from regraft.surgery.blueprint import Blueprint
 from regraft.terminal import say_once
 
-_RARE = 1e-6  # probabilities in float32 that sum to 1 leave no less than this to chance
+_LEAST_LOG = -100.0  # of a probability, since a generation config may rule a token out
 
 
 class KeptShare:
@@ -90,12 +90,15 @@ def changes(name: str, ours: Marks, teacher: Marks) -> Changes:
 def step_kls(ours: Reply, teacher: Reply) -> Iterator[float]:
     """Yield KL(teacher ‖ ours) at each step that follows the same tokens in both, so up to where the replies part.
 
-    A reply records only its likeliest tokens. Those that are not recorded in both count as one.
+    A reply records only its likeliest tokens. One that it lacks is taken to be as near to the other reply's
+    probability as it can be. Each term p log(p / q) − p + q is positive, so the sum is a lower bound.
     """
     for own, theirs, q, p in zip(ours.tokens, teacher.tokens, ours.likeliest, teacher.likeliest, strict=False):
-        pairs = [(math.exp(p[token]), math.exp(q[token])) for token in p if token in q]
-        pairs.append((1 - sum(one for one, _ in pairs), 1 - sum(other for _, other in pairs)))
-        yield max(sum(one * math.log(max(one, _RARE) / max(other, _RARE)) for one, other in pairs), 0)
+        least_p, least_q = min(p.values()), min(q.values())
+        pairs = [(p[token], q.get(token, min(p[token], least_q))) for token in p]
+        pairs += [(min(q[token], least_p), q[token]) for token in q if token not in p]
+        finite = ((max(one, _LEAST_LOG), max(other, _LEAST_LOG)) for one, other in pairs)
+        yield max(sum(math.exp(one) * (one - other - 1) + math.exp(other) for one, other in finite), 0)
         if own != theirs:
             return
 

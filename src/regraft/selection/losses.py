@@ -9,7 +9,8 @@ most four times as large:
 
 The standard error is over questions, so one that is lost in every trial is not taken for several. The last terms are
 one lost answer at a usual rate c₀, which decides where the questions are few. So a trial cannot pass on a lucky count
-alone: its gains only cancel losses, and the losses of the larger caches count against it.
+alone: its gains only cancel losses, and the losses of the larger caches count against it. Nor can it pass on
+its KL alone, since the estimate is never below its own count.
 """
 
 import math
@@ -47,4 +48,5 @@ def estimated_loss(trial: Changes, trials: Sequence[Changes]) -> float:
         net.subtract(each.gained)
     lost = max(net.total(), 0) + math.hypot(*net.values()) + 1
     exposure = sum(each.teacher_score * math.sqrt(each.kl) for each in near) + 1 / _USUAL_RATE
-    return min(lost / exposure * math.sqrt(trial.kl), 1)
+    counted = (len(trial.lost) - len(trial.gained)) / max(trial.teacher_score, 1)
+    return min(max(lost / exposure * math.sqrt(trial.kl), counted), 1)

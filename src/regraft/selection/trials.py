@@ -2,7 +2,7 @@
 
 A trial's excess is its KL over the largest KL that would pass. The KL falls about as the square of the odds
 share / (1 − share): near 0, where a compressed cache lies, and near 1, where few units are converted. So one trial
-places the next, and bisection takes over where that proves a poor guide.
+places the next. Later ones interpolate, and bisection takes over where that proves a poor guide.
 """
 
 import math
@@ -101,11 +101,11 @@ def next_share(
     elif len(excesses) >= most_trials or high / low <= resolution or excesses[enough] >= resolution**-_KL_SLOPE:
         return None
 
-    # Go from the nearer end of the bracket, and aim a little inside the bound.
-    ends = [share for share in (too_small, enough) if share is not None]
-    start = min(ends, key=lambda share: abs(math.log(max(excesses[share], 1e-30))))
-    whole = max(_WHOLE * largest, 1)
-    odds = start / (whole - start) * excesses[start] ** (1 / _KL_SLOPE) * resolution**0.5
+    # Follow the slope that the two ends of the bracket show, or else the usual one. Aim a little inside the bound.
+    whole, start, slope = max(_WHOLE * largest, 1), low if enough is None else high, float(_KL_SLOPE)
+    if enough is not None and too_small is not None and excesses[enough] > 0:
+        slope = math.log(excesses[low] / excesses[high]) / math.log(high / (whole - high) * (whole - low) / low)
+    odds = start / (whole - start) * excesses[start] ** (1 / slope) * resolution**0.5
     guess = whole * odds / (1 + odds)
     if enough is None and guess * resolution**0.5 >= largest:
         return largest

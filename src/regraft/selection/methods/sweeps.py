@@ -11,6 +11,7 @@ from regraft.errors import UserError
 from regraft.evaluation.asking import ask
 from regraft.evaluation.respondent import Respondent
 from regraft.evaluation.tasks import ChoiceTask, load_task
+from regraft.mixers.state import MixerState
 from regraft.selection.context import SearchContext
 from regraft.selection.problem import SearchProblem
 from regraft.selection.result import Score
@@ -110,3 +111,6 @@ class _Zero(nn.Module):
 
     def forward(self, hidden: Tensor, *_: object) -> Tensor:
         return torch.zeros_like(hidden)
+
+    def new_state(self) -> MixerState:
+        return MixerState()
