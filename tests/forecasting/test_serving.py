@@ -66,6 +66,7 @@ def test_the_hybrid_wins_from_the_length_that_is_given_and_not_before(hybrid):
     found = [regraft.forecast(folder, device="h100", lengths=f"{round(each) - 200}+200") for each in lengths]
     assert [each.choice for each in found] == ["kv8", "hybrid", "hybrid", "kv8"]
     assert "--kv-cache-dtype fp8) is the better choice" in found[-1].verdict and "prefill takes" in found[-1].verdict
+    assert "In decoding alone it gains" in found[-1].verdict
 
 
 def test_quantised_weights_leave_their_room_to_the_cache(hybrid):

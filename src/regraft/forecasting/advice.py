@@ -36,6 +36,7 @@ def verdict_on(
     return "kv8", (
         f"The 8-bit cache ({FP8.option}) is the better choice: it needs no retrofit, and the hybrid would write only "
         f"{rates['hybrid'] / rates['kv8']:.2f}× its tokens a second, {_why_little(hybrid, kv8)}."
+        f"{_on_decoding_alone(hybrid, kv8)}"
     )
 
 
@@ -105,6 +106,13 @@ def _why_little(hybrid: Load, kv8: Load) -> str:
     if hybrid.prefill_time_share > 0.5:
         return f"since prefill takes {hybrid.prefill_time_share:.0%} of its time, and no smaller cache shortens that"
     return "since a decode step goes mostly on the weights"
+
+
+def _on_decoding_alone(hybrid: Load, kv8: Load) -> str:
+    gain = hybrid.decode_tokens_per_second / kv8.decode_tokens_per_second
+    if gain <= CLEAR_GAIN:
+        return ""
+    return f" In decoding alone it gains {gain:.2f}×, which counts if your prompts are mostly cached or read elsewhere."
 
 
 def _why_nothing_fits(teacher: Server, deployment: Deployment) -> str:

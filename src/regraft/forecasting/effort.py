@@ -9,6 +9,7 @@ around each pass. `benchmarks/retrofit.py` compares the estimates with a real ru
 """
 
 from collections.abc import Iterator, Sequence
+from statistics import fmean
 from typing import NamedTuple
 
 import torch
@@ -47,7 +48,7 @@ _TAIL_TOKENS = 1100  # that a search takes its backward pass over
 class Work(NamedTuple):
     tokens: float
     length: int
-    """Of the texts that the tokens stand in. Decoding is counted at 0, since the weights dominate it."""
+    """Of the texts that the tokens stand in. It is 0 for short replies, where the weights dominate."""
     passes: float
 
 
@@ -64,7 +65,7 @@ def run_work(
     report = schedule.recipe.report.within(loader.base.architecture.context_limit)
     if tasks:  # which replace the long-context suite
         report = report.model_copy(update={"long_suite": LongSuite(questions=0)})
-        yield from _task_work(tasks, 1 if schedule.goal.keep is None else 1 + USUAL_TRIALS)
+        yield from _task_work(tasks, 1 if schedule.goal.keep is None else 1 + USUAL_TRIALS, _models(report))
     yield from _report_work(report)
 
 
@@ -135,21 +136,31 @@ def _report_work(sizes: Sizes) -> Iterator[Work]:
     for length in sizes.texts(("likelihood", "recall")):
         yield Work(length, length, 2)
     yield Work(2 * sizes.replies * sizes.reply_tokens, 0, _DECODE)
-    models = 2 + (len(FLAGS) if sizes.flags else 0)
+    models = _models(sizes)
     for job in plan(sizes.long_suite):
         yield Work(job.length, job.length, models)
         if job.haystack in KINDS:  # the teacher reads the end again in short contexts, to find the key tokens
             yield Work(2 * BLOCK_TOKENS * job.density, 2 * BLOCK_TOKENS, 1)
-        # A question sees all of its context, as the middle of a text of twice that length does.
-        yield Work(job.questions, 2 * job.length, models * (_QUESTION_TOKENS + _DECODE * _ANSWER_TOKENS))
+        yield _answering(job.questions * models, job.length, _QUESTION_TOKENS, _ANSWER_TOKENS)
 
 
-def _task_work(tasks: Sequence[TaskParts], trial_passes: int) -> Iterator[Work]:
-    """The held-out part is asked of the hybrid, the teacher and both flags."""
+def _task_work(tasks: Sequence[TaskParts], trial_passes: int, models: int) -> Iterator[Work]:
+    """The teacher answers the part that calibrates, each trial the next, and all the report's `models` the last."""
     for task in tasks:
-        for part, passes in zip(task.parts, (1, trial_passes, 4), strict=True):
-            yield Work(part.tokens, max(map(len, part.prompts)), passes)
-            yield Work(len(part.prompts) * min(part.task.reply_tokens, _USUAL_REPLY) * passes, 0, _DECODE)
+        for part, passes in zip(task.parts, (1, trial_passes, models), strict=True):
+            length = round(fmean(map(len, part.prompts)))
+            yield Work(part.tokens, length, passes)
+            yield _answering(len(part.prompts) * passes, length, 0, min(part.task.reply_tokens, _USUAL_REPLY))
+
+
+def _answering(questions: int, context: int, read: int, written: int) -> Work:
+    """These tokens see all of their context, as the mean token of a text of twice that length does."""
+    return Work(questions, 2 * context, read + _DECODE * written)
+
+
+def _models(sizes: Sizes) -> int:
+    """Count those that answer a report's questions: the hybrid, its teacher, and the teacher under each flag."""
+    return 2 + (len(FLAGS) if sizes.flags else 0)
 
 
 def _stages_that_run(loader: Loader, scheduled: Scheduled) -> Iterator[Stage]:
