@@ -44,7 +44,7 @@ class Tiles(NamedTuple):
         return cls(
             width,
             rows,
-            max(16, min(64, 8192 // row_bytes)),
+            max(16, min(64 if decoding else 32, 8192 // row_bytes)),
             32 if width <= 128 else 16,
             4 if decoding and row_bytes <= 256 else 8,
         )
