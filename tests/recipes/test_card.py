@@ -1,19 +1,25 @@
 """The licence that the card carries, and the commands that it and the page print."""
 
 import html
+import json
 import re
 import shlex
 import shutil
+from pathlib import Path
 
 import pytest
 import torch
 from huggingface_hub import ModelCard
 
+import regraft
+from regraft.checkpoint.reader import locate
+from regraft.execution.opening import in_own_class
 from regraft.report import write_presentation
 from tests.checkpoint.test_hub import hub  # noqa: F401
 from tests.exporters.hybrids import GDN, SINKS, WINDOW, save_hybrid
 from tests.recipes.sample_report import sample_report
 from tests.surgery.test_adapters import save_adapter
+from tests.tiny import save_tiny_llama
 
 OTHER = {"license": "other", "license_name": "lab-research", "license_link": "https://lab.example/terms"}
 OTHER_CARD = "---\ntags: [chat]\n" + "".join(f"{key}: {value}\n" for key, value in OTHER.items()) + "---\n# Tiny"
@@ -132,3 +138,23 @@ def test_a_tokenizer_that_gguf_cannot_hold_gets_no_command(tmp_path):
     (tmp_path / "hybrid/tokenizer.json").unlink()
     text = card_for(tmp_path, tmp_path / "hybrid")[1]
     assert "llama-server" not in text and "| llama.cpp | its tokenizer cannot" in text
+
+
+@pytest.mark.parametrize("is_stock", [False, True])
+def test_a_compressed_cache_loads_and_attaches_as_printed(cli, tmp_path, monkeypatch, quick_timing, is_stock):
+    teacher = save_tiny_llama(tmp_path / "teacher")
+    report = {"long_suite": {"questions": 0}, "tokens": 0, "long_texts": 0, "depths": 0, "key_rows": 0, "replies": 0}
+    (tmp_path / "recipe.yaml").write_text(json.dumps({"steps": [{"search": {"method": "heads"}}], "report": report}))
+    source = in_own_class(locate(teacher)) if is_stock else teacher
+    regraft.retrofit(source, tmp_path / "out", recipe=tmp_path / "recipe.yaml", context=512, cache=0.5, tokens=1000)
+    monkeypatch.chdir(tmp_path / "out")
+    card = Path("README.md").read_text()
+    assert ("import regraft.model" in card) != is_stock
+    assert cli(*shlex.split(re.search("regraft (export .* overlay)", card)[1]))[0] == 0
+    blocks = re.findall(r"```python\n(.*?)\n```", card, re.DOTALL)
+    models, ids = [], torch.arange(3, 259).repeat(1, 2)
+    for block in [*blocks, blocks[-1].rpartition("\n")[0]]:
+        exec(block.replace("TEACHER", str(teacher)), names := {})
+        models.append(names["model"])
+    whole, attached, plain = (model(ids).logits for model in models)
+    assert (whole - attached).abs().mean() < 0.1 * (whole - plain).abs().mean()

@@ -11,7 +11,7 @@ two models never differ, as an interval from the observed variance would not.
 
 import math
 from collections.abc import Hashable, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from typing import Any, Self
 
 import numpy as np
@@ -56,6 +56,11 @@ class Comparison:
         low = self._crossing(Z, 0.0, ratio)
         high = self._crossing(-Z, ratio, self.questions / self.teacher_total)
         return Estimate(ratio, low, high)
+
+    @property
+    def on_these_texts(self) -> Self:
+        """The comparison that speaks only for other questions about the same texts."""
+        return replace(self, design_effect=1.0)
 
     @property
     def differs(self) -> bool:

@@ -88,12 +88,15 @@ def _beside_teacher(ours: Marks, theirs: Marks) -> dict[str, Any]:
 
 
 def _against_flag(ours: Marks, flagged: Marks, theirs: Marks) -> dict[str, str]:
-    """Say who is ahead, in score and in replies that are the teacher's own, where the 95% interval can tell."""
+    """Say who is ahead, in score and in replies that are the teacher's own.
+
+    The model bears the burden of proof. It must be ahead on texts like these, and the flag only on these very ones.
+    """
 
     def ahead(comparison: Comparison) -> str:
-        if not comparison.differs:
-            return "neither"
-        return "model" if comparison.only_ours > comparison.only_theirs else "flag"
+        if comparison.only_ours > comparison.only_theirs:
+            return "model" if comparison.differs else "neither"
+        return "flag" if comparison.on_these_texts.differs else "neither"
 
     texts = [mark.text for mark in ours.each]
     scores = Comparison.of(ours.scores(theirs), flagged.scores(theirs), [texts[at] for at in ours.counted])

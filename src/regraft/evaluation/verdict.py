@@ -1,7 +1,6 @@
 """What every display says first: whether the answers are kept, how sure that is, and whether a flag does better."""
 
 import math
-from dataclasses import replace
 from typing import NamedTuple
 
 from regraft.evaluation.comparison import Comparison
@@ -65,7 +64,7 @@ def _has_lost_answers(figures: Figures) -> bool:
     """Judge by these very texts. However few they are, a model that fails on them is no good."""
     if "beyond_windows" in figures and _has_lost_answers(figures["beyond_windows"]):
         return True
-    comparison = replace(Comparison(**figures["pairs"]), design_effect=1.0)
+    comparison = Comparison(**figures["pairs"]).on_these_texts
     return comparison.fails(_SURELY_BELOW) and figures["kept"]["value"] < _LOST_SHARE
 
 
@@ -137,6 +136,6 @@ def _beside(flag: CacheFlag, figures: Figures, ours: Figures, model: str) -> str
     elif _is_behind(figures):
         answers = "has lost the teacher’s answers"
     else:
-        answers = "is not told apart from it by these questions"
+        answers = "is not shown to answer better or worse"
     size = figures["cache_ratio"] / ours["cache_ratio"]
     return f"The {flag.title} takes {size:.1f} times the {model}’s memory, and {answers}."

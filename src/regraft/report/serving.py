@@ -10,27 +10,9 @@ from regraft.errors import UserError
 from regraft.execution.opening import outline_any
 from regraft.exporters.gguf_vocabulary import read_vocabulary
 from regraft.exporters.runtimes import TARGETS, serve_with_overlay, survey
+from regraft.report.loading import Usage, loading
 from regraft.surgery.architecture import Architecture
 from regraft.surgery.teacher import TEACHER_KEY
-
-_PROMPT = "Why is the sky blue?"
-_PYTHON = """{imports}from transformers import AutoModelForCausalLM, AutoTokenizer
-
-source = "."
-tokenizer = AutoTokenizer.from_pretrained(source)
-model = AutoModelForCausalLM.from_pretrained(source{options})
-
-inputs = tokenizer("The capital of France is", return_tensors="pt")
-print(tokenizer.decode(model.generate(**inputs, max_new_tokens=20)[0]))"""
-
-
-class Usage(NamedTuple):
-    """The code that runs the model in one runtime."""
-
-    runtime: str
-    code: str
-    language: str
-    note: str = ""
 
 
 class Serving(NamedTuple):
@@ -47,7 +29,7 @@ def serving(folder: Path) -> Serving:
     obstacles = survey(architecture)
     obstacles["gguf"] = obstacles["gguf"] or _tokenizer_obstacles(folder, architecture)
 
-    routes = [Usage("regraft", shlex.join(["regraft", "generate", ".", _PROMPT]), "sh"), _in_transformers(architecture)]
+    routes = list(loading(folder, architecture))
     for name, target in TARGETS.items():
         if not obstacles[name]:
             out = "../hybrid.gguf" if name == "gguf" else f"../hybrid-{name}"  # no export may go inside the model
@@ -61,17 +43,6 @@ def serving(folder: Path) -> Serving:
                 )
     refusals = {TARGETS[name].title: found for name, found in obstacles.items() if found}
     return Serving(routes, refusals, needs_regraft=len(refusals) == len(TARGETS))
-
-
-def _in_transformers(architecture: Architecture) -> Usage:
-    title = "transformers, with regraft installed"
-    if architecture.stock_class:
-        code = _PYTHON.format(imports="", options=", trust_remote_code=True")
-        return Usage(title, code, "python", "Without trust_remote_code=True, this loads the teacher.")
-    code = _PYTHON.format(imports="import regraft.model  # registers the architecture\n", options="")
-    return Usage(
-        title, code, "python", "Where a tool does the loading, pass trust_remote_code=True in place of the import."
-    )
 
 
 def _vllm_flags(config: dict[str, Any]) -> str:
