@@ -20,7 +20,7 @@ from regraft.errors import UserError, out_of_memory
 from regraft.execution.journal import Journal
 from regraft.execution.ranks import on_first_rank
 from regraft.execution.weights import Loader
-from regraft.model import RegraftForCausalLM
+from regraft.model.decoder import Decoder
 from regraft.model.decoding import rows_at_once, stop_tokens, stream
 from regraft.terminal import Progress, progress, say
 
@@ -86,7 +86,7 @@ def generate_rows(
     if prompts := unanswered_prompts(data, math.ceil(tokens / SHORTEST_REPLY), seed):
         say("The data has prompts with no reply, so the teacher answers some of those too")
     with progress("Generating the teacher's own data", tokens, "tokens") as shown:
-        author = _Author(loader.for_decoding().model(loader.base), tokenizer, seed, shown, prompts)
+        author = _Author(loader.for_decoding().decoder(loader.base), tokenizer, seed, shown, prompts)
         while done < tokens:  # a round can fall short of its budget
             budgets = enumerate(range(tokens - done, 0, -author.round_tokens), len(rounds))
             jobs = {f"round-{number}": (number, wanted) for number, wanted in budgets}
@@ -114,7 +114,7 @@ class _Author:
 
     def __init__(
         self,
-        teacher: RegraftForCausalLM,
+        teacher: Decoder,
         tokenizer: PreTrainedTokenizerBase,
         seed: int,
         shown: Progress,
