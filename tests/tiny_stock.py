@@ -167,4 +167,6 @@ def tiny_overlay(model, block=8, kept=None, bits=8, layers=None, lifetimes=(None
         }
         weights |= {f"layers.{index}.cache.{name}": Held.of(x.contiguous().numpy()) for name, x in tensors.items()}
     sizes = {"layers": len(found.layers), "hidden_size": found.hidden_size, "vocab_size": found.vocab_size}
-    return Overlay(OverlaidModel(model_type=found.model_type, **sizes), specs, weights)
+    return Overlay(
+        OverlaidModel(model_type=found.model_type, window=found.shortest_window(layers), **sizes), specs, weights
+    )

@@ -86,3 +86,15 @@ def test_a_teacher_and_its_hybrid_share_one_model_and_take_turns(tmp_path):
     assert (plain - thinned).abs().max() > 0.1
     for model, expected in [(teacher, plain), (hybrid, thinned)] * 2:
         torch.testing.assert_close(logits_of(model, model.head_inputs(IDS)), expected, atol=1e-3, rtol=0)
+
+
+@torch.no_grad()
+def test_a_rounded_cache_gives_what_it_does_in_our_class(tiny_llama):
+    ours = open_any(tiny_llama)
+    loader = Loader(ours, torch.float32)
+    found = []
+    for model in loader.decoder(ours), loader.decoder(in_own_class(ours.location)):
+        with model.rounding_cache(lambda k, v: (k.sign(), v.sign())):
+            found.append(model.last_logits(IDS, cache=model.new_cache()))
+    torch.testing.assert_close(*found, atol=1e-3, rtol=0)
+    assert (found[1] - model.last_logits(IDS, cache=model.new_cache())).abs().max() > 0.05

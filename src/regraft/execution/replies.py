@@ -18,7 +18,7 @@ from regraft.model.decoder import Decoder, DecoderCache
 from regraft.model.decoding import stop_tokens, stream
 from regraft.model.template_options import TemplateOptions, share_options, with_options
 from regraft.model.tokenizer import load_tokenizer
-from regraft.surgery.blueprint import ModelSource
+from regraft.surgery.blueprint import Blueprint, ModelSource
 
 Message = dict[str, str]
 
@@ -74,9 +74,14 @@ def generate(
     check_seed(seed)
     messages = [] if system is None else [message("system", system)]
     first = [] if prompt is None else [message("user", prompt)]
-    speakers = [Speaker(open_any(model, overlay), placement, raw)]
+    blueprint = open_any(model, overlay)
+    loader = Loader(blueprint, decoding=True)
+    speakers = [Speaker(blueprint, loader, placement, raw)]
     if teacher is not None:
-        speakers.append(Speaker(open_teacher(teacher, speakers[0].blueprint), None, raw))
+        other = open_teacher(teacher, blueprint)
+        # One loader holds a stock teacher's weights once, for both.
+        loader = loader if other.architecture.stock_class else Loader(other, decoding=True)
+        speakers.append(Speaker(other, loader, None, raw))
     with_options(speakers[0].tokenizer, template_options)
     for speaker in speakers:
         share_options(speakers[0].tokenizer, speaker.tokenizer)
@@ -106,15 +111,15 @@ def generate(
 class Speaker:
     """A model in a chat. Its cache lasts from turn to turn, so that it reads only what is new."""
 
-    def __init__(self, source: ModelSource, placement: str | Sequence[str] | None = None, raw: bool = False) -> None:
-        self.blueprint, self._placement, self._raw = open_any(source), placement, raw
+    def __init__(self, blueprint: Blueprint, loader: Loader, placement: str | Sequence[str] | None, raw: bool) -> None:
+        self.blueprint, self._loader, self._placement, self._raw = blueprint, loader, placement, raw
         self.tokenizer = load_tokenizer(self.blueprint)
         self._limit = self.blueprint.architecture.context_limit
         self._fed: list[int] = []
 
     @cached_property
     def model(self) -> Decoder:
-        return Loader(self.blueprint, decoding=True).decoder(self.blueprint, self._placement)
+        return self._loader.decoder(self.blueprint, self._placement)
 
     @cached_property
     def _cache(self) -> DecoderCache:

@@ -2,9 +2,10 @@
 
 import json
 import shlex
+import shutil
 from pathlib import Path
 
-from regraft.checkpoint.side_files import LICENCE_FILES, copy_side_files
+from regraft.checkpoint.side_files import LICENCE_FILES
 from regraft.exporters.runtimes import serve_with_overlay
 from regraft.surgery.blueprint import Blueprint
 from regraft.surgery.overlay import Overlay
@@ -40,7 +41,8 @@ Nothing of regraft has been run on a GPU.
 
 def write_overlay(hybrid: Blueprint, overlay: Overlay, folder: Path) -> None:
     overlay.write(folder)
-    copy_side_files(hybrid.folder, folder, LICENCE_FILES)
+    for path in (path for pattern in LICENCE_FILES for path in hybrid.folder.glob(pattern) if path.is_file()):
+        shutil.copyfile(path, folder / path.name)
     (folder / "README.md").write_text(_card(overlay), encoding="utf-8")
 
 

@@ -21,7 +21,7 @@ from regraft.perf.timing import PeakMemory, race, summary
 from regraft.stock.models import loaded_bytes
 from regraft.surgery.blueprint import Blueprint, ModelSource
 from regraft.surgery.parts import deduplicated
-from regraft.terminal import progress
+from regraft.terminal import progress, say
 
 BATCHES = (1, 8)
 CONTEXTS = (256, 2048)
@@ -71,10 +71,14 @@ def bench(
         )
 
     loader.streamed = False
-    engines = {
-        name: Engine.of(loader.decoder(each, placement if name == "model" else None))
-        for name, each in blueprints.items()
-    }
+    engines = {"model": Engine.of(loader.decoder(blueprints["model"], placement))}
+    if "teacher" in blueprints:
+        engines["teacher"] = Engine.of(loader.decoder(loader.base))
+    if "transformers" in blueprints:
+        try:
+            engines["transformers"] = Engine.of(loader.decoder(blueprints["transformers"]))
+        except UserError as error:
+            say(f"The teacher is not timed in stock transformers: {error}")
 
     decode, prefill = [], []
     with progress("Timing", (len(batches) + 1) * len(contexts), "cases") as bar:

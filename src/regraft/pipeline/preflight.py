@@ -29,6 +29,7 @@ from regraft.pipeline.settings import (
 )
 from regraft.recipes.schedule import training_schedule
 from regraft.selection.search import check_task
+from regraft.stock.models import check_loadable
 from regraft.surgery.parts import deduplicated
 from regraft.training.sharding import check_split
 from regraft.training.streams import Streams
@@ -46,9 +47,11 @@ class Checked:
     loader: Loader
     settings: Stored
     """What the work folder stores, to know this run again."""
+    notes: list[str]
+    """For a dry run."""
 
 
-def preflight(run: Run) -> Checked:
+def preflight(run: Run, dry_run: bool = False) -> Checked:
     """Check the run, and settle whether it resumes a stopped one. Every rank makes the same call."""
     recipe = run.schedule.recipe
     join_ranks(recipe.hardware.tensor_parallel)
@@ -60,6 +63,13 @@ def preflight(run: Run) -> Checked:
         _check_data(run, tokenizer)
 
     resolved = _resolved(run)  # on every rank, since they time the machine together
+    notes = []
+    try:  # before the weights are downloaded for their digest
+        check_loadable(run.model, DTYPES[resolved["dtype"]], default_device())
+    except UserError as error:
+        if not dry_run:  # which is often made for another machine
+            raise
+        notes.append(f"The run would not start on this machine. {error}")
     settings = on_first_rank(lambda: _settings(run, tokenizer, resolved))
     if run.output is not None and run.output.stopped_settings:
         run = run.resumed(settings["resolved"])
@@ -73,7 +83,7 @@ def preflight(run: Run) -> Checked:
     dtype = DTYPES[settings["resolved"]["dtype"]]
     loader = Loader(run.teacher or run.model, dtype, recipe.hardware.tensor_parallel)
     _check_steps(run, loader)
-    return Checked(run, tokenizer, loader, settings)
+    return Checked(run, tokenizer, loader, settings, notes)
 
 
 def _check_output(run: Run) -> None:

@@ -88,11 +88,11 @@ def retrofit(
     from regraft.pipeline.reporting import write_report
     from regraft.pipeline.runner import Runner
 
-    checked = preflight(replace(run, model=with_template_options(run.model, template_options or ())))
+    checked = preflight(replace(run, model=with_template_options(run.model, template_options or ())), dry_run)
     if dry_run:
         parts = run.tasks.each if run.tasks else []
         found = forecast_run(checked.loader, checked.run.schedule, deployment, checked.run.reuse is not None, parts)
-        found.notes[:0] = checked.run.outlook
+        found.notes[:0] = [*checked.notes, *checked.run.outlook]
         return found
     runner = Runner(checked)
     with runner.working():

@@ -69,6 +69,7 @@ def check_fit(overlay: Overlay, model: Survey) -> None:
         "model type": (teacher.model_type, model.model_type),
         "number of layers": (teacher.layers, len(model.layers)),
         "hidden size": (teacher.hidden_size, model.hidden_size),
+        "sliding window": (teacher.window, model.shortest_window(overlay.layers)),
     }
     for index, theirs in overlay.layers.items():
         if index < len(model.layers):

@@ -13,9 +13,9 @@ import torch
 
 from regraft.checkpoint.chat_templates import write_templates
 from regraft.checkpoint.digest import file_digest
-from regraft.checkpoint.header import INDEX_FILE, OVERLAY_KEY, WEIGHTS_FILE
+from regraft.checkpoint.header import OVERLAY_KEY
 from regraft.checkpoint.location import Location, read_json
-from regraft.checkpoint.reader import Shard, stored_tensors
+from regraft.checkpoint.reader import Shard
 from regraft.checkpoint.side_files import QUANTISATION_FILES, SIDE_FILES, copy_side_files, without_local_settings
 from regraft.checkpoint.writer import MAX_SHARD_SIZE, check_space, write_json
 from regraft.errors import UserError
@@ -28,13 +28,14 @@ from regraft.plan.weight import RAW_DTYPES, Weight
 from regraft.schema import Settings, as_document, under, validated
 from regraft.stock.architecture import StockArchitecture, attention_of
 from regraft.stock.attach import check_fit
-from regraft.stock.loading import read_config
+from regraft.stock.loading import read_config, tensors_of
 from regraft.stock.shim import SHIM_FILE, SHIM_TEXT, config_keys
 from regraft.stock.survey import survey
 from regraft.surgery.blocks import prefixed
 from regraft.surgery.blueprint import Blueprint
 from regraft.surgery.overlay import OVERLAY_FOLDER, Overlay
 from regraft.surgery.parts import mixer_name
+from regraft.surgery.source import weights_file
 from regraft.surgery.teacher import Teacher
 from regraft.terminal import progress
 
@@ -124,7 +125,8 @@ class StockBlueprint(Blueprint):
         for layer, spec in overlay.layers.items():
             attention = attention_of(surveyed.layers[layer])
             mixers[layer] = attention.model_copy(update={"cache": spec.cache, "window_size": None})
-        return replace(self, architecture=self.architecture.with_mixers(mixers), plan=overlay.plan)
+        teacher = self.teacher and self.teacher.model_copy(update={"window": overlay.teacher.window})
+        return replace(self, architecture=self.architecture.with_mixers(mixers), plan=overlay.plan, teacher=teacher)
 
     def apply(self, surgery: Settings, seed: int = 0) -> Self:
         """Give numbered layers a compressed cache. Any other surgery is refused."""
@@ -139,7 +141,7 @@ class StockBlueprint(Blueprint):
         unfitted: dict[str, Weight] = {}
         for layer, spec in enumerate(mixers):
             unfitted |= prefixed(f"{mixer_name(layer)}.", unfitted_weights(spec.shapes(self.architecture.hidden_size)))
-        return replace(self, architecture=self.architecture.with_mixers(mixers), plan=unfitted | dict(self.plan))
+        return self.changed(self.architecture.with_mixers(mixers), unfitted | dict(self.plan))
 
     def fingerprint(self, of_file: Callable[[Path], str] = file_digest) -> str:
         digest = hashlib.sha256(self.files.digest(of_file).encode())
@@ -167,8 +169,9 @@ class StockBlueprint(Blueprint):
                 (folder / shard.name).parent.mkdir(parents=True, exist_ok=True)
                 shutil.copyfile(shard.opened[0], folder / shard.name)
                 bar.advance()
-        if self.sources != {WEIGHTS_FILE} and (index := self.location.file(INDEX_FILE)):
-            shutil.copyfile(index, folder / INDEX_FILE)
+        single = weights_file(self.files.config, self.location)
+        if self.sources != {single} and (index := self.location.file(f"{single}.index.json")):
+            shutil.copyfile(index, folder / index.name)
         overlay.write(folder / OVERLAY_FOLDER)
         write_json(folder / "config.json", {**self.files.config, **self.hybrid_keys})
         (folder / SHIM_FILE).write_text(SHIM_TEXT)
@@ -181,7 +184,7 @@ class StockBlueprint(Blueprint):
 
 
 def _file_sizes(location: Location, architecture: StockArchitecture) -> dict[Shard, int]:
-    tensors = stored_tensors(location).values()
+    tensors = tensors_of(location).values()
     stored = sum(math.prod(tensor.shape) for tensor in tensors)
     if not architecture.weight_bits and stored < architecture.survey.text_parameters:
         raise UserError(

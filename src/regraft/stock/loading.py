@@ -1,19 +1,21 @@
 """Loading any checkpoint in its stock class, with safetensors only and no code from the checkpoint."""
 
 import importlib.util
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from contextlib import contextmanager
 
 import torch
 import transformers
 from transformers import CONFIG_MAPPING, AutoConfig, PreTrainedConfig, PreTrainedModel
+from transformers.quantizers.auto import AUTO_QUANTIZER_MAPPING
 
 from regraft.checkpoint.location import Location, read_json
-from regraft.checkpoint.reader import stored_tensors
+from regraft.checkpoint.reader import Stored, stored_tensors
 from regraft.errors import UserError, install_command
 from regraft.stock.shim import remove_keys
 from regraft.stock.survey import survey
 from regraft.surgery.architecture import MODEL_TYPE
+from regraft.surgery.source import weights_file
 
 # For each format of quantised weights: the modules with which transformers loads it, and our extra that has them.
 _LIBRARIES = {
@@ -23,6 +25,7 @@ _LIBRARIES = {
     "awq": (("gptqmodel",), "gptq"),
     "gptq": (("gptqmodel", "optimum"), "gptq"),
 }
+_QUANTISED_TENSORS = (".weight_scale", ".weight_scale_inv", ".weight_packed", ".qweight")
 
 
 def read_config(location: Location) -> PreTrainedConfig:
@@ -44,7 +47,9 @@ def read_config(location: Location) -> PreTrainedConfig:
     except Exception as error:
         raise UserError(f"transformers cannot read the config.json of {location}: {error}") from error
     remove_keys(config)
-    vars(config).pop("transformers_weights", None)  # which could name a file that is not safetensors
+    weights_file(stated, location)  # which refuses a config that names anything but safetensors beside it
+    if (method := quantisation(config)) and not any(known.startswith(method) for known in AUTO_QUANTIZER_MAPPING):
+        raise UserError(f"{location} has {method} weights, which transformers would read without their scales.")
     # Either could name a kernel on the Hub, which is code.
     config._attn_implementation = config._experts_implementation = None
     return config
@@ -55,7 +60,7 @@ def load_stock(location: Location, dtype: torch.dtype, device: torch.device | st
     config = read_config(location)
     model_class = getattr(transformers, survey(config).model_class)
     check_libraries(config, str(location))
-    for shard in {tensor.shard.name for tensor in stored_tensors(location).values()}:
+    for shard in {tensor.shard.name for tensor in tensors_of(location).values()}:
         location.file(shard)  # which downloads it
     # Quantised layers are laid out for the device that they are loaded to.
     placement = {"device_map": device} if quantisation(config) else {}
@@ -75,10 +80,24 @@ def load_stock(location: Location, dtype: torch.dtype, device: torch.device | st
         raise UserError(f"{location} needs a library that is missing. {error}") from error
     _refuse(location, "lacks", report["missing_keys"])
     _refuse(location, "has another shape than its config says for", [name for name, *_ in report["mismatched_keys"]])
+    _refuse(location, "has quantised weights that transformers ignores:", _scales(report["unexpected_keys"]))
     if placement:
         with torch.inference_mode(False), torch.no_grad():  # compressed-tensors unpacks its weights in the first pass
             model(input_ids=torch.zeros(1, 1, dtype=torch.long, device=device))
     return (model if placement else model.to(device)).requires_grad_(False).eval()
+
+
+def tensors_of(location: Location) -> dict[str, Stored]:
+    """Return the tensors that transformers will read. Refuses quantised ones that it would take for plain numbers."""
+    config = read_json(location.folder / "config.json")
+    tensors = stored_tensors(location, weights_file(config, location))
+    if not any(each.get("quantization_config") for each in (config, config.get("text_config") or {})):
+        _refuse(location, "has no quantization_config in its config.json, by which to read", _scales(tensors))
+    return tensors
+
+
+def _scales(names: Iterable[str]) -> list[str]:
+    return [name for name in names if name.endswith(_QUANTISED_TENSORS) and not name.startswith("mtp.")]
 
 
 def quantisation(config: PreTrainedConfig) -> str | None:
@@ -106,7 +125,7 @@ def _without_progress_bars() -> Iterator[None]:
 
 
 def _refuse(location: Location, fault: str, names: Collection[str]) -> None:
-    """transformers would fill such tensors with random numbers."""
+    """transformers would go on, with random or unscaled numbers for such tensors."""
     if names:
         others = f" and {len(names) - 1} more tensors" if len(names) > 1 else ""
         raise UserError(f"{location} {fault} {min(names)}{others}.")

@@ -14,10 +14,11 @@ from regraft.stock.architecture import StockArchitecture
 from regraft.stock.blueprint import StockBlueprint, StockFiles
 from regraft.stock.head import Head
 from regraft.stock.hooks import Hooked
-from regraft.stock.loading import load_stock
+from regraft.stock.loading import check_libraries, load_stock, read_config
 from regraft.surgery.blueprint import Blueprint
 
 _PACKED = {"cpu": ("awq", "gptq"), "cuda": ("awq", "gptq", "bitsandbytes", "fp8", "fbgemm_fp8", "mxfp4")}
+_SMALLER_COPY = "Make the overlay on a GPTQ or AWQ copy of the model. It will fit these weights too."
 
 
 class LoadedStock:
@@ -43,7 +44,7 @@ class StockModels:
         for loaded in self._loaded:
             if loaded.files.same_as(blueprint.files):
                 return loaded
-        check_room(blueprint, self._dtype, self._device)
+        check_loadable(blueprint, self._dtype, self._device)
         model = load_stock(blueprint.location, self._dtype, self._device)
         _check_finite(model, blueprint)
         self._kept.append(LoadedStock(model, blueprint.files))
@@ -63,12 +64,17 @@ def loaded_bytes(blueprint: Blueprint, dtype: torch.dtype, device: torch.device)
     return architecture.parameters * dtype.itemsize
 
 
-def check_room(blueprint: StockBlueprint, dtype: torch.dtype, device: torch.device) -> None:
+def check_loadable(blueprint: Blueprint, dtype: torch.dtype, device: torch.device) -> None:
+    """Refuse a stock model that this machine lacks the library or the memory for. No weights are read."""
+    if not isinstance(blueprint, StockBlueprint):
+        return
+    check_libraries(read_config(blueprint.location), str(blueprint.location))
     needed, memory = loaded_bytes(blueprint, dtype, device), device_memory(device)
     if needed > memory:
+        remedy = "Set REGRAFT_DTYPE=bfloat16, which halves them." if dtype == torch.float32 else _SMALLER_COPY
         raise UserError(
             f"{blueprint.location} runs in its own class, which holds its {format_size(needed)} of weights at once, "
-            f"and this device has {format_size(memory)}. Make the overlay on a GPTQ or AWQ copy: it suits either."
+            f"and this device has {format_size(memory)}. {remedy}"
         )
 
 

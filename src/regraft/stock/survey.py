@@ -1,7 +1,8 @@
 """What each layer of a stock transformers model is, found from its config by tracing a few tokens."""
 
 import copy
-from collections.abc import Iterator
+import math
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Literal
@@ -87,6 +88,11 @@ class Survey:
     """Those of routed experts, of which a token uses `experts_per_token` / `experts`."""
     experts: int
     experts_per_token: int
+
+    def shortest_window(self, layers: Iterable[int]) -> int | None:
+        """Return the shortest window of these layers. One that spans the model's whole context counts as none."""
+        windows = (self.layers[index].window for index in layers if index < len(self.layers))
+        return min((each for each in windows if each and each < (self.context_limit or math.inf)), default=None)
 
     def readers(self, donor: int) -> list[int]:
         return [index for index, layer in enumerate(self.layers) if layer.donor == donor]

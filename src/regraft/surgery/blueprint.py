@@ -5,7 +5,7 @@ import json
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 
@@ -126,10 +126,15 @@ class Blueprint:
                 token_ids[key] = getattr(architecture, key)
         return self.changed(architecture, plan, token_ids=token_ids)
 
-    def changed(self, architecture: Architecture, plan: Mapping[str, Weight], **others: Any) -> "Blueprint":
+    def changed(self, architecture: Architecture, plan: Mapping[str, Weight], **others: Any) -> Self:
         """Return the model with this architecture and plan. It keeps its `teacher` if only caches have changed."""
         same_weights = _beside_caches(plan) == _beside_caches(self.plan)
         teacher = self.teacher if same_weights and architecture.only_caches_differ(self.architecture) else None
+        if teacher is not None:
+            pairs = zip(self.architecture.attentions, architecture.attentions, strict=True)
+            windows = [old.window_size for old, new in pairs if new.cache] + [teacher.window]
+            binding = [window for window in windows if window and window < architecture.context_limit]
+            teacher = teacher.model_copy(update={"window": min(binding, default=None)})
         return replace(self, architecture=architecture, plan=plan, teacher=teacher, **others)
 
     def needs_record(self) -> NoRecord:

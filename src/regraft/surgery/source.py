@@ -33,7 +33,7 @@ def read_source(
     adapter = read_adapter(location)
     base = locate_base(location, adapter) if adapter else location
     config, format = read_config(base, format)
-    stored = stored_tensors(base, _weights_file(config.get("transformers_weights"), base))
+    stored = stored_tensors(base, weights_file(config, base))
     architecture = described(config, {unwrapped(name): each.shape for name, each in stored.items()}, format, base)
     family = FAMILIES[format]
     names = name_map(family, stored)
@@ -91,7 +91,9 @@ def _teacher(location: Location, config: Mapping[str, Any], format: str, adapted
     return parse_config(Teacher, config[TEACHER_KEY], f"{location}/config.json")
 
 
-def _weights_file(named: object, location: Location) -> str:
+def weights_file(config: Mapping[str, Any], location: Location) -> str:
+    """Return the name of the weights' file. If they are sharded, their index has this name too, before its ending."""
+    named = config.get("transformers_weights")
     if named and not re.fullmatch(r"[^/]+\.safetensors(\.index\.json)?", str(named)):
         raise UserError(f"{location}/config.json: transformers_weights should name a safetensors file beside it.")
     return str(named or WEIGHTS_FILE).removesuffix(".index.json")

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any, Self
 
 from regraft.checkpoint.location import Location
-from regraft.schema import Strict
+from regraft.schema import Size, Strict
 
 TEACHER_KEY = "teacher"
 """In our config.json, while a compressed cache is all that sets a model apart from its teacher."""
@@ -19,11 +19,15 @@ class Teacher(Strict):
     """That of its language model."""
     fingerprint: str | None = None
     """A digest of its config and weights."""
+    window: Size | None = None
+    """Its shortest window among the layers that now have a cache, if any has one."""
 
     @classmethod
     def at(cls, location: Location, config: Mapping[str, Any]) -> Self:
         name, text = str(location), config.get("text_config") or {}
         model_type = text.get("model_type") or config.get("model_type") or "unknown"
+        if config.get("model_type") == "mistral" and "layer_types" in config:  # as transformers reads it
+            model_type = "ministral"
         return cls(name=name if is_hub_id(name) else None, model_type=model_type)
 
 
