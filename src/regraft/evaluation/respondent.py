@@ -1,11 +1,13 @@
 """A model as it is asked: under a name, perhaps with a flag's KV cache, and with a store of what it has answered."""
 
+import hashlib
 import json
 import math
 from collections.abc import Collection, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cache, cached_property
+from pathlib import Path
 from typing import Self
 
 import torch
@@ -20,7 +22,9 @@ from regraft.model.decoder import Decoder
 from regraft.plan.cache_flags import CacheFlag
 from regraft.surgery.blueprint import Blueprint
 from regraft.terminal import progress, say
-from regraft.version import __version__
+
+_COMPUTING_CODE = [f"{name}/**/*.py" for name in ("kernels", "mixers", "model", "stock")]
+_COMPUTING_CODE += [f"evaluation/{name}.py" for name in ("answering", "rounding", "store")]
 
 
 @dataclass(frozen=True)
@@ -74,7 +78,17 @@ class Respondent:
     def _store(self) -> ResponseStore | None:
         if self.content is None:
             return None
-        model, versions = self.model, (__version__, torch.__version__, transformers.__version__)
+        model, versions = self.model, (_code_digest(), torch.__version__, transformers.__version__)
         settings = model.generation_config.to_diff_dict()
         identity = self.content, self.flag, model.dtype, model.device.type, settings, versions
         return ResponseStore(json.dumps(identity, default=str, sort_keys=True))
+
+
+@cache
+def _code_digest() -> str:
+    """Digest our code that computes a response. A clone changes far more often than its version number."""
+    package, digest = Path(__file__).parents[1], hashlib.sha256()
+    for pattern in _COMPUTING_CODE:
+        for path in sorted(package.glob(pattern)):
+            digest.update(path.read_bytes())
+    return digest.hexdigest()
