@@ -85,7 +85,7 @@ def _on_tally(tally: Figures, threshold: float) -> Finding:
 
 def _on_pairs(pairs: Figures, threshold: float) -> Finding:
     comparison = Comparison(**pairs)
-    kept = comparison.kept and comparison.kept.to_json()
+    kept = comparison.to_json()["kept"]
     if comparison.passes(threshold) or comparison.fails(threshold):
         return Finding("shown" if comparison.passes(threshold) else "lower", kept, 0)
     return Finding("unsettled" if kept else "no_answers", kept, comparison.more_questions(threshold))

@@ -26,6 +26,7 @@ from regraft.perf.cost import Cost
 from regraft.perf.devices import is_cpu, stated_device, weight_cost
 from regraft.perf.goal import Goal
 from regraft.pipeline.commands import Command
+from regraft.pipeline.publishing import published_report
 from regraft.pipeline.runner import Runner
 from regraft.pipeline.task_findings import falls_short, notes_on_trials
 from regraft.pipeline.teachers import published_name, remember
@@ -64,7 +65,7 @@ def write_report(
 
     def write() -> Report:
         remember(teacher)
-        public = _published(report, published_name(teacher))
+        public = published_report(report, published_name(teacher))
         write_presentation(public, out, report.teacher)
         add_to_output(out, {"report.json": format_record(public)})
         return report
@@ -105,8 +106,9 @@ def _quality(
     # Every round of further training answers the same questions, whatever rows its seed draws for it.
     seed = run.seed if run.training is None else 0
     built_in = [name for name in DEFAULT_TASKS if name != "long" or not tasks]
-    inputs = runner.tokenizer, runner.sources, "held_out", sizes, seed, built_in, tasks
-    quality = evaluate_with(loader, hybrid, loader.base, *inputs)
+    quality = evaluate_with(
+        loader, hybrid, loader.base, runner.tokenizer, runner.sources, "held_out", sizes, seed, built_in, tasks
+    )
     if "likelihood" in quality and not run.data:
         quality["likelihood"]["text"] = "the teacher's own chats and prose"
     if keep is not None:
@@ -188,38 +190,6 @@ def _following(earlier: Report, report: Report) -> Report:
         "seconds": earlier.seconds + report.seconds,
     }
     return report.model_copy(update=history)
-
-
-def _published(report: Report, teacher: str) -> Report:
-    """Return the report with a placeholder for every path. Its commands run inside the model's folder."""
-    commands = [command.published(teacher) for command in Command.parse_all(report.command)]
-    has_known_recipe = report.recipe.lower() in (*SHIPPED, "distill")
-    public = {
-        "command": "\n".join(map(str, commands)),
-        "teacher": teacher,
-        "out": ".",
-        "recipe": report.recipe if has_known_recipe else "RECIPE.yaml",
-        "quality": _without_own_words(report.quality),
-    }
-    if report.reuse_command is not None:
-        (reuse,) = Command.parse_all(report.reuse_command)
-        cache = float(dict(reuse.options)["--cache"])
-        public["reuse_command"] = str(reuse.published(teacher).reusing(".", f"../hybrid-{cache:g}", cache))
-    return report.model_copy(update=public)
-
-
-def _without_own_words(quality: dict[str, Any]) -> dict[str, Any]:
-    """Leave the figures of the user's own tasks, and nothing of their names, prompts and replies."""
-    if "tasks" not in quality:
-        return quality
-    tasks = {
-        f"task {number}": {key: value for key, value in figures.items() if key != "replies"}
-        for number, figures in enumerate(quality["tasks"].values(), 1)
-    }
-    public = quality | {"tasks": tasks}
-    if "fail_under" in quality:
-        public["fail_under"] = judge(public, quality["fail_under"]["threshold"])
-    return public
 
 
 def _reuse_command(runner: Runner, command: Command, wants_larger: bool) -> str | None:
