@@ -86,8 +86,8 @@ if __name__ == "__main__":
         build(80, own_step, 64, torch.float16)
     else:
         build(80, served_steps, 64, torch.bfloat16, prompt=False, sink_logits=True, softcap=30)
-        build(86, served_steps, 256, torch.bfloat16, prompt=False)
-        build(90, served_steps, 128, torch.bfloat16)
+        build(86, served_steps, 128, torch.bfloat16)  # it takes the most shared memory
+        build(90, served_steps, 256, torch.bfloat16, prompt=False)
         build(86, windows_and_their_gradients, 256, torch.bfloat16)
     build(80, served_steps, 64, torch.float16, prompt=False, window=1000)
     for size in 16, 64:

@@ -10,7 +10,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
-from transformers import Cache, DynamicCache, PreTrainedConfig, PreTrainedModel, cache_utils
+from transformers import Cache, DynamicCache, PreTrainedConfig, PreTrainedModel
+from transformers.cache_utils import DynamicCompressedLayer
 
 from regraft.errors import UserError
 from regraft.stock.cache import recurrent_states, replaceable
@@ -191,7 +192,7 @@ def _check_call(call: Call, hidden_size: int) -> None:
         raise Unsupported("it keeps no KV cache")
     if not isinstance(call.cache, DynamicCache):
         raise Unsupported("it has cross-attention")
-    if any(isinstance(layer, cache_utils.DynamicCompressedLayer) for layer in call.cache.layers):
+    if any(isinstance(layer, DynamicCompressedLayer) for layer in call.cache.layers):
         raise Unsupported(_SPARSE)
     if call.v.shape != call.k.shape:
         raise Unsupported("its values have another size than its keys, as in latent attention")

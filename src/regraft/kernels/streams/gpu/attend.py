@@ -80,7 +80,8 @@ def attend_exact(
     r, tile, start, past, count = find_tile(starts, totals, requests, SHARED, ROWS)
     if tile * ROWS >= count * SHARED:
         return
-    (steps, tokens, heads, real), g, split = _rows(tile, start, count, SHARED, ROWS), tl.program_id(1), tl.program_id(2)
+    steps, tokens, heads, real = _rows(tile, start, count, SHARED, ROWS)
+    g, split = tl.program_id(1), tl.program_id(2)
     own_q, rows = q + tokens * q_stride + heads * SIZE, tokens * tl.num_programs(1) * SHARED + heads
     mixed = tl.zeros([ROWS, WIDTH], tl.float32)
     if split < exact_splits:
@@ -130,8 +131,9 @@ def attend_pages(
     r, tile, start, past, count = find_tile(starts, totals, requests, SHARED, ROWS)
     if tile * ROWS >= count * SHARED:
         return
-    (own_steps, tokens, heads, real), g = _rows(tile, start, count, SHARED, ROWS), tl.program_id(1)
-    split, splits, rows = tl.program_id(2), tl.num_programs(2), tokens * tl.num_programs(1) * SHARED + heads
+    own_steps, tokens, heads, real = _rows(tile, start, count, SHARED, ROWS)
+    g, split, splits = tl.program_id(1), tl.program_id(2), tl.num_programs(2)
+    rows = tokens * tl.num_programs(1) * SHARED + heads
     moved_queries, indices = _load_rows(moved + rows * SIZE, 0, real, SIZE, WIDTH), past + own_steps
     queries = _load_rows(q + tokens * q_stride + heads * SIZE, 0, real, SIZE, WIDTH).to(moved_queries.dtype)
     own_tables = tables[0] + r * stride0, tables[1] + r * stride1, tables[2] + r * stride2

@@ -40,7 +40,7 @@ class Tiles(NamedTuple):
     def choose(cls, size: int, dtype: torch.dtype, decoding: bool) -> "Tiles":
         width = max(triton.next_power_of_2(size), 32)
         row_bytes = width * dtype.itemsize
-        rows = 16 if decoding else max(16, min(128, 32768 // row_bytes))
+        rows = 16 if decoding else 128 if row_bytes <= 256 else max(16, 16384 // row_bytes)
         return cls(
             width,
             rows,
