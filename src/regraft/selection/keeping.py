@@ -25,7 +25,7 @@ class KeptShare:
     """Accepts a layout that is estimated to keep the share `keep` of every task's score."""
 
     resolution = 1.15  # the counts cannot tell finer steps apart
-    most_trials = MOST_TASK_TRIALS - 1
+    most_trials: float = MOST_TASK_TRIALS - 1
 
     def __init__(self, context: SearchContext, own: OwnTasks, keep: float) -> None:
         self._context, self._own, self._keep = context, own, keep
