@@ -118,7 +118,7 @@ def test_commands_work_as_printed(cli, tmp_path, monkeypatch, mixer, dtype, prog
                 assert (folder / arguments[-1]).exists()
                 served.append(program)
     assert ran[:2] == ["eval", "generate"] and served == programs
-    assert refusal in text if refusal else "not run in" not in text.lower()
+    assert refusal in text if refusal else "cannot be converted" not in text
 
 
 @pytest.mark.parametrize("teacher", ["lab/tiny", "lab/tiny@main", "models/local", "./gone", "/gone", "~/gone"])

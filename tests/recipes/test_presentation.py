@@ -20,6 +20,7 @@ from regraft.mixers.registry import parse_mixer
 from regraft.perf.goal import Goal
 from regraft.report.documents import escape_markdown, render_card, render_page
 from regraft.report.frontier import frontier_plot
+from regraft.report.layout import HeadMixer, MixerGrid
 from regraft.report.overview import ledger
 from regraft.report.plots import kl_by_position
 from regraft.report.record import Report, StepReport
@@ -311,6 +312,13 @@ def test_a_compressed_cache_is_drawn_by_each_heads_share_of_the_bytes(folder):
     page, card = as_read(sample_report(layers=[*layers, FULL], steps=[], quality={}), folder)
     assert "0 2% 32% 1 8% 8% 2 ALL ALL 2 × full attention 1 × compressed to 32% 2 × compressed to 8%" in page
     assert "in 2 of its 6 KV heads, and has 4 with a KV cache compressed" in card and "head 1 32% 8% ALL" in card
+
+
+def test_a_stock_classs_other_layers_are_not_counted_among_the_kv_heads():
+    other = HeadMixer(label="recurrent", cached_tokens=0, is_untouched=True)
+    heads = [HeadMixer(label="attention", cached_tokens=None), HeadMixer(label="window 64", cached_tokens=64)]
+    sentence = MixerGrid([[other], heads, [other]]).sentence
+    assert "1 of its 2 KV heads" in sentence and sentence.endswith("no full attention (0, 2) are unchanged.")
 
 
 def test_a_window_is_known_by_its_fields_whatever_its_label(folder):

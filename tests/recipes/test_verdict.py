@@ -53,6 +53,7 @@ def test_a_hybrid_that_has_lost_its_answers_is_called_that(marks, contexts, kl, 
     ("marks", "window", "choice"),
     [
         ([(1, 1, 1, 1)] * 200, 1000, "The 8-bit cache takes 4.0 times the hybrid’s memory, and is not shown to"),
+        ([(0, 0, 0, 0)] * 2, 3000, "0.8 times the hybrid’s memory. These questions are too few to compare"),
         ([(1, 1, 1, 1)] * 200, 3000, "better choice: serve the teacher with --kv-cache-dtype int4_per_token_head."),
         (
             [(1, 1, 1, 1)] * 180 + [(1, 1, 1, 0)] * 20,

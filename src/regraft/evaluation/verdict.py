@@ -13,6 +13,7 @@ _LOST_SHARE, _SURELY_BELOW = 0.75, 0.9
 _LOST_KL = 0.5  # nats a token; at this, a model no longer writes what its teacher would
 _WIDEST_MARGIN = 0.05  # an interval that reaches further below its estimate leaves the matter open
 _MOST_QUESTIONS = 2000
+_ANSWERS_TO_CHOOSE = 20  # of the teacher's; with fewer, even a flag that loses a quarter would not be shown worse
 
 
 class Verdict(NamedTuple):
@@ -109,6 +110,9 @@ def _choice(tally: Tally, model: str, is_lost: bool) -> str:
     """Say which to serve. A flag needs no conversion, so it wins wherever the model shows no advantage."""
     ours = tally.figures
     flags = {flag: ours["flags"][flag.name] for flag in reversed(FLAGS) if flag.name in ours["flags"]}  # smallest first
+    if not is_lost and Comparison(**ours["pairs"]).teacher_total < _ANSWERS_TO_CHOOSE:
+        sizes = [f"The {flag.title} takes {_size(figures, ours, model)}." for flag, figures in reversed(flags.items())]
+        return " ".join([*sizes, "These questions are too few to compare their answers."]) if flags else ""
     sound = {flag: figures for flag, figures in flags.items() if not _is_behind(figures)}
     for flag, figures in sound.items():
         better = f"The flag is the better choice: serve the teacher with {flag.option}."
@@ -137,5 +141,8 @@ def _beside(flag: CacheFlag, figures: Figures, ours: Figures, model: str) -> str
         answers = "has lost the teacher’s answers"
     else:
         answers = "is not shown to answer better or worse"
-    size = figures["cache_ratio"] / ours["cache_ratio"]
-    return f"The {flag.title} takes {size:.1f} times the {model}’s memory, and {answers}."
+    return f"The {flag.title} takes {_size(figures, ours, model)}, and {answers}."
+
+
+def _size(flag: Figures, ours: Figures, model: str) -> str:
+    return f"{flag['cache_ratio'] / ours['cache_ratio']:.1f} times the {model}’s memory"

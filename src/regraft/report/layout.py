@@ -5,7 +5,7 @@ double in size. So are the heads of a compressed cache, by their bytes.
 """
 
 import math
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
@@ -41,6 +41,8 @@ class HeadMixer(BaseModel):
     keeps_tokens: bool = False
     """Whether a scorer picks some of those tokens."""
     compression: Compression | None = None
+    is_untouched: bool = False
+    """Whether it is a layer of a stock class, other than full attention, which no retrofit changes."""
 
     @property
     def is_full(self) -> bool:
@@ -70,6 +72,7 @@ def head_mixers(mixers: Sequence[MixerSpec], context: int, itemsize: int) -> lis
 
     def describe(spec: MixerSpec) -> HeadMixer:
         described = HeadMixer(label=spec.label, cached_tokens=cached_tokens(spec, context, itemsize))
+        described.is_untouched = spec.type == "unchanged"
         if isinstance(spec, AttentionSpec):
             described.keeps_tokens = bool(spec.kept_tokens)
             if spec.cache:
@@ -124,17 +127,20 @@ class MixerGrid:
 
     @property
     def sentence(self) -> str:
-        windows = [mixer for mixer in self.mixers if mixer.is_window]
+        mixers = [mixer for mixer in self.mixers if not mixer.is_untouched]
+        windows = [mixer for mixer in mixers if mixer.is_window]
         others = [f"{len(self.compressed):,} with {self._compression}"] if self.compressed else []
         if windows:
             others.append(f"{len(windows):,} with windows of {_token_range(windows)} tokens")
-        recurrent = [group for group in self.groups if group.mixers[0].cached_tokens == 0]
-        others += [f"{len(group.mixers):,} with {group.name}" for group in recurrent]
-        full, unit = sum(mixer.is_full for mixer in self.mixers), "KV heads" if self.is_split else "layers"
-        if len(self.compressed) == len(self.mixers):
-            return f"Each of the hybrid's {len(self.mixers):,} {unit} has {self._compression}."
-        opening = f"The hybrid keeps full attention in {full:,} of its {len(self.mixers):,} {unit}"
-        return f"{opening}, and has {' and '.join(others)}." if others else f"{opening}."
+        recurrent = Counter(mixer.label for mixer in mixers if mixer.cached_tokens == 0)
+        others += [f"{count:,} with {label}" for label, count in sorted(recurrent.items())]
+        full, unit = sum(mixer.is_full for mixer in mixers), "KV heads" if self.is_split else "layers"
+        untouched = format_ranges({number for number, layer in enumerate(self.layers) if layer[0].is_untouched})
+        rest = f" The layers that had no full attention ({untouched}) are unchanged." if untouched else ""
+        if len(self.compressed) == len(mixers):
+            return f"Each of the hybrid's {len(mixers):,} {unit} has {self._compression}.{rest}"
+        opening = f"The hybrid keeps full attention in {full:,} of its {len(mixers):,} {unit}"
+        return f"{opening}, and has {' and '.join(others)}.{rest}" if others else f"{opening}.{rest}"
 
     @property
     def _compression(self) -> str:

@@ -128,7 +128,8 @@ class Report(Record):
             for section in (self.speed_section(), *sections(self.quality))
             if not section.has_scores_kept
         ]
-        tokens = f"{self.trained_tokens:,} tokens trained on, {self.generated_tokens:,} generated"
+        use = "trained" if any(step.training for step in self.steps) else "calibrated"
+        tokens = f"{self.trained_tokens:,} tokens {use} on, {self.generated_tokens:,} generated"
         cost = f"Cost: {tokens}, {duration(self.seconds)}"
         is_long = len(self.layer_map.splitlines()) > _LONGEST_MAP
         parts = [
