@@ -19,7 +19,7 @@ from regraft.training.config import Generated
 from tests.training.cases import ONE_GDN
 from tests.training.processes import launch
 
-WATCHED = {"write_round": generation._Author, "score": Scorer, "_per_token": divergence}
+WATCHED = {"write_round": generation._Author, "score_swapped": Scorer, "_per_token": divergence}
 WATCHED |= {"score_spans": recall, "write": ResponseStore}
 ROWS = {"length": 128, "texts": 1, "probes": 0}
 

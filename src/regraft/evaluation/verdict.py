@@ -111,8 +111,8 @@ def _choice(tally: Tally, model: str, is_lost: bool) -> str:
     ours = tally.figures
     flags = {flag: ours["flags"][flag.name] for flag in reversed(FLAGS) if flag.name in ours["flags"]}  # smallest first
     if not is_lost and Comparison(**ours["pairs"]).teacher_total < _ANSWERS_TO_CHOOSE:
-        sizes = [f"The {flag.title} takes {_size(figures, ours, model)}." for flag, figures in reversed(flags.items())]
-        return " ".join([*sizes, "These questions are too few to compare their answers."]) if flags else ""
+        takes = [f"The {flag.title} takes {_size(figures, ours, model)}." for flag, figures in reversed(flags.items())]
+        return " ".join([*takes, "These questions are too few to compare their answers."]) if flags else ""
     sound = {flag: figures for flag, figures in flags.items() if not _is_behind(figures)}
     for flag, figures in sound.items():
         better = f"The flag is the better choice: serve the teacher with {flag.option}."

@@ -60,7 +60,8 @@ def markers(
             return None
         if match == "choice":
             return reference.answers.__contains__
-        judge = {"auto": partial(kinds.is_right, reference), "exact": _is_exactly, "contains": contains}[match]
+        strict: dict[str, Callable[[str, str], bool]] = {"exact": _is_exactly, "contains": contains}
+        judge = partial(kinds.is_right, reference) if match == "auto" else strict[match]
         return partial(_mark, reference, judge, response_template)
 
     return [*map(marker, references)]
