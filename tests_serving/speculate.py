@@ -1,14 +1,24 @@
 """Reply to the prompts on stdin with n-gram speculation.
 
-TRITON_INTERPRET=1 python -m tests_serving.speculate TEACHER OVERLAY
+TRITON_INTERPRET=1 CUDA_VISIBLE_DEVICES= python -m tests_serving.speculate TEACHER OVERLAY
 """
 
 import json
 import sys
 
+from triton.runtime.interpreter import InterpreterBuilder
+
 from tests_serving.engines import counter, engine, replies, tokens_of
 
+
+def load_with_boolean_mask(builder, pointers, mask, *others, load=InterpreterBuilder.create_masked_load):
+    """The interpreter broadcasts a scalar comparison as integers, and then rejects the mask that it is part of."""
+    mask.data = mask.data.astype(bool)
+    return load(builder, pointers, mask, *others)
+
+
 if __name__ == "__main__":
+    InterpreterBuilder.create_masked_load = load_with_boolean_mask
     teacher, overlay = sys.argv[1:]
     speculation = {"method": "ngram", "num_speculative_tokens": 3, "prompt_lookup_min": 1, "prompt_lookup_max": 2}
     options = {"hf_overrides": {"regraft_overlay": overlay}, "speculative_config": speculation}

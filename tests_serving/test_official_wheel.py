@@ -6,7 +6,9 @@ from unittest import mock
 
 import pytest
 import torch
+from transformers import AutoModelForCausalLM
 
+import regraft.model  # noqa: F401
 from regraft.errors import UserError
 from regraft.execution.weights import load_model
 from regraft.surgery.blueprint import open_model
@@ -181,6 +183,14 @@ def test_an_overlay_is_refused_on_any_model_but_its_teacher(hybrid, out, tmp_pat
         engine_config(deeper.teacher, **hybrid.option)
     with pytest.raises((UserError, ValueError), match="is a hybrid already"):
         engine_config(out, **hybrid.option)
+
+
+def test_transformers_still_loads_our_class_in_a_program_that_serves_it(hybrid, out):
+    assert engine_config(out).model_config.hf_config.model_type == "llama"
+    tokens = torch.tensor(PROMPTS[2:3])
+    torch.testing.assert_close(
+        AutoModelForCausalLM.from_pretrained(out)(tokens).logits, hybrid.model(tokens).logits, atol=0.01, rtol=0
+    )
 
 
 def test_a_teacher_never_takes_a_hybrids_compiled_graph(hybrid):

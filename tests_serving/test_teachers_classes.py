@@ -126,8 +126,8 @@ def test_a_quantised_checkpoint_takes_its_teachers_overlay(tmp_path):
 
 
 def test_ngram_speculation_gives_the_plain_tokens(llama, plain):
-    """In the GPU's model runner. Each prompt repeats an earlier reply with a slip, so some drafts are rejected."""
-    environment = os.environ | {"TRITON_INTERPRET": "1"}
+    """In the GPU's model runner. The replies cross several blocks, with drafts that are accepted and rejected."""
+    environment = os.environ | {"TRITON_INTERPRET": "1", "CUDA_VISIBLE_DEVICES": ""}  # so vLLM asks for no driver
     environment["PYTHONPATH"] = os.pathsep.join([str(servers.RUNTIMES / ".venv-vllm-kernels"), *sys.path])
     command = [sys.executable, "-m", "tests_serving.speculate", llama.teacher, llama.folder / "overlay"]
     prompts = [[1, 2, 3, 4] * 3, list(range(3, 259, 2))[:125]]

@@ -35,7 +35,7 @@ def teacher_config(architecture: Architecture, model_type: str | None = None) ->
     A config counts only if reading it, as any source's is read, gives this model back.
     """
     specs = [mixer for mixer in architecture.mixers if isinstance(mixer, AttentionSpec)]
-    if len(specs) < len(architecture.mixers):
+    if len(specs) < len(architecture.mixers) or any(spec.sink_tokens or spec.sink_logit for spec in specs):
         return None
     plain = architecture.with_mixers([spec.model_copy(update={"cache": None}) for spec in specs])
     for candidate in sorted(_CLASSES, key=lambda name: name != model_type):

@@ -2,12 +2,13 @@
 
 
 def register() -> None:
-    from transformers import AutoConfig
+    from transformers import CONFIG_MAPPING, AutoConfig
     from vllm import ModelRegistry
 
     from regraft.vllm.config import ServedConfig
     from regraft.vllm.hooks import install_hooks
 
-    AutoConfig.register(ServedConfig.model_type, ServedConfig, exist_ok=True)
+    if ServedConfig.model_type not in CONFIG_MAPPING:  # a program that has imported our model keeps its config
+        AutoConfig.register(ServedConfig.model_type, ServedConfig)
     ModelRegistry.register_model("RegraftForCausalLM", "regraft.vllm.model:ServedModel")
     install_hooks()

@@ -13,24 +13,23 @@ from regraft.vllm.sources import OWN_CONFIG_KEY
 from regraft.vllm.versions import require_known
 
 
+def config_for_vllm(config: dict[str, Any], name: str) -> PreTrainedConfig:
+    architecture = Architecture.from_config(config)
+    stock = teacher_config(architecture, (config.get(TEACHER_KEY) or {}).get("model_type"))
+    if stock is None:
+        return ServedConfig.from_dict(dict(config), name_or_path=name)
+    ours = {"dtype": config.get("dtype"), "name_or_path": name, OWN_CONFIG_KEY: architecture.to_config()}
+    return AutoConfig.for_model(**stock, **ours)
+
+
 class ServedConfig(PreTrainedConfig):
     """`--hf-overrides '{"placement": NAME}'` picks a supernet's mixers."""
 
     model_type = MODEL_TYPE
     has_no_defaults_at_init = True
 
-    @classmethod
-    def from_dict(cls, config_dict: dict[str, Any], **options: Any) -> Any:
-        require_known(__version__)
-        architecture = Architecture.from_config(config_dict)
-        stock = teacher_config(architecture, (config_dict.get(TEACHER_KEY) or {}).get("model_type"))
-        if stock is None:
-            return super().from_dict(config_dict, **options)
-        kept = {key: config_dict[key] for key in ("dtype", "_commit_hash") if key in config_dict}
-        stock_class = type(AutoConfig.for_model(stock["model_type"]))
-        return stock_class.from_dict(stock | kept | {OWN_CONFIG_KEY: architecture.to_config()}, **options)
-
     def __init__(self, **keys: Any) -> None:
+        require_known(__version__)
         super().__init__(**{"placement": None} | keys)
         self._flatten()
 

@@ -1,4 +1,4 @@
-"""The three places where the plugin joins vLLM's start-up. For any other model, they do only what vLLM does.
+"""The places where the plugin joins vLLM's start-up. For any other model, they do only what vLLM does.
 
 vLLM's own hooks are registered for one architecture or one load format, and an overlay must reach all of them.
 """
@@ -10,6 +10,8 @@ from torch import nn
 from vllm import __version__
 from vllm.config import VllmConfig
 
+from regraft.surgery.architecture import MODEL_TYPE
+from regraft.vllm.config import config_for_vllm
 from regraft.vllm.sources import is_hybrid
 from regraft.vllm.versions import is_known, require_known
 
@@ -18,6 +20,7 @@ from regraft.vllm.versions import is_known, require_known
 def install_hooks() -> None:
     _hook_settings()
     if is_known(__version__):
+        _hook_config()
         _hook_models()
         _hook_scheduler()
 
@@ -36,6 +39,20 @@ def _hook_settings() -> None:
         verify(config)
 
     VllmConfig.try_verify_and_update_config = verify_with_ours
+
+
+def _hook_config() -> None:
+    """Only vLLM is shown a stock config. transformers, in the same program, would not find its weights by one."""
+    from vllm.transformers_utils.config import HFConfigParser
+
+    parse = HFConfigParser.parse
+
+    @functools.wraps(parse)
+    def parse_with_ours(*arguments: Any, **keywords: Any) -> tuple[dict[str, Any], Any]:
+        keys, config = parse(*arguments, **keywords)
+        return keys, config_for_vllm(keys, config.name_or_path) if keys.get("model_type") == MODEL_TYPE else config
+
+    HFConfigParser.parse = parse_with_ours
 
 
 def _hook_models() -> None:
