@@ -7,6 +7,7 @@ It goes on where an earlier run stopped; named types are run again. It prints th
 
 import json
 import sys
+import textwrap
 import warnings
 from collections import defaultdict
 from pathlib import Path
@@ -40,7 +41,7 @@ def logits(model, passes=PASSES, cache=None):
         for width in passes:
             stop += width
             inputs = {"input_ids": tokens[:, stop - width : stop], "attention_mask": mask[:, :stop], "cache": cache}
-            output = model(**inputs, position_ids=positions[:, stop - width : stop], use_cache=True)
+            output = model(**inputs, position_ids=positions[:, stop - width : stop].clone(), use_cache=True)
             cache = output.cache
             outputs.append(output.logits)
     return torch.cat(outputs, dim=1)[mask.bool()]
@@ -59,7 +60,7 @@ def examine(model_type):
     try:
         found = survey(tiny_config(model_type))
     except regraft.UserError as refusal:
-        return _refused(refusal)
+        return ("does not run" in str(refusal) and _at_full_size(model_type)) or _refused(refusal)
     kinds, layers = [layer.kind for layer in found.layers], None
     if "full" not in kinds:  # so the overlay goes on windows, which reach past these texts
         model = tiny_stock(model_type, window=64)
@@ -102,14 +103,20 @@ def _described(failure):
 
 
 def lists(results):
-    groups = defaultdict(list)
+    """Return Markdown: a paragraph for each outcome, but a table of reasons for the refused types."""
+    outcomes, reasons = defaultdict(list), defaultdict(list)
     for name, result in sorted(results.items()):
-        groups[result["outcome"], result.get("reason", "")].append(name)
-    rows = (
-        f"| {outcome} | {reason} | {len(names)} | {', '.join(names)} |"
-        for (outcome, reason), names in sorted(groups.items())
-    )
-    return "\n".join(["| Outcome | Reason | Count | Model types |", "|---|---|---|---|", *rows])
+        outcomes[result["outcome"]].append(name)
+        if "reason" in result:
+            reasons[result["reason"]].append(name)
+    parts = [
+        textwrap.fill(f"**{outcome.capitalize()} ({len(names)}):** {', '.join(names)}", 120, break_on_hyphens=False)
+        for outcome, names in sorted(outcomes.items(), key=lambda item: -len(item[1]))
+        if outcome != "refused"
+    ]
+    rows = [f"| {reason} | {', '.join(names)} |" for reason, names in sorted(reasons.items())]
+    table = "\n".join([f"| Refused ({len(outcomes['refused'])}), because | Model types |", "|---|---|", *rows])
+    return "\n\n".join([*parts, table])
 
 
 def main(path, again):

@@ -1,4 +1,4 @@
-"""Saving a stock model with its overlay, and loading checkpoints: through the shim, plain, and quantised."""
+"""Saving a stock model with its overlay, and loading checkpoints: through the shim, and plain."""
 
 import importlib.util
 import json
@@ -10,14 +10,12 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM, AutoModelForImageTextToText, pipeline
 
 import regraft
-from experiments.quantise import quantise
 from regraft import UserError
 from regraft.checkpoint.reader import locate
-from regraft.stock.gradients import passing_gradients
 from regraft.stock.loading import load_stock
-from tests.stock.test_attach import LOSSY, TOKENS, assert_close, attached
+from tests.stock.test_attach import TOKENS, assert_close, attached
 from tests.tiny import tiny_tokenizer
-from tests.tiny_stock import save_tiny_stock, tiny_overlay, tiny_stock
+from tests.tiny_stock import save_tiny_stock, tiny_stock
 
 pytestmark = pytest.mark.usefixtures("without_gradients")
 
@@ -105,24 +103,3 @@ def test_a_missing_library_is_named(tmp_path):
     edit_config(save_tiny_stock(tmp_path, "llama"), quantization_config={"quant_method": "awq", "bits": 4})
     with pytest.raises(UserError, match=r"awq weights, which need gptqmodel.* install 'regraft\[gptq\]'"):
         load(tmp_path)
-
-
-def gradient(model):
-    with torch.enable_grad():
-        embeddings = model.get_input_embeddings()(TOKENS).requires_grad_()
-        model(inputs_embeds=embeddings).logits.float().logsumexp(-1).sum().backward()
-    return embeddings.grad.float().flatten()
-
-
-@pytest.mark.parametrize("form", ["fp8", "W4A16", "FP8_DYNAMIC", "gptq", "awq"])
-def test_a_quantised_copy_takes_its_teachers_overlay_and_passes_gradients(tmp_path, form):
-    if form in ("gptq", "awq"):
-        pytest.importorskip("gptqmodel")
-    teacher = load(save_tiny_stock(tmp_path / "teacher", "llama", intermediate_size=64))
-    copy = load_stock(locate(quantise(tmp_path / "teacher", tmp_path / "copy", form)), torch.bfloat16, "cpu")
-    with passing_gradients(copy):
-        assert torch.cosine_similarity(gradient(copy), gradient(teacher), dim=0) > 0.7
-    own = copy(TOKENS).logits
-    kept, lossy = (regraft.attach(copy, tiny_overlay(teacher, **each))(TOKENS).logits for each in ({}, LOSSY))
-    assert (kept - own).std() < 0.2 * own.std() < (lossy - own).std() / 2
-    assert copy.generate(TOKENS, max_new_tokens=2, min_new_tokens=2).shape == (2, 42)

@@ -9,6 +9,7 @@ from transformers import Cache
 from transformers.masking_utils import find_packed_sequence_indices
 
 from regraft.errors import UserError
+from regraft.kernels.streams import Scorer
 from regraft.mixers.attention.compressed import CompressedCache
 from regraft.mixers.span import Padding, Span
 from regraft.stock.cache import CompressedLayer, Tokens, compressed_layer
@@ -25,7 +26,7 @@ class _Pass(NamedTuple):
     """What a layer leaves for those that share its keys and values."""
 
     reading: Reading
-    scores: Tensor
+    scores: Tensor | Scorer
     held: CompressedLayer | None
 
 
@@ -45,7 +46,7 @@ class CompressedAttention:
     def __call__(self, call: Call) -> Tensor:
         reading, scores, held = self._begin(call) if call.donor is None else self._join(call)
         padding, span, last_seen, real = reading
-        q, k, v = (x.to(scores.device, call.v.dtype) for x in (call.q, call.k, call.v))
+        q, k, v = (x.to(real.device, call.v.dtype) for x in (call.q, call.k, call.v))
         # Readers may be run on the last tokens alone.
         skipped = k.shape[2] - q.shape[2]
         q = nn.functional.pad(q, (0, 0, skipped, 0)) if skipped else q
@@ -57,7 +58,7 @@ class CompressedAttention:
             *tokens.to_right(padding),
             span,
             None if held is None else held.state,
-            sink_logits=None if call.sink_logits is None else call.sink_logits.to(scores.device),
+            sink_logits=None if call.sink_logits is None else call.sink_logits.to(real.device),
             softcap=call.softcap,
             last_seen=last_seen,
             store=stores,
@@ -82,9 +83,12 @@ class CompressedAttention:
         if self.compressor.scorer.device != device:
             with torch.inference_mode(False):
                 self.compressor.to(device)
+        hidden, has_readers = call.hidden.to(device), self.last_reader != self.layer
+        if not has_readers and reading.padding.order is None and not (held and held.record_past):
+            return _Pass(reading, Scorer(hidden, self.compressor.scorer), held)  # nothing else needs the scores
         indices = reading.padding.restore(reading.span.document_indices)
-        begun = _Pass(reading, self.compressor.scores(call.hidden.to(device), call.k, call.v, indices), held)
-        if self.last_reader != self.layer:
+        begun = _Pass(reading, self.compressor.scores(hidden, call.k, call.v, indices), held)
+        if has_readers:
             mask.shared[self.layer] = begun
         return begun
 

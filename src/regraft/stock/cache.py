@@ -29,7 +29,8 @@ class Tokens(NamedTuple):
 
     k: Tensor
     v: Tensor
-    scores: Tensor
+    scores: Any
+    """A tensor, if the tokens are to be moved or recorded. Otherwise a `Scorer` will do."""
 
     def to_right(self, padding: Padding) -> "Tokens":
         return (

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from transformers.integrations.finegrained_fp8 import FP8Linear
 
 Linear = Callable[[Tensor], Tensor]
 
@@ -36,6 +37,8 @@ def _is_quantised(module: Any) -> bool:
     if type(module) is nn.Linear:
         scheme = getattr(module, "quantization_scheme", None)
         return bool(scheme and (scheme.input_activations or scheme.output_activations))
+    if isinstance(module, FP8Linear):
+        return False  # it has a backward pass of its own
     is_linear = hasattr(module, "in_features") and hasattr(module, "out_features")
     held = (*module.parameters(recurse=False), *module.buffers(recurse=False))
     return is_linear and any(x.itemsize == 1 or not x.is_floating_point() for x in held)
