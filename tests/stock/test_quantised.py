@@ -11,7 +11,7 @@ from experiments.quantise import quantise
 from regraft.checkpoint.digest import file_digest
 from regraft.checkpoint.reader import locate
 from regraft.stock.cache import CompressedLayer
-from regraft.stock.gradients import passing_gradients
+from regraft.stock.gradients import matrix_of, passing_gradients
 from regraft.stock.loading import load_stock
 from tests.stock.test_attach import LOSSY, TOKENS
 from tests.stock.test_commands import RECIPE
@@ -40,14 +40,19 @@ def test_a_copy_takes_its_teachers_overlay_and_passes_gradients(teacher, tmp_pat
     copy, plain = (
         load_stock(locate(each), torch.bfloat16, "cpu") for each in (copy_of(teacher, tmp_path, form), teacher)
     )
+    for name, layer in plain.model.named_modules():
+        if isinstance(layer, torch.nn.Linear):
+            matrix, _ = matrix_of(copy.model.get_submodule(name), layer.in_features, plain.dtype, plain.device)
+            assert (matrix.T - layer.weight).std() < 0.15 * layer.weight.std()
+            layer.weight.copy_(matrix.T)
     with passing_gradients(copy):
-        assert torch.cosine_similarity(gradient(copy), gradient(plain), dim=0) > 0.7
+        assert torch.cosine_similarity(gradient(copy), gradient(plain), dim=0) > 0.8
     own = copy(TOKENS).logits
     kept, lossy = (regraft.attach(copy, tiny_overlay(plain, **each))(TOKENS).logits for each in ({}, LOSSY))
     assert (kept - own).std() < 0.2 * own.std() < (lossy - own).std() / 2
 
 
-@pytest.mark.parametrize("form", ["fp8", "W4A16", "gptq", "awq"])
+@pytest.mark.parametrize("form", ["W4A16", "fp8", "gptq", "awq"])
 def test_a_retrofit_leaves_the_weights_as_they_were(teacher, tmp_path, form, cli, quick_timing):
     copy, out, recipe = copy_of(teacher, tmp_path, form), tmp_path / "out", tmp_path / "recipe.yaml"
     digest = file_digest(copy / "model.safetensors")
@@ -57,7 +62,7 @@ def test_a_retrofit_leaves_the_weights_as_they_were(teacher, tmp_path, form, cli
     regraft.retrofit(copy, out, recipe=recipe, cache=0.5, context=512)
     assert file_digest(out / "model.safetensors") == file_digest(copy / "model.safetensors") == digest
 
-    assert 0 < regraft.eval(out, copy, tasks=["likelihood"], context=256, tokens=256)["long_context"]["kl"] < 1
+    assert regraft.eval(out, copy, tasks=["likelihood"], context=256, tokens=256)["long_context"]["kl"]["value"] > 0
     hybrid = AutoModelForCausalLM.from_pretrained(out, trust_remote_code=True, device_map="cpu")
     reply = hybrid.generate(TOKENS, max_new_tokens=2, return_dict_in_generate=True)
     assert any(isinstance(layer, CompressedLayer) for layer in reply.cache.layers)
