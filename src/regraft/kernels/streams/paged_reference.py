@@ -56,9 +56,9 @@ class Step:
                 assert hidden is not None and exact.scores is not None
                 scores = hidden[tokens].float()
                 if compressed.scorer is not None:
-                    own = (x[None, tokens].transpose(1, 2) for x in (k, v))
+                    keys, values = (x[None, tokens].transpose(1, 2) for x in (k, v))
                     offsets = indices[None] % compressed.layout.block
-                    scores = Scorer(scores[None], compressed.scorer).scores(*own, offsets=offsets)[0].T
+                    scores = Scorer(scores[None], compressed.scorer).scores(keys, values, offsets)[0].T
                 exact.scores[page, :, slot] = scores
 
     def seal(self) -> None:

@@ -100,7 +100,7 @@ def attend_tiles(first: int, last: int, arguments: Any) -> None:
         index = count = np.int64(0)
         while index < stop:
             index, own_keys, own_values = exact_run(exact, tables, r, g, index, start + 1 - window, stop)
-            for s in range(min(len(own_keys), BLOCK - count)):
+            for s in range(min(len(own_keys), BLOCK - int(count))):
                 for j in range(0, size, LANES):
                     keep_rolled()
                     store(keys, (count, j), read(own_keys, (s, j)))

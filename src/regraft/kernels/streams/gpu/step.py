@@ -78,7 +78,7 @@ def prepare(pages: LayerPages) -> Layer:
     # A stream with no entries is never read. Another's pool stands in, so that all layers share one compilation.
     pools = tuple(pool if pool.shape[2] else max(pools, key=Tensor.numel) for pool in pools)
     strides = [tuple(pool.stride(dim) for pool in pools) for dim in (0, 1)]
-    streams = *_layout_tables(layout, exact[0].device), pools, *strides, *(pool.shape[1] for pool in pools)
+    streams = *_layout_tables(layout, pages.exact.keys.device), pools, *strides, *(pool.shape[1] for pool in pools)
     return layer._replace(transforms=Transforms(*(x.float().contiguous() for x in transforms)), streams=streams)
 
 
@@ -140,7 +140,7 @@ class Step:
 
         count, logits = self._count(shared, tiles.rows), (pages.scale, pages.softcap)
         by_row = {"SHARED": shared, "ROWS": tiles.rows}
-        by_chunk = {"CHUNK": tiles.chunk, "PRECISION": "tf32" if self._narrow else "ieee"}
+        by_chunk: dict[str, Any] = {"CHUNK": tiles.chunk, "PRECISION": "tf32" if self._narrow else "ieee"}
         self._launch(
             attend_exact, count, exact_splits + (maps is not None),
             *queries, layer.exact, *self._window, *self._sinks, *logits, maps and maps.key_decoder, moved,
