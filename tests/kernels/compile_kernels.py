@@ -8,6 +8,7 @@ Each kernel must fit in the shared memory of its card. Without --all, each card 
 import argparse
 from itertools import product
 from types import SimpleNamespace
+from unittest.mock import patch
 
 import torch
 from triton.backends.compiler import GPUTarget
@@ -16,6 +17,7 @@ from triton.runtime.jit import JITFunction
 
 from regraft.kernels import gpu, streams
 from regraft.kernels.attention import attention, decode_attention
+from regraft.kernels.gpu import attention as triton_attention
 from regraft.kernels.gpu import scan
 from tests.kernels.page_server import Server, scored_case
 from tests.kernels.stream_cases import granite_layouts
@@ -56,7 +58,8 @@ def own_step(size, dtype):
 
 def windows_and_their_gradients(size, dtype):
     q, k, v = (torch.zeros(1, heads, 40, size, dtype=dtype, requires_grad=True) for heads in (8, 2, 2))
-    attention(q, k, v, window=8).sum().backward()
+    with patch("regraft.kernels.cpu.attention.forward", triton_attention.forward):  # these tensors are the CPU's
+        attention(q, k, v, window=8).sum().backward()
     decode_attention(q[:, :, :1].detach(), k, v, torch.tensor([40]))
 
 
