@@ -35,7 +35,7 @@ def write_used(questions: Iterable[Question], model: Blueprint, folder: Path) ->
 
 def read_used(models: Iterable[Blueprint]) -> set[str]:
     used = set[str]()
-    for path in filter(None, (model.location.file(USED_QUESTIONS) for model in models)):
+    for path in filter(Path.is_file, (model.folder / USED_QUESTIONS for model in models)):
         digests = read_json(path).get("digests")
         if not (isinstance(digests, list) and all(isinstance(each, str) for each in digests)):
             raise UserError(f"{path} is damaged. Fetch it again.")
