@@ -99,7 +99,7 @@ def long_replies(served: Served) -> Figures:
     """Apriel-H1's measure: tokens a second for short prompts with long replies, here ten of 2,048 in SMALL_BUDGET."""
     length, prompts = served.tokens(2048), list(random_prompts([16] * 10))
     with served.engine(length + 16, SMALL_BUDGET) as llm:
-        _generate(llm, [prompts[0] * 9], 4)
+        _generate(llm, prompts[:2], length // 8)
         return {"long replies": len(prompts) * length / _seconds(lambda: _generate(llm, prompts, length))}
 
 

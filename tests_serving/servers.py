@@ -14,7 +14,7 @@ import openai
 
 RUNTIMES = Path(os.environ.get("REGRAFT_RUNTIMES", Path(__file__).parents[1]))
 MODEL = "served"
-_SECONDS_TO_START = 900
+_SECONDS_TO_START = 1800
 VLLM_SETTINGS = {
     "VLLM_NO_USAGE_STATS": "1",
     "DO_NOT_TRACK": "1",

@@ -18,6 +18,8 @@ class WheelOnCpu(CpuPlatform):
 
     @classmethod
     def check_and_update_config(cls, vllm_config):
+        if not find_spec("vllm._C"):
+            vllm_config.compilation_config.custom_ops = ["none"]  # so norms and rotations run in torch
         with mock.patch("vllm.triton_utils.HAS_TRITON", True):
             super().check_and_update_config(vllm_config)
 
@@ -25,6 +27,9 @@ class WheelOnCpu(CpuPlatform):
     def import_kernels(cls):
         if hasattr(torch.ops._C, "post_update_cpu"):
             return
+        from vllm.sampling_params import SamplingParams  # which vLLM cannot import while it finds its platform
+
+        SamplingParams.for_sampler_warmup = lambda: SamplingParams(temperature=0)  # `runner_ops` is only greedy
         for name in runner_ops.__all__:
             setattr(torch.ops._C, name, getattr(runner_ops, name))
         if not find_spec("vllm._C"):
