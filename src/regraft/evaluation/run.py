@@ -5,7 +5,6 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
-import numpy as np
 import torch
 from transformers import PreTrainedTokenizerBase
 
@@ -65,7 +64,7 @@ class Evaluation:
                     say(f"Measuring {ours.location} ({at + 1} of {len(hybrids)})")
                 started = time.monotonic()
                 model = Respondent.of(ours, loader.decoder(ours, placement), "model", placement)
-                panel = Panel(model, teacher, placed[at], np.dtype(ours.dtype).itemsize, flags)
+                panel = Panel(model, teacher, placed[at], ours.itemsize, flags)
                 for measure in measurements:
                     results[at] |= measure(panel, memo)
                 seconds[at] += time.monotonic() - started

@@ -26,7 +26,7 @@ def compare(
     teacher: Blueprint, hybrid: Architecture, goal: Goal, deployment: Deployment, fastest: Architecture | None = None
 ) -> Forecast:
     """Forecast `hybrid` on the goal's device. `fastest` is the most that its recipe could make of the teacher."""
-    theirs, stored = teacher.architecture, np.dtype(teacher.dtype).itemsize
+    theirs, stored = teacher.architecture, teacher.itemsize
     limit = theirs.context_limit
     context = min(goal.context, limit)
     deployment = deployment.settled(context, limit)

@@ -3,9 +3,6 @@
 from dataclasses import dataclass
 from typing import NamedTuple, Self
 
-import ml_dtypes  # noqa: F401  (teaches numpy bfloat16)
-import numpy as np
-
 from regraft.errors import UserError
 from regraft.forecasting.deployment import WEIGHT_BITS, Deployment
 from regraft.perf.devices import GPUS, Device, is_cpu, serving_device
@@ -66,7 +63,7 @@ class Host:
         if on_cpu and deployment.gpus > 1:
             raise UserError("This machine has no GPU, so --gpus needs a --device, such as h100.")
         _check_split(teacher.architecture, deployment.gpus)
-        stored = np.dtype(teacher.dtype).itemsize
+        stored = teacher.itemsize
         itemsize = stored if on_cpu else 2  # vLLM narrows float32 as it loads
         in_layers = _layer_parameters(teacher.architecture)
         others = teacher.architecture.parameters - in_layers

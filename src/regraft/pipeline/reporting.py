@@ -7,7 +7,6 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
 
 from regraft.checkpoint.output import add_to_output, format_record
@@ -126,7 +125,7 @@ def _report(
     speed, caveats = on_first_rank(lambda: time_against_teacher(hybrid, teacher, goal))
 
     shown = hybrid.effective_architecture.mixers
-    itemsize, device = np.dtype(hybrid.dtype).itemsize, stated_device(goal)
+    itemsize, device = hybrid.itemsize, stated_device(goal)
     caches = [
         CacheSize(
             context=size, bytes=ours.cache_bytes(size, itemsize), teacher_bytes=theirs.cache_bytes(size, itemsize)

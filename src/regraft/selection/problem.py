@@ -8,7 +8,6 @@ from dataclasses import replace
 from functools import cached_property
 from typing import Self
 
-import ml_dtypes  # noqa: F401  (teaches numpy bfloat16)
 import numpy as np
 
 from regraft.errors import UserError
@@ -56,7 +55,7 @@ class SearchProblem:
             raise UserError(f"A context of {goal.context:,} tokens is past the model's limit of {self.context:,}.")
         if model.architecture.is_supernet and not config.record.takes_supernets:
             raise UserError(f"{model.location} is a supernet. Use --method supernet, or extract a placement first.")
-        self._itemsize, self._device = np.dtype(model.dtype).itemsize, stated_device(goal)
+        self._itemsize, self._device = model.itemsize, stated_device(goal)
         self.target: Target | None = None
         if goal.target is not None:
             check_teacher(teacher.architecture, teacher.folder, goal.target)

@@ -110,7 +110,7 @@ class StockBlueprint(Blueprint):
     def nbytes(self) -> int:
         if self.files.sizes:
             return sum(self.files.sizes.values()) + super().nbytes
-        architecture, itemsize = self.architecture, RAW_DTYPES[self.dtype].itemsize
+        architecture, itemsize = self.architecture, self.itemsize
         # Quantisers leave the embeddings, the head and any tower as they are.
         tables = (1 if architecture.tie_word_embeddings else 2) * architecture.vocab_size
         in_layers = max(architecture.survey.text_parameters - tables * architecture.hidden_size, 0)

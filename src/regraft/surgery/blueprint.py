@@ -31,7 +31,7 @@ from regraft.mixers.stochastic.spec import StochasticSpec
 from regraft.plan.initialiser import Drawn
 from regraft.plan.ranges import format_ranges
 from regraft.plan.tree import format_tree
-from regraft.plan.weight import Weight
+from regraft.plan.weight import RAW_DTYPES, Weight
 from regraft.schema import Settings, as_document
 from regraft.surgery.architecture import EMBEDDING, Architecture
 from regraft.surgery.blocks import within
@@ -97,6 +97,10 @@ class Blueprint:
     @property
     def dtype(self) -> str:
         return self.plan[EMBEDDING].dtype
+
+    @property
+    def itemsize(self) -> int:
+        return RAW_DTYPES[self.dtype].itemsize
 
     @property
     def names(self) -> list[str]:
