@@ -119,9 +119,10 @@ def test_the_dry_run_plans_for_the_prompts_and_says_how_many_questions_would_do(
     regraft.convert(tiny_llama, roomy, [{"embeddings": {"max_position_embeddings": 8192}}])
     long = write_task(tmp_path / "long.jsonl", system=100 * "Be kind. ")
     forecast, stated = (regraft.retrofit(roomy, tasks=long, dry_run=True, context=size) for size in (None, 4096))
-    assert (forecast.goal.context, stated.goal.context) == (1408, 4096) and "need only 1,408" in str(stated)
-    assert "381 held-out answers" in str(forecast) and "About 762 questions" in str(forecast)
-    assert "too few" not in str(regraft.retrofit(tiny_llama, tasks=task, keep=0.8, dry_run=True))
+    assert (forecast.goal.context, stated.goal.context) == (1408, 4096) and "need only 1,408" in " ".join(stated.notes)
+    assert all(words in " ".join(forecast.notes) for words in ("381 right answers", "at least 762", "About 1,999"))
+    tight, ample = (" ".join(regraft.retrofit(tiny_llama, tasks=task, keep=k, dry_run=True).notes) for k in (0.8, 0.6))
+    assert "may have too few" in tight and "too few" not in ample
 
 
 MISTAKES = {

@@ -47,14 +47,18 @@ def judge(results: Figures, threshold: float, wants_long: bool = False) -> Figur
     }
 
 
-def gate_lines(gate: Figures, model: str) -> list[str]:
-    """Say whether the model passes, and why not on each task where it does not."""
+def gate_lines(gate: Figures, model: str, unsettled: str = "FAILED") -> list[str]:
+    """Say whether the model passes, and why not on each task where it does not.
+
+    `unsettled` heads a result that the questions show neither way.
+    """
     goal = f"{100 * gate['threshold']:g}% of the teacher's score"
     if gate["passed"]:
         return [f"PASSED: {model} is shown to keep at least {goal} on {', '.join(gate['kept'])}."]
     findings = {name: Finding(**gate["findings"][name]) for name in gate["short"]}
-    verb = "does not keep" if any(each.outcome == "lower" for each in findings.values()) else "is not shown to keep"
-    return [f"FAILED: {model} {verb} {goal}.", *(f"  {name} {_reason(each)}" for name, each in findings.items())]
+    is_lower = any(each.outcome == "lower" for each in findings.values())
+    claim = f"FAILED: {model} does not keep" if is_lower else f"{unsettled}: {model} is not shown to keep"
+    return [f"{claim} {goal}.", *(f"  {name} {_reason(each)}" for name, each in findings.items())]
 
 
 def _findings(results: Figures, threshold: float) -> Iterator[tuple[str, Finding]]:

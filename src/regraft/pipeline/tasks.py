@@ -14,6 +14,7 @@ from transformers import PreTrainedTokenizerBase
 from regraft.data.chat import TRACE_TOKENS, ChatFormat
 from regraft.errors import UserError
 from regraft.evaluation.comparison import answers_needed
+from regraft.evaluation.gate import questions_to_ask
 from regraft.evaluation.sizes import Sizes
 from regraft.evaluation.tasks import BENCHMARKS, Question, Task, load_own_task, load_task
 from regraft.evaluation.used import question_digest
@@ -122,12 +123,17 @@ def _outlook(task: TaskParts, keep: float | None) -> list[str]:
         lines.append(
             f"{task.name} has no answers. A reply counts as kept if it is the teacher's, or parts at a near tie."
         )
-    counted, needed = answered or held_out, keep and answers_needed(keep)
-    if keep and needed and counted < needed:
-        total = questions_for(math.ceil(needed * held_out / counted))
-        lines.append(
-            f"{task.name} has too few questions to show that {100 * keep:g}% is kept. That takes {needed:,} held-out "
-            f"answers with none lost, and there are at most {counted:,}. About {total:,} questions would do if the "
-            "teacher gets all right, and more if it does not."
-        )
-    return lines
+    return lines + _too_few(task.name, held_out, answered or held_out, keep)
+
+
+def _too_few(name: str, held_out: int, counted: int, keep: float | None) -> list[str]:
+    """Say how many questions would show `keep`, if the `counted` ones among those held out are unlikely to."""
+    if keep is None or (needed := answers_needed(keep)) is None or counted >= questions_to_ask(keep) >= needed:
+        return []
+    fewest, roomy = (questions_for(math.ceil(each * held_out / counted)) for each in (needed, questions_to_ask(keep)))
+    takes = f"to show that {100 * keep:g}% is kept. That takes {needed:,} right answers with none lost"
+    advice = f" About {roomy:,} would leave room for some to be wrong or lost." if roomy > fewest else ""
+    if counted < needed:
+        least = f"It needs at least {fewest:,} questions."
+        return [f"{name} has too few questions {takes}, and {counted:,} are held out. {least}{advice}"]
+    return [f"{name} may have too few questions {takes}, and {counted:,} are held out.{advice}"] if advice else []

@@ -22,7 +22,8 @@ class Opening(NamedTuple):
 def opening(quality: Figures, wanted: int, model: str, teacher: str) -> Opening:
     """Judge a hybrid that was made for a context of `wanted` tokens. `model` and `teacher` go into the command."""
     found = verdict(quality) or _UNASKED
-    aim = " ".join(map(str.strip, gate_lines(quality["fail_under"], "the hybrid"))) if "fail_under" in quality else ""
+    gate, unsettled = quality.get("fail_under"), "FAILED" if found.is_lost else "UNSETTLED"
+    aim = " ".join(map(str.strip, gate_lines(gate, "the hybrid", unsettled))) if gate else ""
     if found.is_lost or quality.get("tasks"):
         return Opening(found, aim, None)
 

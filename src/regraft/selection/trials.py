@@ -74,12 +74,16 @@ def run_trials(
     while share is not None:
         tried[share] = propose(problem.keeping(share))
         new = [layout for layout in tried[share] if layout not in rulings]
-        rulings = judge.rule([*rulings, *new])
+        before, rulings = rulings, judge.rule([*rulings, *new])
         if new:
             best = min(new, key=lambda layout: rulings[layout].excess)
             say(f"With {problem.share_of(best):.1%} of the KV cache, {rulings[best].summary}")
         else:  # few units make coarse steps, and a layout that comes again has cost nothing
             most_trials += 1
+        for layout, ruling in before.items():
+            if (passes := rulings[layout].excess <= 1) != (ruling.excess <= 1):
+                change = "passes after all" if passes else "no longer passes"
+                say(f"With that trial counted too, the one at {problem.share_of(layout):.1%} {change}")
         excesses = {each: min(rulings[layout].excess for layout in tried[each]) for each in tried}
         share = next_share(excesses, problem.smallest_share, problem.largest_share, judge.resolution, most_trials)
     return tried
