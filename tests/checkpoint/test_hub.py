@@ -168,6 +168,7 @@ def test_only_a_model_that_was_fetched_opens_offline(hub, published, tmp_path):
     hub.reachable = False
     convert("lab/tiny", tmp_path / "again")
     assert same_weights(tmp_path / "out", tmp_path / "again")
+    assert open_model("lab/tiny").location.file("report.json") is None
 
 
 @pytest.mark.parametrize("with_merged_weights", [False, True])

@@ -13,8 +13,11 @@ def compared(both=0, lost=0, gained=0, neither=0):
 
 
 @pytest.mark.parametrize(("both", "lost"), [(27, 0), (90, 10), (300, 1)])
-def test_where_nothing_can_be_gained_the_interval_is_wilsons(both, lost):
-    assert compared(both, lost).kept.to_json() == pytest.approx(proportion(both, both + lost).to_json(), abs=1e-6)
+def test_where_nothing_is_gained_the_lower_end_is_wilsons(both, lost):
+    """The upper end may be higher: one lost answer does not rule out a model that gains as often as it loses."""
+    kept, wilson = compared(both, lost).kept, proportion(both, both + lost)
+    assert (kept.value, kept.low) == pytest.approx((wilson.value, wilson.low), abs=1e-6)
+    assert wilson.high - 1e-6 <= kept.high <= 1
 
 
 def test_swapping_the_models_inverts_the_interval():

@@ -27,7 +27,8 @@ def test_an_overlays_path_and_a_teachers_revision_survive_the_shell():
 
 @pytest.mark.parametrize(("model_type", "flags"), [("gemma2", ""), ("gemma3", " --language-model-only")])
 def test_a_hybrid_in_a_stock_class_is_served_as_it_is_or_on_another_checkpoint(tmp_path, model_type, flags):
-    _, python, *served = serving(saved_hybrid(tmp_path, model_type)).routes
+    _, python, *others = serving(saved_hybrid(tmp_path, model_type)).routes
+    served = [usage for usage in others if "vllm serve" in usage.code]
     assert "trust_remote_code=True" in python.code
     assert [usage.code.splitlines()[-1] for usage in served] == [
         f"vllm serve .{flags}",

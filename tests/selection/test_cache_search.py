@@ -126,7 +126,7 @@ def test_a_head_that_recalls_keeps_tokens_for_ever_and_an_idle_one_keeps_none(re
     result = search(recaller, tmp_path / "found", cache=0.22)
     recalling, idle = caches(recaller, result)[1].heads
     assert recalling.kept[2] > 0 and idle.kept == (0, 0, 0) and 0.2 < result.chosen.cache_ratio <= 0.22
-    assert result.effort.generated_tokens == 0 and result.floor is None and "regraft distill" in result.notes[0]
+    assert result.effort.generated_tokens == 0 and result.floor is None and "these caches, fitted" in result.notes[0]
 
 
 def test_a_stated_speed_up_is_followed(recaller, tmp_path):

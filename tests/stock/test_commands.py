@@ -82,7 +82,7 @@ def test_every_command_takes_it(made, cli, tmp_path):
 
     sizes = {"tasks": ["likelihood"], "context": 256, "tokens": 256}
     pair, hybrid = regraft.eval(teacher, overlay=overlay, **sizes), regraft.eval(out, teacher, **sizes)
-    assert pair["long_context"]["kl"] == hybrid["long_context"]["kl"] > 0
+    assert pair["long_context"]["kl"]["value"] == hybrid["long_context"]["kl"]["value"] > 0
 
 
 @pytest.mark.parametrize(

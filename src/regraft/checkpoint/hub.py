@@ -51,6 +51,8 @@ class HubModel:
     def file(self, name: str) -> Path | None:
         if name in _CONFIGS:
             return self._cache.file(name)
+        if self._lacks(name):
+            return None
         path = self._ask(hub.hf_hub_download, name, revision=self._commit)
         return path and Path(path)
 
@@ -68,6 +70,12 @@ class HubModel:
         if self._cache.file(name):
             return self._cache.span(name, start, size)
         return self._ask(_ranged, name, self._commit, start, size) or b""
+
+    def _lacks(self, name: str) -> bool:
+        """Whether the commit's cached listing shows that there is no such file. Asking for it would fail offline."""
+        with suppress(errors.CachedRepoTreeNotFoundError):
+            return all(each.path != name for each in hub.get_cached_repo_tree(self._name, revision=self._commit))
+        return False
 
     def _fetch(self, patterns: Iterable[str]) -> None:
         with disable_progress_bars():

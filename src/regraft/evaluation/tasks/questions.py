@@ -31,7 +31,7 @@ class Question:
 
     def with_each_choice(self, chat: ChatFormat, tokenizer: PreTrainedTokenizerBase) -> list[list[int]]:
         """The chat with each choice as its reply, up to the token that ends the turn, so that 7 does not beat 70."""
-        history = [message | {"train": False} for message in self.messages]
+        history: list[dict[str, Any]] = [message | {"train": False} for message in self.messages]
         chats = ([*history, {"role": "assistant", "content": choice}] for choice in self.choices)
         rendered = (chat.render(each, self.tools, options=self.template_options)[-1] for each in chats)
         texts = [each.text[: each.replies[-1].stop] for each in rendered]
