@@ -10,7 +10,7 @@ from regraft.mixers.attention.spec import AttentionSpec
 from regraft.mixers.spec import MixerSpec
 from regraft.plan.cache_flags import CacheFlag
 from regraft.plan.weight import Shape
-from regraft.stock.loading import quantisation
+from regraft.stock.loading import quantisation, quantisation_config
 from regraft.stock.survey import Layer, Survey
 from regraft.surgery.architecture import Architecture, Embeddings
 from regraft.surgery.blocks import Block, BlockSequence, Mlp
@@ -65,7 +65,7 @@ class StockArchitecture(Architecture):
     @classmethod
     def of(cls, survey: Survey, config: PreTrainedConfig) -> Self:
         text = config.get_text_config(decoder=True)
-        stated = getattr(config, "quantization_config", None) or getattr(text, "quantization_config", None)
+        stated = quantisation_config(config)
         limit = _extended(survey.context_limit or _UNSTATED_LIMIT, getattr(text, "rope_parameters", None) or {})
         # Windows stay as they are, unless the model has nothing else to compress.
         has_full = any(layer.kind == "full" for layer in survey.layers)

@@ -2,7 +2,7 @@
 
 import copy
 import inspect
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any, Self
 
@@ -13,6 +13,7 @@ from transformers.cache_utils import DynamicLayer
 
 from regraft.errors import UserError
 from regraft.mixers.attention.compressed import CompressedCache
+from regraft.mixers.attention.layer import Rounding
 from regraft.mixers.span import Span
 from regraft.model.backbone import CPU_TOKENS_AT_ONCE, FEWEST_COLUMNS
 from regraft.model.device import keep_freed_pages
@@ -21,8 +22,6 @@ from regraft.stock.cache import cache_bytes
 from regraft.stock.head import head_inputs_of
 from regraft.stock.hooks import new_cache
 from regraft.stock.models import LoadedStock
-
-Rounding = Callable[[Tensor, Tensor], tuple[Tensor, Tensor]]
 
 # A stock class builds a mask of a pass's tokens by all its keys, so a GPU takes fewer at once than in our class.
 _GPU_TOKENS_AT_ONCE = 4096

@@ -3,6 +3,7 @@
 import importlib.util
 from collections.abc import Collection, Iterable, Iterator
 from contextlib import contextmanager
+from typing import Any
 
 import torch
 import transformers
@@ -100,10 +101,15 @@ def _scales(names: Iterable[str]) -> list[str]:
     return [name for name in names if name.endswith(_QUANTISED_TENSORS) and not name.startswith("mtp.")]
 
 
+def quantisation_config(config: PreTrainedConfig) -> Any:
+    """Return the `quantization_config` of the whole model, or else that of its text model, or None."""
+    text = config.get_text_config(decoder=True)
+    return getattr(config, "quantization_config", None) or getattr(text, "quantization_config", None)
+
+
 def quantisation(config: PreTrainedConfig) -> str | None:
     """Return the format of the weights, such as "awq", if they are quantised."""
-    stated = getattr(config, "quantization_config", None)
-    stated = stated or getattr(config.get_text_config(decoder=True), "quantization_config", None)
+    stated = quantisation_config(config)
     return str(dict(stated).get("quant_method", "bitsandbytes")).lower() if stated else None
 
 
