@@ -1,7 +1,7 @@
 """A hybrid beside its teacher in one vLLM, with prefix caching on. Run it with the Python that vLLM is installed for.
 
     tests_serving/install.sh vllm vllm-kernels
-    .venv-vllm/bin/python -m benchmarks.serving HYBRID [--teacher NAME] [--only ROW]... [--eager] [--json]
+    .venv-vllm/bin/python -m benchmarks.serving HYBRID [--teacher NAME] [--only ROW]... [--flag fp8] [--json]
 
 The targets are for an eighth of the cache, and the exit status is 1 if one is missed.
 """
@@ -38,18 +38,27 @@ class Served(NamedTuple):
     folder: Path
     is_eager: bool
     scale: float
+    cache_dtype: str = "auto"
 
     def tokens(self, count: int) -> int:
         return round(count * self.scale)
 
     def engine(self, length: int, budget: int = BUDGET) -> Any:
         settings = {"max_model_len": length, "kv_cache_memory_bytes": int(budget * self.scale)}
-        return engine(self.folder, enforce_eager=self.is_eager, disable_log_stats=True, **settings)
+        return engine(
+            self.folder,
+            enforce_eager=self.is_eager,
+            disable_log_stats=True,
+            kv_cache_dtype=self.cache_dtype,
+            **settings,
+        )
 
 
 def admitted(served: Served) -> Figures:
     """Requests that decode at once in BUDGET, by vLLM's own scheduler. The model does not run."""
-    with scheduled(served.folder, int(BUDGET * served.scale), served.tokens(8000) + 768) as llm:
+    with scheduled(
+        served.folder, int(BUDGET * served.scale), served.tokens(8000) + 768, kv_cache_dtype=served.cache_dtype
+    ) as llm:
         counts = {n: most_admitted(llm, random_prompts(itertools.repeat(served.tokens(n)))) for n in (8000, 1000)}
     return {f"requests of {length:,} tokens admitted": count for length, count in counts.items()}
 
@@ -106,7 +115,14 @@ def long_replies(served: Served) -> Figures:
 def mixed(served: Served) -> Figures:
     """`vllm bench serve`, with 16 prompts of 200 to 3,800 tokens and replies of 13 to 243, in twice SMALL_BUDGET."""
     sizes = {"context": served.tokens(4096) + 64, "cache_bytes": int(2 * SMALL_BUDGET * served.scale)}
-    server = servers.vllm(served.folder, **sizes, threads=torch.get_num_threads(), compiled=not served.is_eager)
+    server = servers.vllm(
+        served.folder,
+        "--kv-cache-dtype",
+        served.cache_dtype,
+        **sizes,
+        threads=torch.get_num_threads(),
+        compiled=not served.is_eager,
+    )
     with server as client, tempfile.TemporaryDirectory() as scratch:
         flags = {
             "--base-url": str(client.base_url).removesuffix("/v1/"),
@@ -180,6 +196,7 @@ def main() -> int:
     parser.add_argument("hybrid", type=Path)
     parser.add_argument("--teacher", help="By default, the one that the hybrid names.")
     parser.add_argument("--only", action="append", choices=list(ROWS), help="Run just these rows.")
+    parser.add_argument("--flag", metavar="DTYPE", help="Also run the teacher with this --kv-cache-dtype, such as fp8.")
     parser.add_argument("--eager", action="store_true", help="Leave vLLM's compiler off.")
     parser.add_argument("--scale", type=float, default=1, help="Multiply lengths and budgets, for a trial run.")
     parser.add_argument("--json", action="store_true")
@@ -190,9 +207,10 @@ def main() -> int:
     folders, results = (models.teacher(name), options.hybrid), []
     for row in options.only or ROWS:
         teachers, ours = (ROWS[row](Served(folder, options.eager, options.scale)) for folder in folders)
+        flagged = options.flag and ROWS[row](Served(folders[0], options.eager, options.scale, options.flag))
         for figure, value in ours.items():
             found = {"figure": figure, "teacher": teachers[figure], "hybrid": value, "ratio": value / teachers[figure]}
-            results.append(found | {"target": TARGETS.get(figure)})
+            results.append(found | {"target": TARGETS.get(figure), "flag": flagged and flagged[figure]})
             print(results[-1], file=sys.stderr)
 
     if options.json:
@@ -200,7 +218,8 @@ def main() -> int:
     else:
         for each in results:
             target = f" The target is {each['target']:.2f}×." if each["target"] else ""
-            print("{figure}: {hybrid:.4g} against {teacher:.4g}, or {ratio:.2f}×.".format(**each) + target)
+            flag = f" With {options.flag}, the teacher has {each['flag']:.4g}." if options.flag else ""
+            print("{figure}: {hybrid:.4g} against {teacher:.4g}, or {ratio:.2f}×.".format(**each) + target + flag)
     return any(each["ratio"] < (each["target"] or 0) for each in results)
 
 

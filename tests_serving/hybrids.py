@@ -31,8 +31,8 @@ class Hybrid:
     overlay: Overlay
 
     @classmethod
-    def of(cls, folder, model):
-        overlay = tiny_overlay(model, block=16, lifetimes=(16, 96, None))
+    def of(cls, folder, model, **options):
+        overlay = tiny_overlay(model, **{"block": 16, "lifetimes": (16, 96, None)} | options)
         heads = [CacheHead(kept=kept, key_bits=keys, value_bits=values) for kept, keys, values in _HEADS]
         layers = {}
         for number, (index, layer) in enumerate(overlay.layers.items()):

@@ -82,6 +82,13 @@ class TestServing:
         assert tokens_of(crowded[-6:]) == tokens_of(plain_replies(llm, prompts[-6:], 70))
         hybrid.assert_gave(crowded[::6])
 
+    def test_no_norm_may_quantise_what_the_scorer_reads(self, llm):
+        from vllm.model_executor.layers.fusion.quant_activation import get_input_quant_key
+
+        (projection,) = llm.apply_model(lambda model: model.model.layers[0].self_attn.qkv_proj)
+        with mock.patch.object(projection, "_input_quant_key", "a GPU's 8-bit kernel", create=True):
+            assert get_input_quant_key(projection) is None
+
     @pytest.mark.parametrize("in_place", [True, False])
     def test_the_pool_is_bound_again_after_warm_up(self, llm, plain, in_place):
         """As on CUDA, where each layer then has a storage of its own, and the pool has fewer blocks."""
@@ -111,6 +118,18 @@ class TestServing:
         assert most_admitted(llm, random_prompts(itertools.repeat(length))) == pytest.approx(planned, rel=0.15)
 
 
+def test_the_asynchronous_scheduler_of_a_gpu_gives_the_same_replies(hybrid, out, monkeypatch):
+    """It frees and gives out the pages of a step before the step before it has run."""
+    monkeypatch.setenv("WHEEL_ON_CPU_ASYNC", "1")
+    crowd = [random_prompt(length, seed=length) for length in range(100, 160, 2)]
+    with engine(out, dtype="float32", kv_cache_memory_bytes=KV_BYTES, max_num_batched_tokens=CHUNK // 2) as llm:
+        assert type(core_of(llm).scheduler).__name__ == "AsyncScheduler"
+        found = replies(llm, PROMPTS, salt="shared") + replies(llm, PROMPTS[-1:], salt="shared")
+        crowded = replies(llm, crowd, 70)
+        assert found[-1].cached == 512 and counter(llm, "num_preemptions") > 0
+    hybrid.assert_gave(found + crowded[::6] + crowded[-3:])
+
+
 def test_our_own_class_serves_sinks_states_and_groups_of_heads(tmp_path):
     cache = {
         "cache": {
@@ -124,8 +143,21 @@ def test_our_own_class_serves_sinks_states_and_groups_of_heads(tmp_path):
     folder = save_hybrid(tmp_path / "hybrid", mixers, head_dim=32)
     with engine(folder, dtype="float32", max_num_batched_tokens=256) as llm:
         found = replies(llm, PROMPTS, salt="shared") + replies(llm, PROMPTS[-1:], salt="shared")
+        assert not block_zero_after_a_dummy_run(llm).any()
     assert_ours(load_model(folder, dtype=torch.float32), found, "float32", LIMITS)
     assert found[-1].cached == 512
+
+
+def block_zero_after_a_dummy_run(llm):
+    """On CUDA, vLLM makes such runs after it has cleared that block. Their requests have lengths, and no pages."""
+    from regraft.vllm.slabs import Slab
+    from regraft.vllm.states import Pages
+
+    core_of(llm).model_executor.driver_worker.model_runner._dummy_run(256, randomize_inputs=True)
+    layers = llm.llm_engine.vllm_config.compilation_config.static_forward_context.values()
+    pools = [layer.kv_cache for layer in layers if isinstance(layer, Slab)]
+    pools += [pool for layer in layers if isinstance(layer, Pages) for pool in layer.kv_cache]
+    return torch.cat([pool[0].flatten().float() for pool in pools])
 
 
 class HostMemory:
@@ -159,6 +191,7 @@ class HostMemory:
         ({"disable_hybrid_kv_cache_manager": True}, "--disable-hybrid-kv-cache-manager"),
         ({"kv_offloading_size": 1}, "--kv-offloading-size"),
         ({"dtype": "float16"}, "float16"),
+        ({"load_format": "model_share"}, "--load-format model_share"),
     ],
 )
 def test_a_setting_that_is_not_supported_is_refused_by_name(hybrid, options, named):
@@ -183,6 +216,16 @@ def test_an_overlay_is_refused_on_any_model_but_its_teacher(hybrid, out, tmp_pat
         engine_config(deeper.teacher, **hybrid.option)
     with pytest.raises((UserError, ValueError), match="is a hybrid already"):
         engine_config(out, **hybrid.option)
+
+
+def test_an_overlay_goes_only_on_a_model_with_its_teachers_window(tmp_path):
+    teacher = tiny_stock("mistral", **SIZES | {"sliding_window": 200})
+    hybrid = Hybrid.of(tmp_path, teacher, layers=[0, 1], lifetimes=(16, 96, 176))
+    with engine(hybrid.teacher, dtype="float32", **hybrid.option) as llm:
+        hybrid.assert_gave(replies(llm, PROMPTS))
+    without = {"hf_overrides": hybrid.option["hf_overrides"] | {"sliding_window": None}}
+    with pytest.raises(UserError, match=r"window of 200, and that of .* is None"), engine(hybrid.teacher, **without):
+        pass
 
 
 def test_transformers_still_loads_our_class_in_a_program_that_serves_it(hybrid, out):

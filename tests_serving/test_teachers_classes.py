@@ -10,7 +10,6 @@ import pytest
 import torch
 from peft import LoraConfig, get_peft_model
 
-from regraft.errors import UserError
 from tests.families import tiny_family
 from tests.tiny_stock import tiny_stock
 from tests_serving import servers
@@ -73,13 +72,6 @@ def test_a_hybrid_in_a_stock_class(tmp_path, model_type, dtype, options):
         found = [*replies(llm, PROMPTS, salt="shared"), *replies(llm, PROMPTS[-1:], salt="shared")]
     hybrid.assert_gave(found, dtype)
     assert found[-1].cached == 256
-
-
-def test_what_a_layer_cannot_take_is_refused_by_name(tmp_path):
-    hybrid = Hybrid.of(tmp_path, tiny_stock("mistral", **SIZES | {"sliding_window": None}))
-    window = {"hf_overrides": hybrid.option["hf_overrides"] | {"sliding_window": 100}}
-    with pytest.raises(UserError, match=r"layer 0 .* sliding window of 100"), engine(hybrid.teacher, **window):
-        pass
 
 
 def test_lora_gives_the_tokens_of_its_merged_model(tmp_path):

@@ -20,8 +20,12 @@ class WheelOnCpu(CpuPlatform):
     def check_and_update_config(cls, vllm_config):
         if not find_spec("vllm._C"):
             vllm_config.compilation_config.custom_ops = ["none"]  # so norms and rotations run in torch
+        is_asynchronous = vllm_config.scheduler_config.async_scheduling
         with mock.patch("vllm.triton_utils.HAS_TRITON", True):
             super().check_and_update_config(vllm_config)
+        # vLLM's platform turns this off, since it gains nothing on a CPU. It is the default on a GPU.
+        if os.environ.get("WHEEL_ON_CPU_ASYNC") == "1":
+            vllm_config.scheduler_config.async_scheduling = is_asynchronous
 
     @classmethod
     def import_kernels(cls):

@@ -1,6 +1,6 @@
 """The places where the plugin joins vLLM's start-up. For any other model, they do only what vLLM does.
 
-vLLM's own hooks are registered for one architecture or one load format, and an overlay must reach all of them.
+vLLM's own hooks are registered for one architecture or one load format, and an overlay is tied to neither.
 """
 
 import functools

@@ -1,13 +1,15 @@
 """Gives vLLM's own class for a teacher our compressed caches, by replacing only its `Attention` layers."""
 
 import inspect
-from collections.abc import Iterator, Mapping
+import math
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import torch
 from torch import nn
-from vllm.config import VllmConfig, get_layers_from_vllm_config, set_current_vllm_config
+from vllm.config import ModelConfig, VllmConfig, get_layers_from_vllm_config, set_current_vllm_config
 from vllm.model_executor.layers.attention import Attention
+from vllm.model_executor.layers.linear import QKVParallelLinear
 from vllm.model_executor.models.utils import extract_layer_index
 
 from regraft.errors import UserError
@@ -22,7 +24,10 @@ _INPUT = "hidden_states"
 
 def replace_attention(model: Any, config: VllmConfig) -> None:
     specs, paged = replaced_layers(config.model_config), dict[int, PagedAttention]()
-    for index, (module, name) in _attention_modules(model, specs).items():
+    overlay, modules = read_overlay(config.model_config), _attention_modules(model, specs)
+    attentions = [module.get_submodule(name) for module, name in modules.values()]
+    _check_window(attentions, overlay.teacher.window if overlay else None, config.model_config)
+    for index, (module, name) in modules.items():
         attention = module.get_submodule(name)
         if problems := list(_obstacles(module, attention, specs[index], config)):
             raise UserError(f"regraft's plugin cannot give layer {index} a compressed cache: {'; '.join(problems)}.")
@@ -31,7 +36,7 @@ def replace_attention(model: Any, config: VllmConfig) -> None:
         module.register_module(name, paged[index])
         _hand_over_input(module, name)
 
-    if overlay := read_overlay(config.model_config):
+    if overlay:
         for index, layer in paged.items():
             for name, values in overlay.tensors(index).items():
                 layer.load(name, torch.from_numpy(values))
@@ -55,14 +60,21 @@ def _attention_modules(model: nn.Module, wanted: Mapping[int, AttentionSpec]) ->
     return {index: modules[0] for index, modules in found.items()}
 
 
+def _check_window(attentions: Iterable[Attention], wanted: int | None, model: ModelConfig) -> None:
+    """A cache that was made for a window never sees past it. One that spans the whole context counts as none."""
+    context = getattr(model.hf_text_config, "max_position_embeddings", None) or math.inf
+    windows = (attention.sliding_window for attention in attentions)
+    found = min((window for window in windows if window and window < context), default=None)
+    if found != wanted:
+        raise UserError(f"The cache was made for a sliding window of {wanted}, and that of {model.model} is {found}.")
+
+
 def _obstacles(module: nn.Module, attention: Attention, spec: AttentionSpec, config: VllmConfig) -> Iterator[str]:
-    ranks, longest = config.parallel_config.tensor_parallel_size, config.model_config.max_model_len
+    ranks = config.parallel_config.tensor_parallel_size
     own = kv_heads_of(spec, 0, ranks)
     found = attention.num_heads * ranks, attention.num_kv_heads, attention.head_size, attention.head_size_v
     if found != (wanted := (spec.heads, own.stop, spec.head_size, spec.head_size)):
         yield f"its heads, KV heads a rank, and key and value sizes are {found}, and the cache is for {wanted}"
-    if (attention.sliding_window or longest) < longest:
-        yield f"it has a sliding window of {attention.sliding_window} tokens"
     if getattr(attention.impl, "alibi_slopes", None) is not None:
         yield "it has ALiBi"
     targets = {each.kv_sharing_target_layer_name for each in get_layers_from_vllm_config(config, Attention).values()}
@@ -90,3 +102,7 @@ def _hand_over_input(module: nn.Module, name: str) -> None:
         getattr(module, name).hidden_states = keywords[_INPUT] if _INPUT in keywords else arguments[position]
 
     module.register_forward_pre_hook(hand_over, with_kwargs=True)
+    # On a GPU, some classes have the norm before this module quantise its input, unless the projection forbids that.
+    for child in module.children():
+        if isinstance(child, QKVParallelLinear):
+            child.requires_unquantized_input = True

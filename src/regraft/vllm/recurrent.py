@@ -119,9 +119,13 @@ class PagedMixer(Stateful):
     def _mix(self, hidden: Tensor, span: Span, pages: Tensor) -> Tensor:
         (memory, history), new = self.pages.kv_cache, span.positions[:, 0] == 0
         # A new request's page holds whatever its last owner left.
-        held = [each[pages].masked_fill_(new.view(-1, *[1] * (each.ndim - 1)), 0) for each in (memory, history)]
-        state = RecurrentState(memory=held[0], history=held[1])
+        state = RecurrentState(memory=_zeroed(memory[pages], new), history=_zeroed(history[pages], new))
         output = self.mixer(hidden, span, state)
         assert state.memory is not None and state.history is not None
-        memory[pages], history[pages] = state.memory, state.history
+        # Padding has page 0, which must stay zeros, since vLLM's own windows read it.
+        memory[pages], history[pages] = _zeroed(state.memory, pages == 0), _zeroed(state.history, pages == 0)
         return output
+
+
+def _zeroed(states: Tensor, rows: Tensor) -> Tensor:
+    return states.masked_fill_(rows.view(-1, *[1] * (states.ndim - 1)), 0)

@@ -15,6 +15,8 @@ from regraft.vllm.sources import replaced_layers
 
 # The others have a draft model, whose attention vLLM adds to the pool after it has been planned.
 _SPECULATION = ("ngram", "ngram_gpu", "suffix")
+# These build a model without `BaseModelLoader.create_model`, where the plugin joins.
+_OWN_BUILDERS = ("tensorizer", "ipc_cache", "model_share", "modelexpress")
 
 
 def check_settings(config: VllmConfig) -> None:
@@ -38,6 +40,8 @@ def _unsupported(config: VllmConfig, paged: list[AttentionSpec]) -> Iterator[str
         return
     if speculation and speculation.method not in _SPECULATION:
         yield f"speculative decoding by '{speculation.method}' (it takes {', '.join(_SPECULATION)})"
+    if config.load_config.load_format in _OWN_BUILDERS:
+        yield f"--load-format {config.load_config.load_format}"
     if model.is_mm_prefix_lm:
         yield "images whose tokens see each other (--language-model-only serves its text)"
     flags = {

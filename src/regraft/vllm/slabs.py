@@ -32,6 +32,7 @@ from regraft.plan.block_pool import PREFIX_STEP, NativeLayer, Retention, Shelf, 
 from regraft.vllm.managers import SinkManager, WindowManager
 from regraft.vllm.paged import PagedAttention, Place
 from regraft.vllm.pool_plan import prefix_step
+from regraft.vllm.states import most_requests
 
 _log = init_logger("vllm.regraft")
 
@@ -132,7 +133,7 @@ class Slab(AttentionLayerBase):
 
 
 class SlabStep(NamedTuple):
-    """These are vLLM's own tensors, which keep their addresses from step to step, as a CUDA graph needs."""
+    """Its tensors keep their addresses from step to step, as a CUDA graph needs."""
 
     batch: streams.PackedBatch
     table: Tensor
@@ -141,16 +142,33 @@ class SlabStep(NamedTuple):
 class SlabBuilder(AttentionMetadataBuilder):
     _cudagraph_support = AttentionCGSupport.UNIFORM_BATCH
 
-    def __init__(self, *arguments: Any, **keywords: Any) -> None:  # it is abstract in vLLM's class
+    def __init__(self, *arguments: Any, **keywords: Any) -> None:
         super().__init__(*arguments, **keywords)
+        slabs = get_layers_from_vllm_config(self.vllm_config, Slab, self.layer_names).values()
+        self._is_exact = any(slab.retention.kind == "exact" for slab in slabs)
+        self._lengths = torch.zeros(most_requests(self.vllm_config), dtype=torch.int32, device=self.device)
 
     def build(
         self, common_prefix_len: int, common_attn_metadata: CommonAttentionMetadata, fast_build: bool = False
     ) -> SlabStep:
         step, count = common_attn_metadata, common_attn_metadata.num_reqs
-        edges, lengths = step.query_start_loc[: count + 1], step.seq_lens[:count]
-        batch = streams.PackedBatch(edges, lengths, step.max_query_len, step.max_seq_len)
-        return SlabStep(batch, step.block_table_tensor[:count])
+        edges, lengths, table = (
+            step.query_start_loc[: count + 1],
+            step.seq_lens[:count],
+            step.block_table_tensor[:count],
+        )
+        if self._is_exact:  # a layer takes its batch from this table's step
+            lengths = self._without_dummies(lengths, table)
+        return SlabStep(streams.PackedBatch(edges, lengths, step.max_query_len, step.max_seq_len), table)
+
+    def _without_dummies(self, lengths: Tensor, table: Tensor) -> Tensor:
+        """Give the requests of vLLM's dummy runs a length of 0, which makes them padding.
+
+        Their tables name only block 0. vLLM's own windows load that block where they have expired, and a masked NaN
+        there would reach their output. So nothing may be written to it.
+        """
+        last = ((lengths[:, None].long() - 1) // self.kv_cache_spec.block_size).clamp_(0, table.shape[1] - 1)
+        return torch.mul(lengths, table.gather(1, last)[:, 0] > 0, out=self._lengths[: len(lengths)])
 
 
 class SlabBackend(AttentionBackend):

@@ -58,7 +58,7 @@ class StepBuilder(AttentionMetadataBuilder):
     def __init__(self, *arguments: Any, **keywords: Any) -> None:
         super().__init__(*arguments, **keywords)
         self._pages, self._totals = torch.zeros(
-            2, _most_requests(self.vllm_config), dtype=torch.long, device=self.device
+            2, most_requests(self.vllm_config), dtype=torch.long, device=self.device
         )
 
     def build(
@@ -78,7 +78,7 @@ class StepBuilder(AttentionMetadataBuilder):
         return ScheduledBatch(pages, totals, decoding, prompts)
 
 
-def _most_requests(config: Any) -> int:
+def most_requests(config: Any) -> int:
     """The most requests that one step can have, padding included."""
     return max(config.scheduler_config.max_num_seqs, config.compilation_config.max_cudagraph_capture_size or 0)
 
