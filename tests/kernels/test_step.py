@@ -42,6 +42,12 @@ def three_threads():
 
 
 @DTYPES
+def test_a_wide_product_of_many_rows_is_the_sum_of_its_slices(rounded, dtype):
+    x, weight = torch.randn(35, 4500) / 70, torch.randn(37, 4500).to(dtype)
+    assert_same(run(fused.linear, x, weight), rounded(x, dtype) @ weight.float().T)
+
+
+@DTYPES
 @given(rows=st.integers(1, 11), outputs=st.integers(1, 70), inputs=st.integers(1, 70))
 def test_linear(rounded, dtype, rows, outputs, inputs):
     x, weight = torch.randn(rows, inputs), torch.randn(outputs, inputs).to(dtype)

@@ -1,19 +1,23 @@
 """The one iterator over a model's blocks."""
 
-from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from copy import deepcopy
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import NamedTuple, Self
+from typing import NamedTuple, Self, cast
 
 import torch
 import torch.distributed as dist
-from torch import Tensor
+from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
+from torch.nn.functional import linear
 from torch.utils.checkpoint import checkpoint
 
 from regraft.execution.ranks import Result, all_columns, own_columns, rank, share, world_size
 from regraft.execution.weights import resident
+from regraft.mixers.attention.spec import AttentionSpec
+from regraft.mixers.layer import Mixer
 from regraft.mixers.span import Span
 from regraft.mixers.state import MixerState
 from regraft.model import RegraftForCausalLM
@@ -93,9 +97,11 @@ def each_layer(
     spans: Sequence[Span],
     layers: Collection[int],
     work: Callable[[int, list[MixerCall]], Result],
+    kv_heads: Mapping[int, Sequence[int]] | None = None,
 ) -> Iterator[Result]:
     """Yield `work(layer, calls)` for each of `layers` in order. `calls` are its mixer's on all the batches.
 
+    Where `kv_heads` names some of an attention layer's, a call's output is only what those add, with no bias.
     The ranks share the batches while they run the model, and the layers for the work.
     """
     ranks, own = world_size(), slice(rank(), None, world_size())
@@ -115,9 +121,32 @@ def each_layer(
     @torch.no_grad()
     def jobs() -> Iterator[tuple[int, list[MixerCall]]]:
         turns = {layer: turn % ranks for turn, layer in enumerate(sorted(layers))}
-        for layer, calls in Activations.embedded(model, ids[own], spans[own]).walk(model.blocks[: max(layers) + 1]):
+        walk = Activations.embedded(model, ids[own], spans[own]).walk(model.blocks)
+        for layer in range(max(layers) + 1):
+            with _outputs_of(model.blocks[layer].mixer, (kv_heads or {}).get(layer)) as outputs:
+                _, calls = next(walk)
+            if outputs:
+                calls[:] = [MixerCall(call.inputs, outputs.pop(0)) for call in calls]
             if layer in turns:
                 yield layer, list(moved(calls, turns[layer]))
             calls.clear()
 
     return share(jobs(), lambda job: work(*job))
+
+
+@contextmanager
+def _outputs_of(attention: Mixer, kv_heads: Sequence[int] | None) -> Iterator[list[Tensor]]:
+    """Collect what these KV heads add to the output in each call, from the features that the layer computes anyway."""
+    outputs: list[Tensor] = []
+    if kv_heads is None:
+        yield outputs
+        return
+
+    def collect(projection: nn.Linear, arguments: tuple[Tensor]) -> None:
+        by_head = (
+            x.chunk(cast(AttentionSpec, attention.spec).head_groups, -1) for x in (*arguments, projection.weight)
+        )
+        outputs.append(linear(*(torch.cat([chunks[head] for head in kv_heads], -1) for chunks in by_head)))
+
+    with attention.output.register_forward_pre_hook(collect):
+        yield outputs

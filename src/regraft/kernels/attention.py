@@ -24,7 +24,7 @@ from regraft.kernels.documents import document_bounds
 _MASKS_AT_ONCE = 8
 _WIDEST_FLASH = 256  # channels in a head
 # Our CPU kernel beats torch's at plain causal attention too, unless the text is short or torch has a matrix unit.
-_LONG = 512
+_LONG = 128
 _AMX = torch.cpu.get_capabilities().get("amx_bf16", False)
 
 
@@ -50,7 +50,7 @@ def attention(
     """Self-attention with no cache. `starts` [B, T] cuts rows into documents that do not see each other."""
     length, steps = q.shape[2], torch.arange(q.shape[2], device=q.device)
     plain = sink_logits is None and (window is None or length <= window + sinks)
-    if starts is not None and (not causal or (plain and q.is_cpu)):
+    if starts is not None and (not causal or (plain and q.is_cpu and not _ours_is_faster(q, k, v))):
         return _each_document(q, k, v, starts, causal)
     if starts is None and plain and not (causal and _ours_is_faster(q, k, v)):
         return _plain_attention(q, k, v, causal)

@@ -21,6 +21,9 @@ from torch import Tensor
 
 from regraft.data.batches import Batch
 from regraft.execution.activations import MixerCall, each_layer
+from regraft.mixers.attention.spec import AttentionSpec
+from regraft.model.device import keep_freed_memory
+from regraft.surgery.architecture import Architecture
 from regraft.surgery.blueprint import Blueprint
 from regraft.surgery.parts import Part
 from regraft.training.config import AlignStage, FitStage
@@ -44,6 +47,8 @@ EPOCH_NUMBERS = 1 << 25
 
 def train_layerwise(context: TrainingContext, stage: FitStage | AlignStage, parts: Sequence[Part]) -> None:
     state, position, record = context.state, context.position, context.record
+    if context.loader.device.type == "cpu" and not context.loader.streamed:
+        keep_freed_memory()
     with context.progress(stage) as bar:
         for steps in _rounds(context, stage):
             batches, results = {step: _batch(context, stage, step) for step in steps}, dict[str, RoundResult]()
@@ -114,13 +119,29 @@ def _run_round(
         steps: dict[int, list[Example]] = {step: [] for step in batches}
         for (step, batch), span, call in zip(micro, spans, calls, strict=True):
             steps[step].append(Example(*call, span, batch.real))
-        mixers = (NewMixer(part, context.state, loader) for part in parts if part.layer == layer)
-        if isinstance(stage, FitStage):
-            return {mixer.part.name: _fit_mixer(stage, mixer, mixer.own_share(steps)) for mixer in mixers}
-        return {mixer.part.name: _align_mixer(stage, mixer, mixer.own_share(steps)) for mixer in mixers}
+        results = {}
+        for mixer in (NewMixer(part, context.state, loader) for part in parts if part.layer == layer):
+            own = steps if layer in replaced else mixer.own_share(steps)
+            if isinstance(stage, FitStage):
+                results[mixer.part.name] = _fit_mixer(stage, mixer, own)
+            else:
+                results[mixer.part.name] = _align_mixer(stage, mixer, own)
+        return results
 
     teacher = loader.model(cast(Blueprint, context.teacher))
-    return each_layer(teacher, ids, spans, {cast(int, part.layer) for part in parts}, train_layer)
+    replaced = _replaced_heads(parts, teacher.architecture)
+    return each_layer(teacher, ids, spans, {cast(int, part.layer) for part in parts}, train_layer, replaced)
+
+
+def _replaced_heads(parts: Sequence[Part], teacher: Architecture) -> dict[int, list[int]]:
+    """By layer, the teacher's KV heads whose output alone is the target. The frozen groups beside them need not run."""
+    found = {}
+    for part in (part for part in parts if part.frozen and part.choice is None):
+        layer, groups = cast(int, part.layer), part.spec.groups
+        original, count = teacher.mixers[layer], sum(len(group.kv_heads) for group in groups)
+        if isinstance(original, AttentionSpec) and original.head_groups == count and not original.bias("o"):
+            found[layer] = [head for at, group in enumerate(groups) if at not in part.frozen for head in group.kv_heads]
+    return found
 
 
 def _record_alignment(

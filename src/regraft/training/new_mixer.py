@@ -80,10 +80,10 @@ class NewMixer:
 
     def error(self, example: Example) -> Tensor:
         """The new groups' squared error and their target's energy, over the real tokens, as a tensor [2]."""
-        output, target = (
-            each.float() * example.real[..., None] for each in (self._output(self._new, example), example.target)
-        )
-        return torch.stack([(output - target).square().sum(), target.square().sum()])
+        both = self._output(self._new, example) - example.target, example.target
+        # Norms by token take one pass over the tensors, and leave only [B, T] to be masked.
+        norms = torch.stack([torch.linalg.vector_norm(each, dim=-1).float() for each in both])
+        return (norms.square() * example.real).sum((1, 2))
 
     def regressing(self, example: Example, step: int, steps: int) -> AbstractContextManager[None]:
         """While the mixer runs, add its output projections' inputs and targets to their regression."""

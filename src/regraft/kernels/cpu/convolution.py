@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from regraft.kernels.cpu.simd import LANES, Array, Vector, inlined, read, round_up, scratch, sigmoid, write
-from regraft.kernels.cpu.tensors import dense, empty, no_starts
+from regraft.kernels.cpu.tensors import dense, empty, no_starts, readable, writable
 from regraft.kernels.cpu.threads import Threaded
 
 BLOCK = 64
@@ -29,23 +29,22 @@ def causal_conv(
 class _CausalConv(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, *arguments: Tensor) -> Tensor:
-        *inputs, starts = arguments
-        x = inputs[0]
-        y = empty(*x.shape)
-        _forward(len(x) * math.ceil(x.shape[1] / BLOCK), *map(dense, inputs), starts, y)
+        x, *small, starts = arguments
+        y = writable(x)
+        _forward(len(x) * math.ceil(x.shape[1] / BLOCK), readable(x), *map(dense, small), starts, y)
         ctx.save_for_backward(*arguments)
         return y.to(x.dtype)
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, d_y: Tensor) -> tuple[Tensor | None, ...]:
-        *inputs, starts = ctx.saved_tensors
-        x, taps, bias, history = inputs
+        x, taps, bias, history, starts = ctx.saved_tensors
         jobs = len(x) * math.ceil(x.shape[1] / BLOCK)
         d_x, d_history = empty(*x.shape), empty(*history.shape).zero_()
         # Each job sums on its own, so the result is the same on any number of threads.
         d_taps, d_bias = empty(jobs, *taps.shape), empty(jobs, *bias.shape)
-        _backward(jobs, *map(dense, (*inputs, d_y)), starts, d_x, d_taps, d_bias, d_history)
+        inputs = readable(x), *map(dense, (taps, bias, history)), readable(d_y)
+        _backward(jobs, *inputs, starts, d_x, d_taps, d_bias, d_history)
         return d_x, d_taps.sum(0), d_bias.sum(0), d_history, None
 
 

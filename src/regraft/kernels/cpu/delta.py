@@ -36,7 +36,7 @@ from regraft.kernels.cpu.simd import (
     write,
     zero_unless,
 )
-from regraft.kernels.cpu.tensors import dense, empty, needs_gradient, no_starts
+from regraft.kernels.cpu.tensors import dense, empty, needs_gradient, no_starts, readable, writable
 from regraft.kernels.cpu.threads import Threaded
 from regraft.kernels.reference import L2_EPSILON
 
@@ -77,10 +77,11 @@ class _DeltaRule(torch.autograd.Function):
         v = inputs[2]
         batch, length, heads, value_size = v.shape
         chunks, tiles = math.ceil(length / CHUNK) if training else 0, math.ceil(value_size / TILE)
-        out, final = empty(*v.shape), empty(*state.shape)
+        out, final = writable(v), empty(*state.shape)
         errors = empty(batch, heads, length if training else 0, tiles * TILE)
         checkpoints = empty(batch, heads, chunks, *state.shape[2:])
-        _forward(batch * heads * tiles, *map(dense, inputs), starts, dense(state), out, final, errors, checkpoints)
+        read_inputs = *map(readable, inputs[:3]), *map(dense, inputs[3:])
+        _forward(batch * heads * tiles, *read_inputs, starts, dense(state), out, final, errors, checkpoints)
         ctx.save_for_backward(*inputs, starts, errors, checkpoints)
         return out.to(v.dtype), final
 
@@ -88,11 +89,10 @@ class _DeltaRule(torch.autograd.Function):
     @once_differentiable
     def backward(ctx: Any, d_out: Tensor, d_final: Tensor) -> tuple[Tensor | None, ...]:
         q, k, v, log_decay, beta, starts, errors, checkpoints = ctx.saved_tensors
-        batch, length, heads, _ = v.shape
-        key_heads, key_size = k.shape[2:]
-        d_q, d_k = (empty(batch, length, heads, key_size) for _ in range(2))
-        gradients = [empty(*tensor.shape) for tensor in (v, log_decay, beta, d_final)]
-        inputs = map(dense, (q, k, log_decay, beta, d_out, d_final))
+        (batch, _, heads, _), key_heads = v.shape, k.shape[2]
+        d_q, d_k = (writable(each[:, :, :1].expand(-1, -1, heads, -1)) for each in (q, k))
+        gradients = writable(v), *(empty(*tensor.shape) for tensor in (log_decay, beta, d_final))
+        inputs = readable(q), readable(k), dense(log_decay), dense(beta), readable(d_out), dense(d_final)
         _backward(batch * heads, *inputs, starts, errors, checkpoints, d_q, d_k, *gradients)
         if key_heads < heads:
             d_q, d_k = (each.unflatten(2, (key_heads, -1)).sum(3) for each in (d_q, d_k))

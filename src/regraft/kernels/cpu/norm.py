@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from regraft.kernels.cpu.simd import LANES, Array, inlined, read, sigmoid, splat, total, write
-from regraft.kernels.cpu.tensors import dense, empty
+from regraft.kernels.cpu.simd import LANES, Array, inlined, read, round_up, scratch, sigmoid, splat, total, write
+from regraft.kernels.cpu.tensors import dense, empty, readable, writable
 from regraft.kernels.cpu.threads import Threaded
 from regraft.kernels.reference import Activation
 
@@ -28,8 +28,8 @@ def gated_rms_norm(x: Tensor, gate: Tensor, weight: Tensor, epsilon: float, acti
 class _GatedNorm(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, gate: Tensor, weight: Tensor, epsilon: float, silu: bool) -> Tensor:
-        y = empty(*x.shape)
-        _forward(math.ceil(len(x) / BLOCK), *map(dense, (x, gate, weight)), epsilon, silu, y)
+        y = writable(x)
+        _forward(math.ceil(len(x) / BLOCK), readable(x), readable(gate), dense(weight), epsilon, silu, y)
         ctx.save_for_backward(x, gate, weight)
         ctx.settings = epsilon, silu
         return y.to(x.dtype)
@@ -37,9 +37,9 @@ class _GatedNorm(torch.autograd.Function):
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, d_y: Tensor) -> tuple[Tensor | None, ...]:
-        jobs = math.ceil(len(d_y) / BLOCK)
-        d_x, d_gate, d_weight = empty(*d_y.shape), empty(*d_y.shape), empty(jobs, d_y.shape[-1]).zero_()
-        _backward(jobs, *map(dense, (*ctx.saved_tensors, d_y)), *ctx.settings, d_x, d_gate, d_weight)
+        (x, gate, weight), jobs = ctx.saved_tensors, math.ceil(len(d_y) / BLOCK)
+        d_x, d_gate, d_weight = writable(x), writable(gate), empty(jobs, d_y.shape[-1]).zero_()
+        _backward(jobs, readable(x), readable(gate), dense(weight), readable(d_y), *ctx.settings, d_x, d_gate, d_weight)
         return d_x, d_gate, d_weight.sum(0), None, None
 
 
@@ -60,6 +60,7 @@ def _forward(first: int, last: int, arguments: Any) -> None:
 def _backward(first: int, last: int, arguments: Any) -> None:
     x, gate, weight, d_y, epsilon, silu, d_x, d_gate, d_weight = arguments[0]
     tokens, heads, size = x.shape
+    d_units = scratch(1, round_up(size, LANES))
     for t in range(first * BLOCK, min(last * BLOCK, tokens)):
         for h in range(heads):
             scale, products = _inverse_rms(x, t, h, epsilon), splat(0, LANES)
@@ -69,13 +70,13 @@ def _backward(first: int, last: int, arguments: Any) -> None:
                 opening, slope = (z * s, s * (1.0 + z * (1.0 - s))) if silu else (s, s * (1.0 - s))
                 d_unit = d_output * opening * gain
                 products += d_unit * unit
-                write(d_x, (t, h, j), d_unit)
+                write(d_units, (0, j), d_unit)
                 write(d_gate, (t, h, j), d_output * unit * gain * slope)
                 write(d_weight, (t // BLOCK, j), read(d_weight, (t // BLOCK, j)) + d_output * opening * unit)
             # The norm hides any change along x itself.
             along = total(products) * scale / size
             for j in range(0, size, LANES):
-                write(d_x, (t, h, j), (read(d_x, (t, h, j)) - along * read(x, (t, h, j))) * scale)
+                write(d_x, (t, h, j), (read(d_units, (0, j)) - along * read(x, (t, h, j))) * scale)
 
 
 @inlined

@@ -1,4 +1,4 @@
-"""The RMS norm and SwiGLU in float32, in one pass over memory each way, where torch takes several."""
+"""The RMS norm and SwiGLU, in one pass over memory each way, where torch takes several."""
 
 import math
 from typing import Any
@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from torch.autograd.function import once_differentiable
 
 from regraft.kernels.cpu.simd import LANES, read, sigmoid, splat, total, write
-from regraft.kernels.cpu.tensors import dense, empty
+from regraft.kernels.cpu.tensors import dense, empty, readable, writable
 from regraft.kernels.cpu.threads import Threaded
 
 BLOCK = 32  # tokens whose gradients for the norm's weight are summed in one job
@@ -16,12 +16,9 @@ _FEWEST_VALUES = 1 << 16  # fewer stay in the CPU's cache, where torch is as fas
 
 
 def suits(x: Tensor, other: Tensor) -> bool:
-    plain = all(
-        type(each) in (Tensor, nn.Parameter) and each.is_cpu and each.dtype == torch.float32 for each in (x, other)
-    )
-    return (
-        plain and x.numel() >= _FEWEST_VALUES and x.shape[-1] == other.shape[-1] and not torch.compiler.is_compiling()
-    )
+    plain = all(type(each) in (Tensor, nn.Parameter) and each.is_cpu for each in (x, other))
+    alike = x.dtype == other.dtype and x.dtype in (torch.float32, torch.bfloat16) and x.shape[-1] == other.shape[-1]
+    return plain and alike and x.numel() >= _FEWEST_VALUES and not torch.compiler.is_compiling()
 
 
 def rms_norm(x: Tensor, weight: Tensor, epsilon: float) -> Tensor:
@@ -34,13 +31,13 @@ def swiglu(gate: Tensor, up: Tensor) -> Tensor:
 
 
 def _rows(x: Tensor) -> Tensor:
-    return dense(x.reshape(-1, x.shape[-1]))
+    return readable(x.reshape(-1, x.shape[-1]))
 
 
 class _Norm(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, epsilon: float) -> Tensor:
-        y, scales = empty(*x.shape), empty(x.numel() // len(weight))
+        y, scales = writable(x), empty(x.numel() // len(weight))
         _norm_forward(len(scales), _rows(x), dense(weight), epsilon, _rows(y), scales)
         ctx.save_for_backward(x, weight, scales)
         return y
@@ -49,7 +46,7 @@ class _Norm(torch.autograd.Function):
     @once_differentiable
     def backward(ctx: Any, d_y: Tensor) -> tuple[Tensor, Tensor, None]:
         x, weight, scales = ctx.saved_tensors
-        d_x, d_weight = empty(*x.shape), empty(math.ceil(len(scales) / BLOCK), len(weight)).zero_()
+        d_x, d_weight = writable(x), empty(math.ceil(len(scales) / BLOCK), len(weight)).zero_()
         _norm_backward(len(d_weight), _rows(x), dense(weight), scales, _rows(d_y), _rows(d_x), d_weight)
         return d_x, d_weight.sum(0), None
 
@@ -57,7 +54,7 @@ class _Norm(torch.autograd.Function):
 class _SwiGlu(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, gate: Tensor, up: Tensor) -> Tensor:
-        y = empty(*gate.shape)
+        y = writable(gate)
         _swiglu_forward(len(_rows(y)), *map(_rows, (gate, up, y)))
         ctx.save_for_backward(gate, up)
         return y
@@ -65,7 +62,7 @@ class _SwiGlu(torch.autograd.Function):
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, d_y: Tensor) -> tuple[Tensor, Tensor]:
-        d_gate, d_up = empty(*d_y.shape), empty(*d_y.shape)
+        d_gate, d_up = writable(d_y), writable(d_y)
         _swiglu_backward(len(_rows(d_up)), *map(_rows, (*ctx.saved_tensors, d_y, d_gate, d_up)))
         return d_gate, d_up
 

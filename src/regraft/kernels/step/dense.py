@@ -17,6 +17,8 @@ from regraft.kernels.step.program import Program
 _GELU_A = 2 * math.sqrt(2 / math.pi)
 _GELU_B = 0.044715 * _GELU_A
 
+_SLICE, _FEW_ROWS = 2048, 32  # channels; and rows, for which reading the weights in order matters more
+
 
 class Formula(IntEnum):
     SUM = 0
@@ -34,9 +36,15 @@ class Formula(IntEnum):
 
 
 def linear(program: Program, x: Tensor, weight: Tensor) -> Tensor:
-    out = program.buffer(len(x), len(weight))
-    program.launch(_linear, math.ceil(len(weight) / LANES), operand(program, x, weight), weight, out)
-    return out
+    """Every few rows of `weight` meet all of `x`. With many rows, both are taken in slices that stay in the caches."""
+    x, total = operand(program, x, weight), None
+    width = _SLICE if len(x) > _FEW_ROWS else x.shape[1]
+    for some, columns in zip(x.split(width, 1), weight.split(width, 1), strict=True):
+        out = program.buffer(len(x), len(weight))
+        program.launch(_linear, math.ceil(len(weight) / LANES), some, columns, out)
+        total = out if total is None else combine(program, Formula.SUM, total, out)
+    assert total is not None
+    return total
 
 
 def operand(program: Program, x: Tensor, matrix: Tensor) -> Tensor:
