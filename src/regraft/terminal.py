@@ -87,8 +87,14 @@ class Progress:
         self._bars.update(self._task, completed=self._done, status=self._status())
         if self._bars.disable and time.monotonic() - self._logged > _SECONDS_BETWEEN_LOG_LINES:
             self._logged = time.monotonic()
-            left = max(self._total - self._done, 0) / max(self._rate(), 1e-9)
-            say(f"{self._label}: {self._status()}, {timedelta(seconds=round(min(left, 1e9)))} left")
+            left = timedelta(seconds=round(min(max(self._total - self._done, 0) / max(self._rate(), 1e-9), 1e9)))
+            # Replies go on after their prompts are all read, for a time that the count does not tell.
+            say(f"{self._label}: {self._status()}" + (f", {left} left" if self._done < self._total else ""))
+
+    def extend(self, amount: int) -> None:
+        """Add work that was not foreseen."""
+        self._total += amount
+        self._bars.update(self._task, total=self._total)
 
     def reach(self, done: int) -> None:
         self.advance(done - self._done)

@@ -138,6 +138,24 @@ def test_batches_stay_within_memory(source, monkeypatch):
     assert sorted(rows) == [2, 4, 4]
 
 
+def test_long_replies_start_together_and_some_wait_when_memory_runs_out(plain, monkeypatch):
+    room = 4 * plain.architecture.cache_bytes(600, 4)
+    monkeypatch.setenv("REGRAFT_MEMORY", f"{5 * room // 1000 + 1}KB")
+    watched, held = Watched(plain), []
+
+    def last_logits(ids, mask, cache):
+        held.append((len(ids), len(ids) * plain.architecture.cache_bytes(cache.longest, 4)))
+        return plain.last_logits(ids, mask, cache=cache)
+
+    watched.last_logits = last_logits
+    prompts = [Prompt(tokens(5 + n, n), 900, lambda reply, n=n: len(reply) == 880 + n) for n in range(4)]
+    found = Respondent(watched, "model").respond(prompts, (), "")
+    assert held[0][0] == 4 and max(size for _, size in held) <= room
+    alone = complete(plain, [prompt.tokens for prompt in prompts], 900, stop=())
+    assert [reply.tokens for reply in found] == [reply[: 880 + n] for n, reply in enumerate(alone)]
+    assert all(len(reply.likeliest) == len(reply.tokens) for reply in found)
+
+
 def test_questions_are_grouped_by_their_text_and_not_by_what_all_share():
     system, questions = tokens(2000, 0), [tokens(10, seed) for seed in range(10, 13)]
     groups = text_groups([system + tokens(300, text) + question for text in (1, 2) for question in questions])

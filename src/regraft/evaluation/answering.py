@@ -3,12 +3,15 @@
 The requests form a tree of segments. A batch of segments goes on from copies of its parents' rows of the cache, and
 its children are batched in turn. So a document is read once for all its questions, after a system prompt that is read
 once for all documents.
+
+Few replies reach their limit, so a batch has more rows than would fit if all did. When its cache outgrows the room,
+some replies are set aside, and go on afterwards from their prompts and what they have written.
 """
 
 import sys
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Sequence
-from itertools import groupby, pairwise
+from itertools import count, groupby, pairwise
 from typing import Literal, NamedTuple, cast
 
 import torch
@@ -20,7 +23,7 @@ from regraft.evaluation.requests import Passage, Prompt, Reply, Request, Respons
 from regraft.evaluation.scoring import finite
 from regraft.execution.head import Logits, compare_logits
 from regraft.model.decoder import Decoder, DecoderCache
-from regraft.model.decoding import DecodingBatch, batch_limits
+from regraft.model.decoding import DecodingBatch, NextToken, batch_limits
 from regraft.model.sampling import Sampler
 from regraft.terminal import Progress
 
@@ -30,7 +33,11 @@ LIKELIEST = 5  # tokens whose log-probabilities are kept at each step
 _SHORTEST_SHARED, _SHORTEST_BEFORE_LOCKSTEP, _MOST_LOCKSTEP = 16, 128, 64
 _FREE_PADDING = {"prefix": 16, "passage": 16, "prompt": 256}
 _COLUMNS_AT_ONCE = 1024  # between two reports of progress
-_MANY_ROWS = 8
+_MANY_ROWS, _ROWS_IN_CACHE = 8, 4
+_RESERVED_REPLY, _STEPS_A_CHECK = (
+    512,
+    64,
+)  # the tokens of a reply that surely have room, and how often the rest ask for it
 
 
 class _Row(NamedTuple):
@@ -54,6 +61,7 @@ class Answering:
         """`shown` advances by the tokens of the `request_tree` as they are read."""
         self._model, self._requests, self._stop, self._shown = model, requests, stop, shown
         self._hidden: defaultdict[int, list[Tensor]] = defaultdict(list)
+        self._set_aside: dict[int, Reply] = {}
 
     @torch.no_grad()
     def responses(self, tree: Segment) -> Iterator[tuple[int, Response]]:
@@ -72,6 +80,19 @@ class Answering:
                 yield from self._predictions([index for segment in segments for index in segment.sequences])
             else:
                 waiting += [(cache, each) for each in self._batches(cache, segments)]
+            del cache
+        if self._set_aside:
+            yield from self._resumed()
+
+    def _resumed(self) -> Iterator[tuple[int, Reply]]:
+        """Finish the replies that were set aside."""
+        indices, begun = zip(*self._set_aside.items(), strict=True)
+        rest = [cast(Prompt, self._requests[index]).after(self._set_aside[index].tokens) for index in indices]
+        tree = request_tree(self._model, rest)
+        self._shown.extend(sum(segment.length for segment in tree.walk()))
+        for at, response in Answering(self._model, rest, self._stop, self._shown).responses(tree):
+            more = cast(Reply, response)
+            yield indices[at], Reply(begun[at].tokens + more.tokens, begun[at].likeliest + more.likeliest)
 
     def _batches(self, cache: DecoderCache, parents: Sequence[Segment]) -> list[list[_Row]]:
         """Group the children of `parents` by kind and length, within the device's limits.
@@ -83,14 +104,14 @@ class Answering:
         (most_rows, most_bytes), shared = batch_limits(self._model), cache.shared_bytes
         batches: list[list[_Row]] = []
         for _, alike in groupby(rows, lambda row: (row.kind, row.kind == "passage" and not row.segment.length)):
-            batch, count, size = list[_Row](), 0, 0
+            batch, number, size = list[_Row](), 0, 0
             for row in alike:
                 needs = [self._bytes(index, shared) for index in row.segment.sequences]
                 needs = needs[:1] if row.kind == "passage" else needs
-                count, size = count + len(needs), size + sum(needs)
-                if not batch or count > most_rows or size > most_bytes or not self._go_together(batch, row, cache):
+                number, size = number + len(needs), size + sum(needs)
+                if not batch or number > most_rows or size > most_bytes or not self._go_together(batch, row, cache):
                     batches.append(batch := [])
-                    count, size = len(needs), sum(needs)
+                    number, size = len(needs), sum(needs)
                 batch.append(row)
         return sorted(batches, key=lambda batch: -sum(len(row.segment.sequences) for row in batch))
 
@@ -100,13 +121,11 @@ class Answering:
             return "passage"
         return "prefix" if segment.children else "prompt"
 
-    def _bytes(self, index: int, shared: int) -> int:
-        tokens = self._full_length(index)
-        return max(self._model.architecture.cache_bytes(tokens, self._model.dtype.itemsize) - shared, 0)
-
-    def _full_length(self, index: int) -> int:
+    def _bytes(self, index: int, shared: int, written: int = _RESERVED_REPLY) -> int:
+        """The cache of a request, less what it shares, once its reply has `written` tokens or has ended."""
         request = self._requests[index]
-        return len(request.tokens) + (request.max_new_tokens if isinstance(request, Prompt) else 0)
+        tokens = len(request.tokens) + (min(request.max_new_tokens, written) if isinstance(request, Prompt) else 0)
+        return max(self._model.architecture.cache_bytes(tokens, self._model.dtype.itemsize) - shared, 0)
 
     def _go_together(self, batch: list[_Row], row: _Row, cache: DecoderCache) -> bool:
         """Whether `row` may join `batch`, whose first is the longest. A pad costs as much to read as a token."""
@@ -183,14 +202,31 @@ class Answering:
         model, prompts = self._model, [cast(Prompt, self._requests[index]) for index in indices]
         sampler, replies = Sampler.of(model.generation_config, 0.0, model.device), [Reply([], []) for _ in prompts]
         batch = DecodingBatch(model, [prompt.tokens for prompt in prompts], cache, cached, sampler)
-        while batch.is_running:
-            if not (made := batch.step()):
-                continue
-            odds, candidates = torch.stack([each.logits for each in made]).float().log_softmax(-1).topk(LIKELIEST)
-            for (row, token, _), *likeliest in zip(made, candidates.tolist(), odds.tolist(), strict=True):
+        running, shared = list(range(len(prompts))), cache.shared_bytes
+        for step in count(1):
+            made = batch.step()
+            for (row, token, _), likeliest in zip(made, _likeliest(made), strict=True):
                 replies[row].tokens.append(token)
-                replies[row].likeliest.append(dict(zip(*likeliest, strict=True)))
+                replies[row].likeliest.append(likeliest)
                 if prompts[row].is_answered_by(replies[row].tokens, self._stop):
                     batch.finish(row)
+                    running.remove(row)
                     yield indices[row], replies[row]
             self._shown.advance(0)
+            if not running:
+                return
+            if step >= _RESERVED_REPLY and step % _STEPS_A_CHECK == 0:
+                longest = max((indices[row] for row in running), key=lambda index: len(self._requests[index].tokens))
+                fitting = batch_limits(model)[1] // max(self._bytes(longest, shared, step + _STEPS_A_CHECK), 1)
+                while len(running) > max(fitting, 1):
+                    batch.finish(row := running.pop())
+                    self._set_aside[indices[row]] = replies[row]
+
+
+def _likeliest(made: Sequence[NextToken]) -> Iterator[dict[int, float]]:
+    """Yield each row's likeliest tokens. A CPU takes a few rows at a time, whose logits stay in its cache."""
+    size = _ROWS_IN_CACHE if made and made[0].logits.is_cpu else max(len(made), 1)
+    for first in range(0, len(made), size):
+        logits = torch.stack([each.logits for each in made[first : first + size]])
+        odds, candidates = logits.float().log_softmax(-1).topk(LIKELIEST)
+        yield from (dict(zip(*row, strict=True)) for row in zip(candidates.tolist(), odds.tolist(), strict=True))

@@ -40,6 +40,12 @@ class Prompt:
             return True
         return self.is_settled is not None and self.is_settled(reply)
 
+    def after(self, written: list[int]) -> "Prompt":
+        """Return the request for the rest of a reply that has begun."""
+        is_settled = self.is_settled
+        on_the_rest = None if is_settled is None else lambda rest: is_settled([*written, *rest])
+        return Prompt(self.tokens + written, self.max_new_tokens - len(written), on_the_rest)
+
 
 @dataclass(frozen=True)
 class Passage:

@@ -27,8 +27,13 @@ def stop_tokens(model: Decoder, tokenizer: PreTrainedTokenizerBase | None = None
 
 def batch_limits(model: Decoder) -> tuple[int, int]:
     """Return the most rows that gain speed on the model's device, and the bytes that their KV caches may take."""
-    room = device_memory(model.device) // 5
-    return (64, min(room, 2 << 30)) if model.device.type == "cpu" else (512, room)
+    memory, architecture = device_memory(model.device), model.architecture
+    weights = architecture.parameters * (architecture.weight_bits or 8 * model.dtype.itemsize) // 8
+    # A step reads all the weights whatever the batch, so rows gain speed until their caches outweigh those.
+    gainful = int(min(2 * weights, (memory - weights) // 2))
+    if model.device.type == "cpu":
+        return 128, max(gainful, min(memory // 5, 2 << 30))
+    return 512, max(gainful, memory // 5)
 
 
 def rows_at_once(model: Decoder, context: int) -> int:
