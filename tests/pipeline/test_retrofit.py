@@ -102,6 +102,13 @@ def test_apriel_h1_converts_in_steps_and_keeps_each(cli, tiny_llama, chats, tmp_
     kept = [open_model(tmp_path / "run/out" / step["checkpoint"]).architecture for step in report["steps"][:3]]
     mambas = [{layer for layer, spec in enumerate(each.mixers) if spec.type == "mamba"} for each in kept]
     assert list(map(len, mambas)) == [3, 4, 5] and mambas[0] < mambas[1] < mambas[2]
+    trained = [
+        [(stage["type"], stage["trains"].partition(" mixers")[0]) for stage in step["training"]["stages"][1:]]
+        for step in report["steps"][:2]
+    ]
+    assert trained == [
+        [("align", f"trains {new} of 6"), ("distill", f"trains {total} of 6")] for new, total in ((3, 3), (1, 4))
+    ]
 
 
 def test_supernet_is_trained_searched_and_extracted(cli, tiny_llama, chats, tmp_path):

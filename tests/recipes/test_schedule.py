@@ -24,7 +24,7 @@ def test_apriel_h1_takes_the_published_steps_as_far_as_asked(fifty, layers, expe
     assert counts(retrofit_schedule(fifty, Goal(layers=layers), None, "apriel-h1", None)) == expected
 
 
-@pytest.mark.parametrize("recipe", ["auto", "recurrent", "supernet", "apriel-h1"])
+@pytest.mark.parametrize("recipe", ["auto", "recurrent", "supernet", "apriel-h1", "apriel-h1-published"])
 def test_a_large_budget_is_spent_in_larger_steps(fifty, recipe):
     schedule = retrofit_schedule(fifty, Goal(layers=40), None, recipe, 10**9)
     stages = [stage for each in schedule.steps for stage in each.step.train]

@@ -209,7 +209,9 @@ def test_a_recipe_may_state_the_block_and_the_lifetimes(recaller):
 @pytest.mark.parametrize(
     ("flags", "config", "message"),
     [
-        ({}, {"mixers": [{"cache": {}}, {"type": "gdn"}]}, "stands alone"),
+        ({}, {"mixers": [{"cache": {}, "window_size": 8}]}, "stands alone"),
+        ({}, {"mixers": [{"cache": {}}, {"window_size": 8}]}, "only one recurrent mixer"),
+        ({}, {"mixers": [{"cache": {}}, {"type": "gdn"}]}, "Give its share as --recurrent"),
         ({}, {"mixers": [{"cache": {"heads": []}}]}, "heads"),
         ({}, {"mixers": [{"cache": {"block": 16, "lifetimes": [20, 64, None]}}]}, "multiples of block"),
         ({}, {"mixers": [{"cache": {}}], "whole_layers": True}, "without whole_layers"),

@@ -6,7 +6,8 @@ from itertools import combinations
 import pytest
 
 from regraft.data.chat import ChatFormat, encode
-from regraft.data.prompt_texts import QUESTION_TOKENS, Exchange, prompt_texts
+from regraft.data.prompt_texts import QUESTION_TOKENS, prompt_texts
+from regraft.data.traces import Exchange
 from regraft.errors import UserError
 from regraft.evaluation.tasks import Question, Task
 from regraft.selection.task_parts import divided, questions_for

@@ -25,6 +25,7 @@ def retrofit(
     cache: options.Cache = None,
     max_kl: options.MaxKl = None,
     keep: options.Keep = None,
+    recurrent: options.Recurrent = None,
     task: Annotated[
         list[str] | None,
         Option(metavar="NAME=FILE", help="Your own prompts, to calibrate, choose and judge on. Repeatable."),
@@ -37,7 +38,7 @@ def retrofit(
         int | None, Option(min=1, metavar="N", help="Tokens to train on, over all stages.  [default: the recipe's]")
     ] = None,
     recipe: Annotated[
-        str | None, Option(metavar="NAME|YAML", help="auto, recurrent, supernet, apriel-h1, or your own file.")
+        str | None, Option(metavar="NAME|YAML", help="auto, recurrent, supernet, apriel-h1[-published], or a file.")
     ] = None,
     target: options.Target = None,
     context: options.Context = None,
@@ -75,6 +76,7 @@ def retrofit(
         cache=cache,
         max_kl=max_kl,
         keep=keep,
+        recurrent=recurrent,
         tasks=task or (),
         match=match,
         limit=limit,
@@ -214,6 +216,7 @@ def search(
     cache: options.Cache = None,
     max_kl: options.MaxKl = None,
     keep: options.Keep = None,
+    recurrent: options.Recurrent = None,
     context: options.Context = None,
     batch: options.Batch = None,
     device: options.Device = None,
@@ -259,6 +262,7 @@ def search(
         cache=cache,
         max_kl=max_kl,
         keep=keep,
+        recurrent=recurrent,
         context=context,
         batch=batch,
         device=device,

@@ -30,6 +30,12 @@ Keep = Annotated[
         metavar="SHARE", help="The smallest KV cache that keeps this share of each --task's score.  [default: 0.99]"
     ),
 ]
+Recurrent = Annotated[
+    float | None,
+    Option(
+        metavar="SHARE", help="The share of KV heads that take a recurrent --mixer. The others get a compressed cache."
+    ),
+]
 TaskMatch = Annotated[str | None, Option(metavar="HOW", help="How a --task's replies are marked, as in eval.")]
 TaskLimit = Annotated[
     int | None, Option(min=1, metavar="N", help="The most questions of each --task to use.  [default: 2400]")

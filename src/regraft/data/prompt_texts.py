@@ -1,16 +1,16 @@
 """Calibration texts made of the user's own prompts, whole, each with the teacher's reply.
 
 Prompts that begin alike share a text, so that their document is read once. The first stands as it is in use, and the
-others follow it as further turns of the chat.
+others follow it as further turns of the chat. A long reply, such as a reasoning trace, is a text of its own.
 """
 
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
 
 from transformers import PreTrainedTokenizerBase
 
 from regraft.data.calibration import CalibrationText
 from regraft.data.chat import ChatFormat, encode, shared_start
+from regraft.data.traces import Exchange, trace_text
 
 QUESTION_TOKENS = 600
 """The most that follow a text's first prompt. Their gradients are held, and they make the document seem older."""
@@ -18,17 +18,16 @@ _LONGEST_OPENING = 32  # tokens of a question that may be taken back from the co
 _ASKED, _ANSWERED = "\ufdd0", "\ufdd1"  # Unicode reserves these for a program's internal use
 
 
-class Exchange(NamedTuple):
-    prompt: list[int]
-    reply: list[int]
-
-
 def prompt_texts(tokenizer: PreTrainedTokenizerBase, exchanges: Sequence[Exchange]) -> Iterator[CalibrationText]:
     """Yield texts that hold each exchange once. Each begins with the earliest exchange that is left."""
     opening, waiting = _next_turn(tokenizer), list(exchanges)
     while waiting:
         first, *others = waiting
-        tokens, waiting = first.prompt + first.reply[:QUESTION_TOKENS], []
+        if len(first.reply) > QUESTION_TOKENS:
+            yield trace_text(*first)
+            waiting = others
+            continue
+        tokens, waiting = first.prompt + first.reply, []
         answers = list(range(len(first.prompt) - 1, len(tokens) - 1))
         for each in others:
             common = _line_start(tokenizer, each.prompt, shared_start(first.prompt, each.prompt))

@@ -17,6 +17,7 @@ from regraft.surgery.architecture import Architecture
 
 # In the median head: the damage of losing all the tokens of each age, and that of a unit of squared rounding error.
 _DROPPING, _ROUNDING_KEYS, _ROUNDING_VALUES = (0.6, 0.3, 0.06), 0.35, 0.07
+_RECURRENT = 10  # any damage well above a cache's makes the heads that matter least recurrent
 # How heads differ, as standard deviations of a logarithm: in all their damage, and further in that of each age.
 _SPREAD, _SPREAD_BY_AGE = 2.0, (0.0, 0.65, 1.3)
 
@@ -38,7 +39,8 @@ def _usual_table(menu: CacheMenu) -> DamageTable:
         _ROUNDING_KEYS * mean_squared_error(head.key_bits) + _ROUNDING_VALUES * mean_squared_error(head.value_bits)
         for head in options
     ]
-    damage = np.full((len(menu.present), 1 + len(options)), math.inf)
+    recurrent = np.full((len(units), len(menu.mixers)), _RECURRENT)
+    damage = np.full((len(menu.present), 1 + len(menu.names)), math.inf)
     damage[:, 0] = 0
-    damage[units, 1:] = np.exp(draws[:, :1] * _SPREAD) * (dropping + rounding)
+    damage[units, 1:] = np.exp(draws[:, :1] * _SPREAD) * np.hstack([dropping + rounding, recurrent])
     return DamageTable("usual", "the damage in a usual model", damage)

@@ -19,6 +19,8 @@ class Goal(Strict):
     max_kl: Positive | None = None
     keep: float | None = None
     """A share of the teacher's score on the user's own tasks."""
+    recurrent: float | None = None
+    """A share of the KV heads. The others take a compressed cache, and `cache` may give the size of the whole."""
     context: Annotated[int, Field(ge=128)] = 8000
     batch: Size = 8
     target: str | None = None
@@ -49,19 +51,25 @@ class Goal(Strict):
     @property
     def aims(self) -> list[str]:
         """The flags that were given, of those that say how far to go."""
-        return [f"--{name.replace('_', '-')}" for name in AIMS if getattr(self, name) is not None]
+        return [f"--{name.replace('_', '-')}" for name in (*AIMS, "recurrent") if getattr(self, name) is not None]
 
     @property
     def is_open(self) -> bool:
         """Whether it states only a quality, or nothing. Trials then decide how much is converted."""
-        return self.layers is None and self.speedup is None and self.cache is None
+        return all(aim is None for aim in (self.layers, self.speedup, self.cache, self.recurrent))
 
     @model_validator(mode="after")
     def _has_one_aim(self) -> Self:
-        if len(self.aims) > 1:
+        if len(self.aims) > 1 and self.aims != ["--cache", "--recurrent"]:
             raise Invalid(f"give either {' or '.join(self.aims[:2])}, since each decides the other.")
         if self.cache is not None and not 0 < self.cache < 1:
             raise Invalid(f"should be a share between 0 and 1, such as 0.25, not {self.cache:g}.", "cache")
         if self.keep is not None and not 0 < self.keep < 1:
             raise Invalid(f"should be a share between 0 and 1, such as 0.99, not {self.keep:g}.", "keep")
+        if self.recurrent is not None and not 0 < self.recurrent < 1:
+            raise Invalid(f"should be a share between 0 and 1, such as 0.25, not {self.recurrent:g}.", "recurrent")
+        if self.recurrent is not None and self.has_stock_target:
+            raise Invalid(
+                f"is for single KV heads, and {self.target} holds only whole layers. Give --layers.", "recurrent"
+            )
         return self

@@ -133,6 +133,7 @@ def _report(
         for size in _doublings_up_to(goal.context)
     ]
     cost = Cost(theirs, goal.context, goal.batch, itemsize, weight_cost(goal, teacher), is_cpu(goal))
+    efforts = [runner.generated, *(step.search.effort for step in runner.steps if step.search)]
     report = Report(
         version=__version__,
         command=str(command),
@@ -153,7 +154,7 @@ def _report(
         quality=quality,
         steps=runner.steps,
         reuse_command=_reuse_command(runner, command, wants_larger=falls_short(quality)),
-        generated_tokens=runner.generated.generated_tokens,
+        generated_tokens=sum(effort.generated_tokens for effort in efforts),
         seconds=_working_seconds(runner) + time.monotonic() - started,
         hardware=_hardware(loader),
         notes=[

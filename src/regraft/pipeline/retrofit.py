@@ -36,6 +36,7 @@ def retrofit(
     cache: float | None = None,
     max_kl: float | None = None,
     keep: float | None = None,
+    recurrent: float | None = None,
     tasks: str | Sequence[str] = (),
     match: str | None = None,
     limit: int | None = None,
@@ -74,9 +75,9 @@ def retrofit(
             "hybrid. Add --dry-run, or leave them out and give them to `regraft forecast OUT` afterwards."
         )
     flags: dict[str, Any] = {"mixer": mixer, "layers": layers, "speedup": speedup, "cache": cache, "max_kl": max_kl}
-    flags |= {"keep": keep, "target": target, "context": context, "batch": batch, "device": device, "memory": memory}
-    flags |= {"bandwidth": bandwidth, "recipe": recipe, "reuse": reuse, "tokens": tokens, "seed": seed}
-    flags["template_options"] = template_options
+    flags |= {"keep": keep, "recurrent": recurrent, "target": target, "context": context, "batch": batch}
+    flags |= {"device": device, "memory": memory, "bandwidth": bandwidth, "recipe": recipe, "reuse": reuse}
+    flags |= {"tokens": tokens, "seed": seed, "template_options": template_options}
     output = None if out is None else Output.of("retrofit", out, overwrite)
     task_flags = TaskFlags.of(tasks, Goal.of(**flags), match=match, limit=limit, answer_tokens=answer_tokens)
     run = _resolve(source, output, data, flags, task_flags, dry_run)

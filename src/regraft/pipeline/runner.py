@@ -197,6 +197,8 @@ class Runner:
         for note in result.notes:
             say(note)
         fitted = search.fitted_layers(result) if step.search.stands_in_for(step.train[0]) else []
+        if self.trained:
+            step = step.aligning_only(search.changed_layers(result))
         trained = self._train(name, step, model, fitted)
         return trained if self._keeps_training(name, step, trained) else search.student(result, fitted=True)
 

@@ -44,7 +44,7 @@ def check_reuse(run: Run, contents: dict[str, Any]) -> bool:
     if changes := describe_changes(saved, _settings(run, contents)):
         raise UserError(
             f"The search in {run.reuse} was made with other settings: {changes}. "
-            "Change only --speedup, --cache, --max-kl, --keep, --batch or the device, or leave out --reuse."
+            "Change only the aim, --batch or the device, or leave out --reuse."
         )
     folder = run.reuse / _FOLDER
     check_saved_search(folder, problem)

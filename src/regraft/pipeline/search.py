@@ -25,6 +25,7 @@ from regraft.pipeline.tasks import UserTasks, is_benchmark
 from regraft.recipes.schedule import search_schedule
 from regraft.schema import Settings, as_document
 from regraft.selection.config import SearchConfig, mixer_kind
+from regraft.selection.offers import beside_a_cache
 from regraft.selection.result import SearchResult
 from regraft.surgery.blueprint import Blueprint, ModelSource
 from regraft.surgery.overlay import OVERLAY_FOLDER, Overlay
@@ -44,6 +45,7 @@ def search(
     cache: float | None = None,
     max_kl: float | None = None,
     keep: float | None = None,
+    recurrent: float | None = None,
     context: int | None = None,
     batch: int | None = None,
     target: str | None = None,
@@ -69,14 +71,17 @@ def search(
     """
     check_seed(seed)
     output = Output.of("search", out, overwrite)
-    aims = {"layers": layers, "speedup": speedup, "cache": cache, "max_kl": max_kl, "keep": keep, "target": target}
-    goal = Goal.of(**aims, context=context, batch=batch, device=device, memory=memory, bandwidth=bandwidth)
+    aims = {"layers": layers, "speedup": speedup, "cache": cache, "max_kl": max_kl, "keep": keep}
+    where = {"target": target, "device": device, "memory": memory, "bandwidth": bandwidth}
+    goal = Goal.of(**aims, **where, recurrent=recurrent, context=context, batch=batch)
     goal = with_stored_cost(goal, output.stopped_settings)
     task_flags = TaskFlags.of(task, goal, match=match, limit=limit, answer_tokens=answer_tokens)
     # Without --keep, a benchmark is what the method loo ranks layers by.
     is_ranking = keep is None and len(task_flags.task) == 1 and is_benchmark(task_flags.task[0])
     ranking = task_flags.task[0] if is_ranking else None
     settings = _search_config(config, method=method.lower(), task=ranking, steps=steps).with_mixer(mixer)
+    if recurrent is not None:
+        settings = beside_a_cache(settings)
     model = with_template_options(open_any(model), template_options)
     teacher = model if teacher is None else open_teacher(teacher, model)
     if mixer_kind(mixer) != "auto" and model.architecture.is_supernet:
@@ -103,7 +108,7 @@ def search(
         result = runner.steps[0].search
         assert result is not None
         hybrid = deduplicated(model, teacher).apply(result.surgery)
-        result.effort.generated_tokens = runner.generated.generated_tokens
+        result.effort.generated_tokens += runner.generated.generated_tokens
         result.notes += [*_held_out_findings(runner, found), *_notes_on_weights(hybrid, found)]
         runner.write_output(lambda folder: _write_result(result, found, folder))
 

@@ -1,5 +1,6 @@
 """A recipe: the steps from a teacher to a hybrid, as a YAML file. Imports no torch."""
 
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
@@ -9,7 +10,7 @@ from regraft.errors import UserError, suggest
 from regraft.evaluation.sizes import Sizes
 from regraft.schema import Invalid, Strict, load_config
 from regraft.selection.config import SearchConfig
-from regraft.training.config import Generated, Hardware, HeldOut, Stage
+from regraft.training.config import AlignStage, FitStage, Generated, Hardware, HeldOut, Stage
 
 SHIPPED = {path.stem: path for path in sorted(Path(__file__).with_name("library").glob("*.yaml"))}
 
@@ -31,6 +32,16 @@ class Step(Strict):
     """Drop the training if the search's held-out rows measure better without it."""
     keep: bool = False
     """Keep the trained checkpoint, under steps/ in OUT."""
+
+    def aligning_only(self, layers: Sequence[int]) -> Self:
+        """Confine each fit and alignment that names no layers to these. It would undo the others' distillation."""
+        stages = (
+            stage.model_copy(update={"layers": tuple(layers)})
+            if isinstance(stage, FitStage | AlignStage) and stage.layers is None
+            else stage
+            for stage in self.train
+        )
+        return self.model_copy(update={"train": tuple(stages)})
 
     @model_validator(mode="after")
     def _check_parts(self) -> Self:

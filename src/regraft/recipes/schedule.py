@@ -13,7 +13,7 @@ from regraft.recipes.budget import scaled_recipe
 from regraft.recipes.recipe import SHIPPED, Recipe, Step, load_recipe
 from regraft.schema import parse_config
 from regraft.selection.config import SearchConfig, is_recurrent, mixer_kind
-from regraft.selection.offers import swept_by_layer
+from regraft.selection.offers import beside_a_cache, swept_by_layer
 from regraft.selection.problem import SearchProblem
 from regraft.surgery.blueprint import Blueprint
 from regraft.terminal import say_once
@@ -147,7 +147,7 @@ def stored_schedule(
 def _default_recipe(teacher: Blueprint, goal: Goal, mixer: str) -> str:
     if mixer == "auto" and goal.target == "gguf" and not runtime("gguf").uses_sink_logits(teacher.architecture):
         return "recurrent"  # llama.cpp could give this teacher only windows with no sink, which lose the text
-    return "auto" if mixer in ("auto", "window") else "recurrent"
+    return "auto" if mixer in ("auto", "window") and goal.recurrent is None else "recurrent"
 
 
 def _check_flags(recipe: Recipe, goal: Goal, mixer: str) -> None:
@@ -157,11 +157,13 @@ def _check_flags(recipe: Recipe, goal: Goal, mixer: str) -> None:
 
 
 def _following_flags(step: Step, teacher: Blueprint, goal: Goal, mixer: str, is_shipped: bool) -> Step:
-    """Narrow the step's search to `--mixer`, and to whole layers if the flags call for those."""
+    """Narrow the step's search to `--mixer`, and add a cache or take whole layers if the flags call for that."""
     if step.search is None:
         return step
     search = step.search.with_mixer(mixer)
-    if is_shipped and search.record.by_head and _wants_whole_layers(search, goal, mixer):
+    if goal.recurrent is not None:
+        search = beside_a_cache(search)
+    elif is_shipped and search.record.by_head and _wants_whole_layers(search, goal, mixer):
         search = swept_by_layer(search, goal, teacher)
     return step.model_copy(update={"search": search})
 

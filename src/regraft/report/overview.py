@@ -44,8 +44,12 @@ def aim(report: Report) -> str | None:
     if floors := [step.search.floor for step in report.steps if step.search and step.search.floor]:
         bounds = f"{floors[-1].kl:g} on text and {floors[-1].recall_kl:g} on answers"
         return f"the smallest KV cache with a KL of at most {bounds}, at {goal.context:,} tokens"
-    if goal.cache is not None:
-        return f"{percent(goal.cache)} of the teacher’s KV cache at {goal.context:,} tokens"
+    size = goal.cache and f"{percent(goal.cache)} of the teacher’s KV cache at {goal.context:,} tokens"
+    if goal.recurrent is not None:
+        heads = f"to make {percent(goal.recurrent)} of the KV heads recurrent, and to compress the others"
+        return f"{heads}, within {size}" if size else heads
+    if size:
+        return size
     if goal.layers is not None:
         return f"to convert {goal.layers} of its layers"
     return f"{goal.speedup:.3g}× the teacher’s speed at {report.predicted_for(goal)}" if goal.speedup else None

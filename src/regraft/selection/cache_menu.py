@@ -1,7 +1,7 @@
 """The menu of a search for a compressed KV cache: each KV head chooses its counts of tokens and its bits."""
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from itertools import combinations_with_replacement, product
 from typing import Any, cast
 
@@ -12,9 +12,10 @@ from regraft.mixers.spec import MixerSpec
 from regraft.plan.cache_layout import LARGEST_BLOCK, STREAMS
 from regraft.schema import parse_config
 from regraft.selection.config import MixerSurgery
-from regraft.selection.menu import Layout, Menu
+from regraft.selection.menu import Layout, Menu, by_head
 from regraft.surgery.architecture import Architecture
 from regraft.surgery.blueprint import Blueprint
+from regraft.surgery.heads import by_kv_head
 from regraft.surgery.placement import per_layer
 
 Counts = tuple[int, int, int]
@@ -29,13 +30,19 @@ _USUAL_SHARE = 0.125
 
 
 class CacheMenu(Menu):
-    """Every KV head of the `layers` gets a cache. `mixer` may state its `block`, `sinks` and `lifetimes`."""
+    """Every KV head of the `layers` gets a cache, or else one of the other `mixers`.
 
-    may_keep_attention = False  # a layer's heads all have a cache, or none has
+    The first of `mixers` is the cache, which may state its `block`, `sinks` and `lifetimes`.
+    """
+
+    may_keep_attention = False  # a cache that keeps every token in 8 bits is as good, at half of the price
     needs_training = False
 
-    def __init__(self, model: Blueprint, mixer: MixerSurgery, layers: Mapping[int, int], full: float, context: int):
-        super().__init__(model, [], layers, full)
+    def __init__(
+        self, model: Blueprint, mixers: Sequence[MixerSurgery], layers: Mapping[int, int], full: float, context: int
+    ) -> None:
+        mixer, *others = mixers
+        super().__init__(model, others, layers, full)
         specs = {layer: cast(AttentionSpec, model.architecture.mixers[layer]) for layer in layers}
         self._frames = {layer: _frame(mixer["cache"], spec, context, full) for layer, spec in specs.items()}
         levels = sorted({round(share * self._frames[min(layers)].block) for share in _SHARES})
@@ -46,7 +53,7 @@ class CacheMenu(Menu):
             for kept, keys, values in product(self.counts, _KEY_BITS, _VALUE_BITS)
         }
         """By name, the smallest first."""
-        self.open, self.names = sorted(layers), list(self.heads)
+        self.open, self.names = sorted(layers), [*self.heads, *self.mixers]
 
         # There are thousands of options, so layers that are alike share theirs.
         offered = {spec: self._options(layer, spec) for spec, layer in {specs[each]: each for each in layers}.items()}
@@ -61,7 +68,7 @@ class CacheMenu(Menu):
     @property
     def description(self) -> list[str]:
         frame = self._frames[self.open[0]]
-        return [f"a compressed cache with blocks of {frame.block}"]
+        return [f"a compressed cache with blocks of {frame.block}", *self.mixers]
 
     @property
     def usual_share(self) -> float:
@@ -69,7 +76,7 @@ class CacheMenu(Menu):
 
     @property
     def table_widths(self) -> set[int]:
-        return {len(self.counts) + 2}
+        return {len(self.counts) + 2, *range(1, len(self.mixers) + 1)}
 
     def cheapest(self, price: Callable[[MixerSpec], int]) -> Layout:
         return self.with_mixer(self.names[0], self.open)
@@ -83,20 +90,23 @@ class CacheMenu(Menu):
     def surgery(self, layout: Layout) -> dict[str, Any]:
         layers: list[MixerSurgery | None] = [None] * self.model.architecture.decoder.num_blocks
         for layer in self.changed_layers(layout):
-            heads = tuple(self.heads[layout[unit]] for unit in self.units_of(layer))
+            names = [layout[unit] for unit in self.units_of(layer)]
+            heads = tuple(self.heads[name] for name in names if name in self.heads)
             cache = self._frames[layer].model_copy(update={"heads": heads})
             # A teacher's own window has become the last lifetime.
             window = {"window_size": None} if self.model.architecture.mixers[layer].bounded else {}
-            layers[layer] = {**window, "cache": cache.model_dump(mode="json")}
+            compressed = {**window, "cache": cache.model_dump(mode="json")}
+            mixers = {head: self.mixers.get(name, compressed) for head, name in enumerate(names)}
+            layers[layer] = by_head(mixers, len(names))
         return per_layer(layers)
 
     def layout_of(self, surgery: Mapping[str, Any]) -> Layout:
-        layout, names = list(self.present), {head: name for name, head in self.heads.items()}
+        layout, names = list(super().layout_of(surgery)), {head: name for name, head in self.heads.items()}
         mixers = self.model.apply(surgery).architecture.mixers
         for layer in self.open:
-            if cache := cast(AttentionSpec, mixers[layer]).cache:
-                for unit, head in zip(self.units_of(layer), cache.heads, strict=True):
-                    layout[unit] = names[head]
+            for unit, spec in zip(self.units_of(layer), by_kv_head(mixers[layer]), strict=False):
+                if isinstance(spec, AttentionSpec) and spec.cache:
+                    layout[unit] = names[spec.cache.heads[0]]
         return tuple(layout)
 
     def _options(self, layer: int, spec: AttentionSpec) -> dict[str, MixerSpec]:

@@ -19,6 +19,7 @@ MixerSurgery = dict[str, Any]
 SINKS = 4
 _SHORTEST_ROW = 256
 _FEWEST_PLACEMENTS = 24
+_TRACE_TOKENS = 3072  # so that a trace outlives the middle lifetime of the default context
 
 
 def window(size: int) -> MixerSurgery:
@@ -60,7 +61,7 @@ class Sample(Strict):
 _SHORT_SAMPLE = Sample()
 _LONG_SAMPLE = Sample(length=2048, texts=0, probes=3)
 _LONG_CHECK = Sample(length=2048, texts=1, probes=2, long_probes=1)
-_CACHE_ROWS = Sample(texts=0, probes=0, long_probes=4)  # passages, tools, examples and documents
+CACHE_ROWS = Sample(texts=0, probes=0, long_probes=4)  # passages, tools, examples and documents
 _FISHER_PASSES = 2.5  # one forward pass, a short backward pass, and every window from one softmax
 
 
@@ -100,7 +101,7 @@ METHODS = {
         menu=(CACHE,),
         sample=Sample(texts=1, probes=0, long_probes=3),
         check=Sample(texts=0, probes=0, long_probes=2),
-        options=("whole_layers", "scorer_tokens"),
+        options=("whole_layers", "scorer_tokens", "trace_tokens"),
         by_head=True,
         passes=lambda config, layers: _FISHER_PASSES,
     ),
@@ -159,6 +160,8 @@ class SearchConfig(Strict):
     """For an alignment after that fit. By default only the method swap has one."""
     scorer_tokens: Size | None = None
     """heads: for the closed-form fit of the scorers that choose tokens, and of a compressed cache's quantisers."""
+    trace_tokens: Count | None = None
+    """heads: the longest of the traces that a teacher which reasons writes, to calibrate a compressed cache."""
     task: str | None = None
     """loo: rank by the loss on a multiple-choice task, given as `regraft eval --task` takes it."""
     whole_layers: bool = False
@@ -195,8 +198,10 @@ class SearchConfig(Strict):
     def _check_cache(self, mixer: MixerSurgery) -> None:
         if not self.record.by_head or self.whole_layers:
             raise Invalid("is chosen for each KV head, so it needs the method heads, without whole_layers.", "cache")
-        if len(self.mixers) > 1 or mixer.keys() - CACHE.keys():
-            raise Invalid("stands alone. Offer no other mixer, and give this one no other key.", "cache")
+        if mixer.keys() - CACHE.keys():
+            raise Invalid("stands alone. Give this mixer no other key.", "cache")
+        if mixer is not self.mixers[0] or len(self.mixers) > 2 or not all(map(is_recurrent, self.mixers[1:])):
+            raise Invalid("comes first, and only one recurrent mixer may follow it.", "cache")
         with under("cache"):
             validated(_Cache, mixer["cache"])
 
@@ -215,11 +220,11 @@ class SearchConfig(Strict):
 
     @property
     def scoring_rows(self) -> Sample:
-        return self.sample or (_CACHE_ROWS if self.offers_cache else self.record.sample)
+        return self.sample or (CACHE_ROWS if self.offers_cache else self.record.sample)
 
     @property
     def checking_rows(self) -> Sample:
-        return self.check or (_CACHE_ROWS if self.offers_cache else self.record.check)
+        return self.check or (CACHE_ROWS if self.offers_cache else self.record.check)
 
     @property
     def alignment(self) -> int:
@@ -230,6 +235,12 @@ class SearchConfig(Strict):
         if not any(map(has_scorer, self.menu)):
             return 0
         return self.scorer_tokens or SCORER_TOKENS
+
+    @property
+    def trace_length(self) -> int:
+        if not self.offers_cache:
+            return 0
+        return _TRACE_TOKENS if self.trace_tokens is None else self.trace_tokens
 
     @property
     def files(self) -> list[Path]:
@@ -268,6 +279,8 @@ class SearchConfig(Strict):
         }
         if self.scorer_budget:
             sizes["scorer_tokens"] = max(round(self.scorer_budget * effort), 1)
+        if self.trace_length and effort < 1:
+            sizes["trace_tokens"] = round(self.trace_length * effort)
         if "steps" in self.record.options:
             sizes["steps"] = max(round(self.steps * effort), 1)
             sizes["step_tokens"] = min(max(round(self.steps * effort * self.step_tokens), 2), self.step_tokens)

@@ -10,11 +10,13 @@ import numpy as np
 from torch import Tensor
 from transformers import PreTrainedTokenizerBase
 
-from regraft.data.calibration import calibration_texts
+from regraft.data.calibration import CalibrationText, calibration_texts
+from regraft.data.chat import ChatFormat
 from regraft.data.corpus import Split
 from regraft.data.sources import DataSource
 from regraft.data.stream import TokenStream
 from regraft.data.task_texts import besides_own, task_texts
+from regraft.data.traces import Exchange, trace_text, write_traces
 from regraft.execution.journal import Journal
 from regraft.execution.ranks import Job, on_first_rank
 from regraft.execution.weights import Loader
@@ -140,7 +142,22 @@ class SearchContext:
             stream = TokenStream(self._sources, self.tokenizer, length=length, split=split, seed=self.seed)
             batch = stream.take(sample.texts)
             rows += map(packed_row, batch.split(1)) if packed else document_rows(batch)
-        return rows
+        return rows + [calibration_row(text) for text in self._traces(split)]
+
+    def _traces(self, split: Split) -> list[CalibrationText]:
+        """Return the teacher's traces, if it reasons. Its replies to the user's own tasks are traces already."""
+        if not self.config.trace_length or self.own is not None or not ChatFormat(self.tokenizer).thinks:
+            return []
+
+        def write() -> list[Exchange]:
+            teacher = self.loader.for_decoding().decoder(self.loader.base)
+            sizes = self.config.trace_length, self.length
+            traces = on_first_rank(lambda: write_traces(teacher, self.tokenizer, *sizes, self.seed))
+            self.effort.generated_tokens += sum(len(each.reply) for each in traces)
+            self.spend()
+            return traces
+
+        return [trace_text(*each) for each in self.journal.once("traces", write)[split == "held_out" :: 2]]
 
     # The journal
 
@@ -194,15 +211,12 @@ class SearchContext:
     # Hybrids
 
     def student(self, layout: Layout, fitted: bool = True, surgery: Mapping[str, Any] | None = None) -> Blueprint:
-        """Return the layout's hybrid with its token scorers, and with fitted mixers if `fitted`.
+        """Return the layout's hybrid with its fitted caches and token scorers, and with fitted mixers if `fitted`.
 
         `surgery` is that of a stored result, which may have mixers that are no longer on the menu.
         """
         student = self.menu.model.apply(surgery or self.menu.surgery(layout), self.seed)
         plan = dict(student.plan)
-        if isinstance(self.menu, CacheMenu):
-            names = (f"{mixer_name(layer)}.{name}" for layer in self.menu.open for name in CACHE_TENSORS)
-            return replace(student, plan=plan | {name: self.with_caches.plan[name] for name in names})
         for layer in self.menu.changed_layers(layout):
             spec, units = student.architecture.mixers[layer], self.menu.units_of(layer)
             groups = {"": list(range(len(units)))}
@@ -210,7 +224,11 @@ class SearchContext:
                 groups = {spec.group_prefix(index): list(group.kv_heads) for index, group in enumerate(spec.groups)}
             for prefix, heads in groups.items():
                 name, home = layout[units[heads[0]]], f"{mixer_name(layer)}.{prefix}"
-                if name in self.menu.keeping_names:
+                if isinstance(self.menu, CacheMenu) and name in self.menu.heads:
+                    for tensor in CACHE_TENSORS:
+                        whole = self.with_caches.plan[f"{mixer_name(layer)}.{tensor}"]
+                        plan[home + tensor] = take(whole, np.array(heads), 1)
+                elif name in self.menu.keeping_names:
                     scorers = self.with_scorers.plan[f"{mixer_name(layer)}.{SCORER}"]
                     plan[home + SCORER] = take(scorers, np.array(heads), 1) if prefix else scorers
                 elif fitted and name in self.menu.fitted_names:
@@ -252,8 +270,12 @@ class SearchContext:
         return student
 
     def _fitting_texts(self, built_in: Callable[..., list[list[int]]]) -> list[list[int]]:
-        """Return the user's own prompts, whole, and `built_in` texts for the part of the budget that those leave."""
+        """Return the user's own prompts, or traces for half of the budget, and `built_in` texts for the rest."""
         texts, left = [], self.config.scorer_budget
+        for text in self._traces("train"):
+            if 2 * (left - len(text.tokens) // 2) > self.config.scorer_budget:
+                texts.append(text.tokens)
+                left -= len(text.tokens)
         for text in self.own.texts("train", MOST_CALIBRATION_TEXTS) if self.own else ():
             if left > 0:
                 texts.append(text.tokens)

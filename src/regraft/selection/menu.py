@@ -8,6 +8,8 @@ from functools import cached_property
 from itertools import product
 from typing import Any
 
+import numpy as np
+
 from regraft.errors import UserError
 from regraft.exporters.runtimes import Target
 from regraft.mixers.attention.spec import AttentionSpec
@@ -148,6 +150,10 @@ class Menu:
             sets = [[name] for names in sets for name in names]
         return [names for names in sets if names]
 
+    def narrowed(self, damage: np.ndarray, prices: np.ndarray, budget: float) -> np.ndarray:
+        """Return the table `damage`, made infinite for any option that the menu's own rules exclude at this budget."""
+        return damage
+
     # A table of prices or damage has a row for each unit. Column 0 is its present mixer, and `names` follow.
 
     def column(self, name: str) -> int:
@@ -173,7 +179,7 @@ class Menu:
         for layer in self.changed_layers(layout):
             units = self.units_of(layer)
             changed = [unit for unit in units if layout[unit] != self.present[unit]]
-            layers[layer] = _by_head({units.index(unit): self.mixers[layout[unit]] for unit in changed}, len(units))
+            layers[layer] = by_head({units.index(unit): self.mixers[layout[unit]] for unit in changed}, len(units))
         return per_layer(layers)
 
     def layout_of(self, surgery: Mapping[str, Any]) -> Layout:
@@ -192,7 +198,7 @@ class Menu:
 
     def _offer(self, mixer: MixerSurgery, counts: Mapping[int, int], options: list[dict[str, MixerSpec]]) -> None:
         """Add `mixer` to the options of each layer in `counts`, with the spec that it has in one unit."""
-        grafted = self._grafted({layer: _by_head({0: mixer}, count) for layer, count in counts.items()})
+        grafted = self._grafted({layer: by_head({0: mixer}, count) for layer, count in counts.items()})
         first = grafted[min(counts)]
         if len(first.choices) > 1 or not first.members[0].bounded:
             raise UserError(f"A search cannot offer the mixer {mixer}. Give a window_size, or a recurrent type.")
@@ -226,7 +232,7 @@ def _one_unit(spec: MixerSpec, count: int) -> MixerSpec:
     return spec.of_heads([0]) if isinstance(spec, AttentionSpec) and count > 1 else spec
 
 
-def _by_head(mixers: Mapping[int, MixerSurgery], kv_heads: int) -> MixerSurgery:
+def by_head(mixers: Mapping[int, MixerSurgery], kv_heads: int) -> MixerSurgery:
     """Return the surgery of a layer in which these KV heads change. Heads that change alike are one group."""
     groups = {
         format_ranges(head for head, other in mixers.items() if other == mixer): dict(mixer)

@@ -5,7 +5,18 @@ from collections.abc import Sequence
 from regraft.errors import UserError
 from regraft.exporters.runtimes import Target, runtime
 from regraft.perf.goal import Goal
-from regraft.selection.config import GDN, WINDOWS, MixerSurgery, Sample, SearchConfig, is_recurrent, kind_of, window
+from regraft.selection.config import (
+    CACHE,
+    CACHE_ROWS,
+    GDN,
+    WINDOWS,
+    MixerSurgery,
+    Sample,
+    SearchConfig,
+    is_recurrent,
+    kind_of,
+    window,
+)
 from regraft.surgery.blueprint import Blueprint
 from regraft.surgery.placement import per_layer
 
@@ -49,6 +60,18 @@ def swept_by_layer(config: SearchConfig, goal: Goal, model: Blueprint) -> Search
     if goal.target is not None and goal.has_stock_target:
         mixers = _default_for(config, goal, runtime(goal.target), model)
     return config.model_copy(update={"method": "auto", "mixers": mixers, "sample": config.sample or _SWEPT_ROWS})
+
+
+def beside_a_cache(config: SearchConfig) -> SearchConfig:
+    """Turn a search into the one for --recurrent: of a compressed cache, and of the menu's first recurrent mixer."""
+    if not config.record.by_head or config.whole_layers:
+        raise UserError("--recurrent chooses single KV heads, by the method heads. For whole layers, give --layers.")
+    if all(kind_of(mixer) == "window" for mixer in config.menu):
+        raise UserError("--recurrent needs a recurrent --mixer, such as gdn, and not a window.")
+    cache = config.menu[0] if config.offers_cache else CACHE
+    recurrent, rows = next(filter(is_recurrent, config.menu), GDN), config.scoring_rows
+    sample = rows.model_copy(update={"long_probes": max(rows.long_probes, CACHE_ROWS.long_probes)})
+    return config.model_copy(update={"mixers": (cache, recurrent), "sample": sample, "check": config.checking_rows})
 
 
 def worth_offering(mixers: Sequence[MixerSurgery], config: SearchConfig, goal: Goal, seen: float) -> list[MixerSurgery]:

@@ -8,7 +8,8 @@ from transformers import PreTrainedTokenizerBase
 from regraft.data.calibration import CalibrationText
 from regraft.data.chat import ChatFormat, shared_start
 from regraft.data.corpus import Split
-from regraft.data.prompt_texts import Exchange, prompt_texts
+from regraft.data.prompt_texts import prompt_texts
+from regraft.data.traces import Exchange
 from regraft.evaluation.asking import Mark, Marks, ask
 from regraft.evaluation.respondent import Respondent
 from regraft.evaluation.tasks import Question, Task

@@ -3,7 +3,7 @@
 import copy
 import math
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from functools import cached_property
 from typing import Self
@@ -18,8 +18,9 @@ from regraft.perf.cost import Cost
 from regraft.perf.devices import is_cpu, stated_device, weight_cost
 from regraft.perf.goal import Goal
 from regraft.selection.cache_menu import CacheMenu
-from regraft.selection.config import SearchConfig, has_scorer, kind_of, needs_fit
+from regraft.selection.config import MixerSurgery, SearchConfig, has_scorer, kind_of, needs_fit
 from regraft.selection.menu import Layout, Menu, full_reach
+from regraft.selection.mixed_menu import MixedMenu
 from regraft.selection.offers import suited_to_target, worth_offering
 from regraft.selection.result import Score
 from regraft.selection.solver import DamageTable, solve
@@ -29,6 +30,8 @@ from regraft.surgery.blueprint import Blueprint
 QUALITY_FLOOR = Score(kl=0.01, recall_kl=0.01)
 # A prompt leaves some of the context for its reply, and bounded caches weigh more then. A share must hold from here on.
 _PROMPT_SHARE = 0.95
+# Of their own bytes, what the heads beside recurrent ones get over the least cache. They are those that need attention.
+_BESIDE_RECURRENT = 0.2
 _FINALISTS = 3  # from one table
 FRONTIER_LAYOUTS = 3  # measured, where a method has no estimate of the KL
 USUAL_TRIALS = 3  # that it takes to find the share, under an open goal
@@ -68,11 +71,7 @@ class SearchProblem:
         # Sink logits are fitted into the biases of a whole layer.
         self.whole_layers = not self._by_head or config.whole_layers or self.fits_sink_logits
         offered = worth_offering(self.mixers, config, shaping, min(self.context, self._full_reach))
-        self.menu: Menu
-        if offered and kind_of(offered[0]) == "cache":
-            self.menu = CacheMenu(model, offered[0], self._kv_heads(model), self._full_reach, self.context)
-        else:
-            self.menu = Menu(model, offered, self._convertible(model), self._full_reach)
+        self.menu = self._menu(model, offered)
         self._price_tables: dict[bool, np.ndarray] = {}
 
         self.goal = self._reachable(goal).model_copy(update={"context": self.context})
@@ -80,6 +79,8 @@ class SearchProblem:
         """The share of the teacher's KV cache that is the budget. None if speed or a count of layers is."""
         if goal.is_open:  # a guess, until the search has measured
             self.share = min(max(self.menu.usual_share, self.smallest_share), self.largest_share)
+        elif goal.recurrent is not None and goal.cache is None:
+            self.share = self.smallest_share + _BESIDE_RECURRENT * (1 - goal.recurrent)
         if goal.target is not None and not any(self.servable(self.evenly(name)) for name in self.menu.stand_ins):
             require(self.menu.architecture(self.evenly(self.menu.names[0])), goal.target)
 
@@ -143,7 +144,7 @@ class SearchProblem:
         """About how many hybrids are run over `config.checking_rows`."""
         if self.goal.keep is not None:  # its trials ask the user's questions instead
             return 0
-        if not self.menu.may_keep_attention:  # there is no baseline, and one table
+        if not self.menu.needs_training:  # there is no baseline, and one table
             return USUAL_TRIALS if self.bound else 1
         if self.bound:
             return _FINALISTS + USUAL_TRIALS
@@ -206,10 +207,11 @@ class SearchProblem:
     def solutions(self, table: DamageTable, budget: float | None = None) -> list[Layout]:
         """Return the few best layouts within `budget`, by default the goal's. Any that the target refuses come last."""
         prices, budget = self.prices(), self.budget if budget is None else budget
+        damage = self.menu.narrowed(table.damage, prices, budget)
         layouts: dict[Layout, tuple[float, float]] = {}
         for names in map(set, [self.menu.names] if self.target is None else self.menu.mixes(self.target)):
             allowed = np.array([True, *(name in names for name in self.menu.names)])
-            within_mix = replace(table, damage=np.where(allowed, table.damage, math.inf))
+            within_mix = replace(table, damage=np.where(allowed, damage, math.inf))
             for choice in solve(within_mix, prices, budget, exactly=self.counts_layers)[:_FINALISTS]:
                 overspent = max(prices[range(len(choice)), choice].sum() - budget, 0)
                 layouts[self.menu.layout_at(choice)] = overspent, table.total(choice)
@@ -261,6 +263,8 @@ class SearchProblem:
 
     def evenly(self, name: str) -> Layout:
         """Put `name` in as few layers as meet the goal, or else in all, with the others evenly spaced among them."""
+        if not self.menu.may_keep_attention:
+            return self.smallest
         layers = self.menu.open
         for count in reversed(range(len(layers))):
             kept = {layers[(turn + 1) * len(layers) // count - 1] for turn in range(count)}
@@ -287,6 +291,18 @@ class SearchProblem:
         return sum(spec.cache_bytes(round(_PROMPT_SHARE * self.context), self._itemsize) for spec in specs)
 
     # Setting up
+
+    def _menu(self, model: Blueprint, offered: Sequence[MixerSurgery]) -> Menu:
+        if not offered or kind_of(offered[0]) != "cache":
+            return Menu(model, offered, self._convertible(model), self._full_reach)
+        layers, share = self._kv_heads(model), self.goal.recurrent
+        if share is not None:
+            return MixedMenu(model, offered, layers, self._full_reach, self.context, share)
+        if len(offered) > 1:
+            raise UserError(
+                "This search has a recurrent mixer beside a compressed cache. Give its share as --recurrent."
+            )
+        return CacheMenu(model, offered, layers, self._full_reach, self.context)
 
     def _kv_heads(self, model: Blueprint) -> dict[int, int]:
         """Return the layers that can take a compressed cache, with the number of KV heads in each."""

@@ -4,6 +4,7 @@
                                or which of the user's questions a trial lost and gained, by their numbers
     margin-weight.json         the weights of the answers that were measured, best first
     errors.json                the error of each mixer's output in each layer
+    traces.json                a reasoning teacher's replies to built-in problems, as tokens
     caches.json, caches/       the file of the compressed caches' scorers and transforms, and its name
     scorers.json, scorers/     the same for the scorers of kept tokens
     outputs-N/head-outputs*    the same for the output projections, by KV head, of the menu's mixer N
@@ -90,6 +91,7 @@ def check_saved_search(folder: Path, problem: SearchProblem | None = None) -> li
         r"[0-9a-f]{32}": GenericAlias(tuple, (result, _Tokens, _Tokens)),
         r"margin-weight": _MarginWeight,
         r"errors": Annotated[dict[str, dict[str, Harm]], Field(min_length=1)],
+        r"traces": _traces(problem),
         r"scorer-tokens|outputs-\d+": _Tokens,
     }
     files = []
@@ -136,6 +138,12 @@ def _any_table(problem: SearchProblem | None) -> Any:
         return table_of(lambda units, mixers: True)
     menu = problem.menu
     return table_of(lambda units, mixers: units == len(menu.open_units) and mixers in menu.table_widths)
+
+
+def _traces(problem: SearchProblem | None) -> Any:
+    vocabulary = problem and problem.teacher.architecture.vocab_size
+    tokens = Annotated[list[Annotated[int, Field(ge=0, lt=vocabulary, strict=True)]], Field(min_length=1)]
+    return GenericAlias(list, GenericAlias(tuple, (tokens, tokens)))
 
 
 def _check_tensors(entry: Path) -> Path:

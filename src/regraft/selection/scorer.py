@@ -7,6 +7,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from regraft.data import traces
 from regraft.data.batches import IGNORED, Batch
 from regraft.data.calibration import CalibrationText
 from regraft.execution.activations import Activations
@@ -27,6 +28,7 @@ class ScoredRow:
     position_ids: Tensor
     text: Tensor  # the columns at which text is scored
     answers: Tensor  # the columns that predict an answer
+    is_trace: bool = False
 
     @property
     def text_tokens(self) -> int:
@@ -37,14 +39,17 @@ class ScoredRow:
         return Span.packed(self.position_ids)
 
     def to(self, device: torch.device) -> "ScoredRow":
-        return ScoredRow(*(tensor.to(device) for tensor in vars(self).values()))
+        tensors = self.input_ids, self.position_ids, self.text, self.answers
+        ids, positions, text, answers = (each.to(device) for each in tensors)
+        return ScoredRow(ids, positions, text, answers, self.is_trace)
 
 
 def calibration_row(text: CalibrationText) -> ScoredRow:
     """Score the last tokens before the questions, and the answers."""
     ids, end = torch.tensor([text.tokens]), text.questions_start - 1
     scored = torch.arange(max(end - _SCORED_A_ROW, end // 2), end)
-    return ScoredRow(ids, torch.arange(ids.shape[1])[None], scored, torch.tensor(text.answers, dtype=torch.long))
+    answers = torch.tensor(text.answers, dtype=torch.long)
+    return ScoredRow(ids, torch.arange(ids.shape[1])[None], scored, answers, text.kind == traces.KIND)
 
 
 def packed_row(batch: Batch) -> ScoredRow:
@@ -102,7 +107,13 @@ class Scorer:
         kl = kl.nan_to_num(nan=100.0).clamp(0, 100)  # a swap that overflows ranks last
         parts = kl.split([len(columns) for row in self.rows for columns in (row.text, row.answers)])
         self.effort.scored_tokens += sum(row.input_ids.numel() for row in self.rows)
-        return Score(kl=_mean(parts[::2]), recall_kl=_mean(parts[1::2]))
+        return Score(kl=self._worse_mean(parts[::2]), recall_kl=self._worse_mean(parts[1::2]))
+
+    def _worse_mean(self, by_row: Sequence[Tensor]) -> float:
+        """Traces and other texts are averaged apart, so that neither hides the other's damage."""
+        pairs = list(zip(self.rows, by_row, strict=True))
+        kinds = {row.is_trace for row in self.rows}
+        return max(_mean([kl for row, kl in pairs if row.is_trace == kind]) for kind in kinds)
 
     def _head_inputs(self, model: Decoder) -> Tensor:
         return self._scored(model.head_inputs(row.input_ids, position_ids=row.position_ids) for row in self.rows)

@@ -57,6 +57,9 @@ class Search:
         """Return the chosen hybrid with its token scorers, and with the search's fitted mixers if `fitted`."""
         return self.context.student(self.menu.layout_of(result.surgery), fitted, result.surgery)
 
+    def changed_layers(self, result: SearchResult) -> list[int]:
+        return self.menu.changed_layers(self.menu.layout_of(result.surgery))
+
     def fitted_layers(self, result: SearchResult) -> list[int]:
         """Return the layers of the chosen hybrid whose mixers the search fits."""
         return self.context.fitted_layers(self.menu.layout_of(result.surgery))

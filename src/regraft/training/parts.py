@@ -4,7 +4,9 @@ from collections.abc import Collection, Sequence
 from dataclasses import replace
 
 from regraft.errors import UserError
+from regraft.mixers.spec import MixerSpec
 from regraft.surgery.architecture import Architecture
+from regraft.surgery.heads import is_compressed
 from regraft.surgery.parts import Part, member_names, parts_of
 from regraft.training.config import AlignStage, FitStage, LogitStage, Stage
 
@@ -43,16 +45,23 @@ def _trained_parts(
     """What a stage trains. A mixer is new unless it is in `same`, or, with no teacher, unless it is full attention.
 
     The same goes for each group of KV heads, so the heads that keep the teacher's attention are not a new mixer.
+    Nor is a compressed cache in a model with new recurrent mixers. It is far closer to the teacher than they get.
     """
     _check_stage(stage, student, teacher)
     groups = set(stage.train)
     if "head" in groups and student.tie_word_embeddings:
         groups.add("embeddings")
 
+    def changed(part: Part) -> list[MixerSpec | None]:
+        """Each of a mixer's members, or None for one that is still the teacher's."""
+        named = zip(member_names(part), part.spec.members, strict=True)
+        return [None if (name in same if teacher else spec.has_full_attention) else spec for name, spec in named]
+
+    mixers = (part for part in parts_of(student) if part.group == "mixers" and part.main)
+    has_recurrent = any(spec and not spec.reach for part in mixers for spec in changed(part))
+
     def are_new(part: Part) -> list[bool]:
-        if teacher is None:
-            return [not member.has_full_attention for member in part.spec.members]
-        return [name not in same for name in member_names(part)]
+        return [spec is not None and not (has_recurrent and is_compressed(spec)) for spec in changed(part)]
 
     trained = []
     for part in parts_of(student):

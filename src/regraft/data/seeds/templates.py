@@ -48,6 +48,10 @@ def follow_up(index: int, seed: int) -> str:
     return _nth({_FOLLOW_UPS: sections("chats")[_FOLLOW_UPS]}, index, seed)
 
 
+def hard_problem(index: int, seed: int) -> str:
+    return _nth(sections("problems"), index, seed)
+
+
 def prose_opening(index: int, seed: int) -> str:
     return _nth(sections("prose"), index, seed)
 

@@ -1,26 +1,29 @@
 # Apriel-H1's staged conversion (arXiv:2511.02651), which took 25, 27, 30, 34, 37 and then 40 of 50 layers to Mamba.
 # The shares are scaled to the model's depth. A step past the aim is skipped, and with no aim the quality floor ends
 # the steps. For the published depth, give four fifths of the layers as --layers. Every step's checkpoint is kept under
-# steps/. The original spent over a hundred billion tokens; set --tokens to what you can afford.
+# steps/. Each step's new layers are fitted and aligned before they are distilled, which apriel-h1-published leaves out.
 steps:
-  # Half of the layers, chosen by leaving each one out, start from MIL and are distilled by reverse KL.
+  # Half of the layers, chosen by leaving each one out, are distilled by reverse KL.
   - search: {method: loo, whole_layers: true, mixers: [{type: mamba}]}
     up_to: 0.5
-    train: [{type: distill, tokens: 131072, relative_rate: 2.5e-3, mixer_rate: 5e-4}]
+    train:
+      - &fit {type: fit, tokens: 8192}
+      - {type: align, tokens: 196608}
+      - &distill {type: distill, tokens: 49152, hold: 0.3, relative_rate: 5e-4, mixer_rate: 5e-5}
     keep: true
 
   # Past half, layers interact too much for that, so each one left is tried as Mamba for 100 steps (MMR).
   - &mmr
     search: {method: mmr, steps: 100, mixers: [{type: mamba}], sample: {texts: 1, probes: 1}}
     up_to: 0.54
-    train: [{type: distill, tokens: 65536, relative_rate: 2.5e-3, mixer_rate: 5e-4}]
+    train: [*fit, {type: align, tokens: 98304, epochs: 2}, *distill]
     keep: true
   - {<<: *mmr, up_to: 0.6}
   - {<<: *mmr, up_to: 0.68}
   - {<<: *mmr, up_to: 0.74}
   - {<<: *mmr, up_to: null}
 
-  - train: [{type: sft, tokens: 32768}]
+  - train: [{type: sft, tokens: 16384}]
 
 report:
   {lengths: [2048], tokens: 4096, long_texts: 1, depths: 5, key_rows: 1, replies: 8,

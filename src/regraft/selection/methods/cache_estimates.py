@@ -36,7 +36,7 @@ _RESCALINGS = 8  # each gives the others what the chances that were cut to 1 hav
 
 
 def cache_table(context: SearchContext, menu: CacheMenu) -> DamageTable:
-    """Return the damage of every option. Each text counts the same, however many answers it has."""
+    """Return the damage of every cache. That of the menu's other mixers is left infinite."""
     fitted = context.with_caches
 
     def score(row: ScoredRow, seed: int) -> Iterator[Tensor]:
@@ -45,9 +45,12 @@ def cache_table(context: SearchContext, menu: CacheMenu) -> DamageTable:
             window = cast(AttentionSpec, menu.model.architecture.mixers[layer]).window_size
             yield summed(_squares(inputs, gradient, row.text_tokens, cache, menu.counts, window), row.text_tokens)
 
-    label = f"Scoring {len(menu.names):,} caches"
+    label = f"Scoring {len(menu.heads):,} caches"
     sums, tokens = damage_by_text(context, label, "caches", len(menu.counts) + 2, score)
-    measured = (sums / tokens.clip(min=1)[..., None, None]).mean(0)
+    # Each token of text counts the same. So does each text's set of answers, however many it has.
+    on_text, asked = sums[:, 0].sum(0) / tokens[:, 0].sum(), tokens[:, 1] > 0
+    on_answers = (sums[asked, 1] / tokens[asked, 1, None, None]).sum(0) / max(asked.sum(), 1)
+    measured = np.stack([on_text, on_answers])
 
     dropping = _never_rising(measured[..., :-2], menu.counts)
     places, heads = {counts: place for place, counts in enumerate(menu.counts)}, menu.heads.values()
@@ -57,7 +60,7 @@ def cache_table(context: SearchContext, menu: CacheMenu) -> DamageTable:
 
     damage = np.full((2, len(menu.present), 1 + len(menu.names)), math.inf)
     damage[:, :, 0] = 0
-    damage[:, menu.open_units, 1:] = options
+    damage[:, menu.open_units, 1 : 1 + len(heads)] = options
     meaning = "estimated KL with the layer keeping only its latest tokens"
     return DamageTable("estimate", meaning, damage[0] + MARGIN_WEIGHT * damage[1], text_kl=damage[0])
 

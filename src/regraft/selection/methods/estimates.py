@@ -35,14 +35,20 @@ _ROUNDING = 3e-4  # and so is one that bfloat16 alone could make
 def fisher_tables(context: SearchContext, problem: SearchProblem) -> list[DamageTable]:
     """Return a table for each weight of the answers that was measured, best first."""
     menu = context.menu
-    if isinstance(menu, CacheMenu):
+    if isinstance(menu, CacheMenu) and not menu.mixers:
         return [cache_table(context, menu)]
     damage = np.full((2, len(menu.present), 1 + len(menu.names)), math.inf)  # to text, and to answers
     damage[:, :, 0] = 0
-    _score_windows(context, damage)
-    _score_fitted(context, _could_win(problem, damage[0] + MARGIN_WEIGHT * damage[1]), damage)
+    if isinstance(menu, CacheMenu):
+        _score_fitted(context, menu.fitted_names, damage)
+        # The caches have their own weight for the answers, so it is settled here only for the recurrent mixer.
+        caches = slice(1, 1 + len(menu.heads))
+        damage[0, :, caches], damage[1, :, caches] = cache_table(context, menu).damage[:, caches], 0
+    else:
+        _score_windows(context, damage)
+        _score_fitted(context, _could_win(problem, damage[0] + MARGIN_WEIGHT * damage[1]), damage)
 
-    tables, meaning = {}, f"estimated KL with the layer under {menu.names[0]}"
+    tables, meaning = {}, f"estimated KL with the layer under {menu.description[0]}"
     for step in MARGIN_STEPS:
         weight = MARGIN_WEIGHT * 4.0**step
         tables[step] = DamageTable(f"answers at {weight:g}", meaning, damage[0] + weight * damage[1], text_kl=damage[0])
