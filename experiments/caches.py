@@ -68,6 +68,12 @@ class Chats:
     def __init__(self, lab: Lab, texts: Sequence[CalibrationText]) -> None:
         self._teacher, self._texts = lab.teacher, texts
 
+    @classmethod
+    def held_out(cls, lab: Lab, length: int) -> "Chats":
+        """The search has read the first texts of its own seed, and none of this one's."""
+        texts = task_texts(lab.tokenizer, length, "held_out", "sizes", question_tokens=_QUESTION_TOKENS)
+        return cls(lab, list(islice(texts, _TEXTS)))
+
     @cached_property
     def _theirs(self) -> list[Tensor]:
         return [self._head_inputs(self._teacher, text) for text in self._texts]
@@ -156,9 +162,7 @@ def draw(hybrids: Sequence[Figures], flags: Mapping[int, Figures], axes: Axes) -
 
 
 def sizes(lab: Lab, hybrids: Hybrids) -> None:
-    # The search has read the first texts of its own seed, and none of this one's.
-    texts = task_texts(lab.tokenizer, hybrids.length, "held_out", "sizes", question_tokens=_QUESTION_TOKENS)
-    chats = Chats(lab, list(islice(texts, _TEXTS)))
+    chats = Chats.held_out(lab, hybrids.length)
     found = {each: lab.once(f"share {each}", partial(measure_hybrid, lab, hybrids, chats, each)) for each in SHARES}
     flags = {bits: lab.once(f"bits {bits}", partial(measure_flag, lab, chats, bits)) for bits in (4, 8)}
     rows = {f"`--cache {share:g}`": found[share] for share in sorted(found)}

@@ -15,7 +15,7 @@ from regraft.execution.weights import load_model
 from regraft.surgery.blueprint import ModelSource
 
 TEST_PROBLEMS, HELD_OUT_PROBLEMS, ANSWER_TOKENS = 500, 256, 400
-_SOLVED_AT_ONCE = 64
+_SOLVED_AT_ONCE = 128
 
 Maker = Callable[[], ModelSource]
 

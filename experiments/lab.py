@@ -17,7 +17,7 @@ from regraft.model.tokenizer import load_tokenizer
 from regraft.surgery.blueprint import open_model
 
 ROOT = Path(__file__).parents[1]
-TEACHER = "HuggingFaceTB/SmolLM2-135M-Instruct"
+TEACHER, GRANITE = "HuggingFaceTB/SmolLM2-135M-Instruct", "ibm-granite/granite-4.0-350m"
 _FILES = ("gsm8k/train.jsonl", "wikitext2/valid.txt", "wikitext2/test.txt", "chat/glaive_sharegpt.json")
 # The experiments measure each hybrid themselves.
 _SMALLEST_REPORT = {

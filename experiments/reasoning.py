@@ -1,143 +1,148 @@
-"""Whether a hybrid keeps its teacher's GSM8K score with half of its attention made recurrent."""
+"""How much of its teacher's GSM8K score a recurrent hybrid keeps, by its tokens and by its share of recurrent heads."""
 
 from functools import cached_property, partial
-from itertools import accumulate
+from itertools import pairwise
 from pathlib import Path
 
 from matplotlib.axes import Axes
 
 from experiments.display import print_table, save_plot
 from experiments.gsm8k import Gsm8k
-from experiments.lab import Figures, Lab, report_of, training_of
+from experiments.lab import GRANITE, Figures, Lab, report_of, training_of
 from experiments.long_context import LongContext
-from experiments.recurrent import RecurrentRecipe
+from experiments.recurrent_heads import LARGEST, RecurrentHeads
+from regraft.data.generation_files import write_rows
+from regraft.data.long_texts import KINDS, built_in_documents
 from regraft.data.sources import DataSource, mixed_in
+from regraft.recipes.recipe import load_recipe
 from regraft.report import canvas
 from regraft.surgery.blueprint import open_model
 
-TEACHER = "ibm-granite/granite-4.0-350m"
-PARTS = ("losses", "default", "recurrent", "further", "apriel-h1")
-TOKENS, SOLUTION_TOKENS = 128_000, 36_000  # to train on, and for the teacher to write
-RECIPE_SHARE = 0.68  # of the tokens of the recipe `recurrent`, which is what --tokens 128000 gives
+PARTS = ("curve", "shares", "apriel-h1")
+ALIGNED = (1 << 16, 1 << 18, 1 << 20)  # the tokens so far, at each point of the curve
+SHARES = (1 / 8, 1 / 4, 3 / 8)
+CACHE_ALONE = 1 / 8
+SOLUTION_TOKENS, WRITING_TOKENS = 240_000, 65_536  # for the teacher to write
+ALIGNED_AGAIN, DISTILLED = 1 << 16, 1 << 16
+APRIEL_TOKENS = 680_000  # with what the teacher writes, a million
+_WRITING_SHARE = 0.15
+_COLUMNS = ("accuracy", "kept", "ended", "maths", "chat", "prose")
 
 
 class Reasoning:
     def __init__(self, lab: Lab) -> None:
         self.lab, self.gsm8k, self.long_context = lab, Gsm8k(lab), LongContext(lab)
-
-    def data(self, times: int = 1) -> tuple[list[DataSource], int]:
-        """The teacher's solutions beside WikiText-2, and how many tokens it wrote. `times` multiplies the solutions."""
-        path, tokens = self.gsm8k.solutions(self.lab.budget(times * SOLUTION_TOKENS))
-        return [DataSource(path=str(path), weight=2 * times), self.lab.prose], tokens
+        _, align, distill = load_recipe("recurrent").steps[0].train
+        self._align, self._distill = (stage.model_dump(mode="json", exclude_unset=True) for stage in (align, distill))
+        solutions, self.solved_tokens = self.gsm8k.solutions(lab.budget(SOLUTION_TOKENS))
+        documents = [{"text": text} for kind in KINDS for text in built_in_documents(kind, "train")]
+        write_rows(built_in := lab.work / "built-in.jsonl", documents)
+        self.data = [DataSource(path=str(solutions), weight=4), lab.prose, DataSource(path=str(built_in))]
 
     @cached_property
-    def recipe(self) -> RecurrentRecipe:
-        return RecurrentRecipe(self.lab, self.data()[0], RECIPE_SHARE)
+    def sources(self) -> list[DataSource]:
+        writing, _ = self.lab.generate("writing", self.lab.budget(WRITING_TOKENS))
+        return mixed_in(self.data, writing, _WRITING_SHARE)
 
-    def distilled(self, loss: str = "forward_kl") -> Path:
-        recipe = self.recipe
-        return self.lab.train(loss, recipe.aligned(), recipe.distill | {"losses": {loss: 1}}, recipe.sources, seed=2)
+    @cached_property
+    def heads(self) -> RecurrentHeads:
+        return RecurrentHeads(self.lab, self.sources, self.data)
 
-    def distilled_on_plain_text(self) -> Path:
-        """Both the alignment and the distillation read WikiText-2 alone."""
-        lab, recipe = self.lab, self.recipe
-        aligned = lab.train("plain-aligned", recipe.searched(), recipe.align, [lab.prose], seed=1)
-        return lab.train("plain", aligned, recipe.distill, [lab.prose], seed=2)
+    def aligned(self) -> list[Path]:
+        """The largest share at each point of the curve. Each stretch goes on from the last, with its own schedule."""
+        hybrids = [self.heads.searched()]
+        for seed, (before, total) in enumerate(pairwise((0, *ALIGNED)), 1):
+            hybrids.append(self._aligned(f"aligned-{total}", hybrids[-1], total - before, seed))
+        return hybrids[1:]
 
-    def distilled_further(self) -> Path:
-        """On as many tokens again, with twice the solutions and less of the writing that it has read already."""
-        lab, recipe = self.lab, self.recipe
-        stage = recipe.distill | {"tokens": lab.budget(TOKENS)}
-        data = mixed_in(self.data(2)[0], recipe.generations, 1 / 6)
-        return lab.train("further", self.distilled(), stage, data, seed=3)
+    def distilled(self, name: str, hybrid: Path) -> Path:
+        stage = self._distill | {"tokens": self.lab.budget(DISTILLED)}
+        return self.lab.train(name, hybrid, stage, self.sources, seed=10)
 
-    def losses_and_data(self) -> None:
-        """On held-out training problems, each paired with the first."""
-        variants = {
-            "Forward KL, with solutions": self.distilled,
-            "Reverse KL, with solutions": partial(self.distilled, "reverse_kl"),
-            "Forward KL, on plain text": self.distilled_on_plain_text,
-        }
-        gsm8k, rows = self.gsm8k, {}
-        for name, make in variants.items():
-            figures = gsm8k.score(name, make, gsm8k.held_out, against=next(iter(variants)))
-            rows[name] = figures | self.lab.once(f"KL after {name}", lambda make=make: self.lab.judge.kl(make()))
-        print_table("Held-out problems", rows, "accuracy", "difference", "ended", "maths", "chat", "prose")
+    def curve(self) -> dict[str, Figures]:
+        searched, aligned = self.heads.searched(), self.aligned()
+        hybrids = {f"Aligned on {self.lab.budget(total):,}": each for total, each in zip(ALIGNED, aligned, strict=True)}
+        hybrids["Then distilled"] = self.distilled(f"distilled-{LARGEST:g}", aligned[-1])
+        rows = {"After the search": self.scored(searched) | {"tokens": (tokens := self.heads.trained_tokens)}}
+        for name, hybrid in hybrids.items():
+            tokens += training_of(hybrid)["trained_tokens"]
+            rows[name] = self.scored(hybrid) | {"tokens": tokens, "minutes": training_of(hybrid)["seconds"] / 60}
+        return rows
 
-    def stages(self, further: bool) -> dict[str, Figures]:
-        """The recurrent hybrid as it grows."""
-        recipe, solved = self.recipe, self.data()[1]
-        searched, generated = recipe.searched(), solved + recipe.generated_tokens
-        trained = [training_of(out)["trained_tokens"] for out in (recipe.aligned(), self.distilled())]
-        tokens = list(accumulate([report_of(searched)["trained_tokens"], *trained]))
-        rows = {
-            "recurrent, searched": self.gsm8k.score("searched", lambda: searched, self.gsm8k.test),
-            "recurrent, aligned": self.gsm8k.score("aligned", recipe.aligned, self.gsm8k.test),
-            "recurrent, distilled": self.measured("distilled", self.distilled()),
-        }
-        if further:
-            rows["recurrent, distilled further"] = self.measured("further", self.distilled_further())
-            tokens.append(tokens[-1] + self.data(2)[1] - solved + self.lab.budget(TOKENS))
-        return {
-            name: row | {"tokens": generated + spent} for (name, row), spent in zip(rows.items(), tokens, strict=True)
-        }
+    def shares(self) -> dict[float, Figures]:
+        """Heads that were aligned together make up for each other, so those of a smaller share are aligned again."""
+        aligned = self.aligned()[-1]
+        hybrids = {0.0: self.heads.cache_alone(CACHE_ALONE)}
+        for share in SHARES:
+            again = self._aligned(f"aligned-{share:g}", self.heads.cut(share, aligned), ALIGNED_AGAIN, seed=9)
+            hybrids[share] = self.distilled(f"distilled-{share:g}", again)
+        hybrids[LARGEST] = self.distilled(f"distilled-{LARGEST:g}", aligned)
+        return {share: self.measured(hybrid) for share, hybrid in hybrids.items()}
 
-    def retrofit(self, name: str, like_recurrent: bool = False, **flags: object) -> Figures:
-        """On the recurrent hybrid's data and tokens, or else on no data."""
-        solved = 0
-        if like_recurrent:
-            data, solved = self.data()
-            flags |= {"tokens": self.lab.budget(TOKENS), "data": data}
-        out = self.lab.retrofit(name, **flags)
-        report = report_of(out)
-        return self.measured(name, out) | {"tokens": solved + report["generated_tokens"] + report["trained_tokens"]}
+    def apriel_h1(self) -> Figures:
+        flags = {"layers": self.lab.depth // 2, "tokens": self.lab.budget(APRIEL_TOKENS), "data": self.data}
+        report = report_of(out := self.lab.retrofit("apriel-h1", recipe="apriel-h1", **flags))
+        tokens = self.solved_tokens + report["generated_tokens"] + report["trained_tokens"]
+        return self.measured(out) | {"tokens": tokens}
 
-    def measured(self, name: str, out: Path) -> Figures:
-        hybrid = open_model(out)
+    def scored(self, hybrid: Path) -> Figures:
+        score = self.gsm8k.score(hybrid.name, lambda: hybrid, self.gsm8k.test)
+        return score | self.lab.once(f"KL of {hybrid.name}", partial(self.lab.judge.kl, hybrid))
+
+    def measured(self, hybrid: Path) -> Figures:
+        model = open_model(hybrid)
         return (
-            self.gsm8k.score(name, lambda: hybrid, self.gsm8k.test)
-            | self.lab.once(f"{name} at long context", partial(self.long_context.answers, hybrid))
-            | self.lab.once(f"speed of {name}", partial(self.long_context.speed, hybrid))
+            self.scored(hybrid)
+            | self.lab.once(f"{hybrid.name} at long context", partial(self.long_context.answers, model))
+            | self.lab.once(f"speed of {hybrid.name}", partial(self.long_context.speed, model))
+        )
+
+    def _aligned(self, name: str, hybrid: Path, tokens: int, seed: int) -> Path:
+        return self.lab.train(
+            name, hybrid, self._align | {"tokens": self.lab.budget(tokens), "epochs": 1}, self.sources, seed
         )
 
 
-def draw(rows: dict[str, Figures], axes: Axes) -> None:
-    teacher = next(iter(rows.values()))["teacher_accuracy"]
-    axes.axhspan(teacher["low"], teacher["high"], color=canvas.TEACHER, alpha=0.15, linewidth=0)
-    axes.axhline(teacher["value"], color=canvas.TEACHER, label="The teacher")
-    colours = {"recurrent": canvas.HYBRID, "default": canvas.INK, "apriel-h1": canvas.BASELINE}
-    for recipe, colour in colours.items():
-        if points := [row for name, row in rows.items() if name.startswith(recipe)]:
-            tokens = [row["tokens"] for row in points]
-            scores, low, high = ([row["accuracy"][key] for row in points] for key in ("value", "low", "high"))
-            axes.vlines(tokens, low, high, color=colour, linewidth=1)
-            axes.plot(tokens, scores, "o-", color=colour, markersize=5, label=recipe)
-    axes.set(xlabel="Tokens, trained on and generated", ylabel="GSM8K", xlim=(0, None), ylim=(0, None))
-    axes.xaxis.set_major_formatter(canvas.abbreviated())
+def draw(points: dict[float, Figures], label: str, axes: Axes) -> None:
+    kept = [row["kept"] or dict.fromkeys(("value", "low", "high"), 0) for row in points.values()]
+    axes.axhline(1, color=canvas.TEACHER, label="The teacher")
+    axes.vlines(list(points), *([each[end] for each in kept] for end in ("low", "high")), color=canvas.HYBRID, lw=1)
+    axes.plot(list(points), [each["value"] for each in kept], "o-", color=canvas.HYBRID, markersize=5, label=label)
+    axes.set(ylabel="GSM8K score kept", ylim=(0, None))
     axes.yaxis.set_major_formatter("{x:.0%}")
 
 
+def draw_curve(rows: dict[str, Figures], axes: Axes) -> None:
+    draw({row["tokens"]: row for row in rows.values()}, "GDN in half of the KV heads", axes)
+    axes.set(xscale="log", xlabel="Tokens trained on")
+    axes.xaxis.set_major_formatter(canvas.abbreviated())
+
+
+def draw_shares(rows: dict[float, Figures], axes: Axes) -> None:
+    draw(rows, "GDN, beside a compressed cache", axes)
+    axes.set_xticks(list(rows), [f"{share:.0%}" for share in rows])
+    axes.set_xlabel("KV heads that are recurrent")
+
+
+def with_teacher(rows: dict[str, Figures]) -> dict[str, Figures]:
+    first = next(iter(rows.values()))
+    return {"The teacher": {key: first.get(f"teacher_{key}") for key in ("accuracy", "ended", "long")}, **rows}
+
+
 def main(lab: Lab) -> None:
-    reasoning, rows = Reasoning(lab), {}
-    if lab.wants("losses"):
-        reasoning.losses_and_data()
-    if lab.wants("default"):
-        rows["default"] = reasoning.retrofit("default", cache=0.25)
-    if lab.wants("recurrent") or lab.wants("further"):
-        rows |= reasoning.stages(lab.wants("further"))
+    reasoning, whole = Reasoning(lab), (*_COLUMNS[:3], "long", "long_kept", "cache", "speedup")
+    if lab.wants("curve"):
+        rows = reasoning.curve()
+        print_table("Half of the KV heads", with_teacher(rows), *_COLUMNS, "tokens", "minutes")
+        save_plot(lab.plots / "gsm8k.svg", "GSM8K score against tokens", partial(draw_curve, rows), canvas.WIDE)
+    if lab.wants("shares"):
+        shares = reasoning.shares()
+        print_table("Recurrent heads", with_teacher({f"{share:.1%}": row for share, row in shares.items()}), *whole)
+        plot = partial(draw_shares, shares)
+        save_plot(lab.plots / "shares.svg", "GSM8K score against recurrent heads", plot, canvas.WIDE)
     if lab.wants("apriel-h1"):
-        rows["apriel-h1"] = reasoning.retrofit(
-            "apriel-h1", like_recurrent=True, recipe="apriel-h1", layers=lab.depth // 2
-        )
-    if rows:
-        last = [*rows.values()][-1]
-        teacher = {key: last[f"teacher_{key}"] for key in ("accuracy", "ended", "long")}
-        table = {"teacher": teacher, **rows}
-        print_table(
-            "Test problems", table, "accuracy", "kept", "ended", "long", "long_kept", "cache", "speedup", "tokens"
-        )
-        save_plot(lab.plots / "gsm8k.svg", "GSM8K score against tokens", partial(draw, rows), canvas.WIDE)
+        print_table("Half of the layers", with_teacher({"apriel-h1": reasoning.apriel_h1()}), *whole, "tokens")
 
 
 if __name__ == "__main__":
-    main(Lab(__doc__, teacher=TEACHER, parts=PARTS))
+    main(Lab(__doc__, teacher=GRANITE, parts=PARTS))

@@ -1,10 +1,11 @@
 """The experiments run to their tables and plots, and the tables hold what even a tiny random model must show."""
 
 import re
+from functools import partial
 
 import pytest
 
-from experiments import caches, gsm8k, levers, reasoning
+from experiments import caches, dropped, gsm8k, levers, losses, reasoning, thinking
 from experiments.lab import Lab
 from tests.tiny import save_tiny_llama
 
@@ -60,19 +61,46 @@ def test_a_part_that_does_not_exist_is_refused(capsys):
     assert "invalid choice: 'lossses'" in capsys.readouterr().err
 
 
-def test_the_reasoning_experiment_prints_the_rows_asked_for(make_lab, capsys, monkeypatch):
+@pytest.fixture
+def few_problems(monkeypatch):
     for name in ("TEST_PROBLEMS", "HELD_OUT_PROBLEMS", "ANSWER_TOKENS"):
         monkeypatch.setattr(gsm8k, name, 8)
-    reasoning.main(lab := make_lab("--only", "losses", "--only", "further"))
-    losses, test = tables(capsys.readouterr().out).values()
-    assert len(losses) == 3 and losses["Forward KL, with solutions"]["Paired difference"] == 0
-    teacher, *stages = test
-    assert teacher == "teacher" and [name.removeprefix("recurrent, ") for name in stages] == [
-        "searched",
-        "aligned",
-        "distilled",
-        "distilled further",
-    ]
-    tokens = [test[name]["Tokens"] for name in stages]
-    assert tokens == sorted(set(tokens)) and test["recurrent, distilled"]["KV cache"] <= 52
-    assert (lab.plots / "gsm8k.svg").read_text().startswith("<svg")
+
+
+def test_the_losses_experiment_pairs_each_row_with_the_first(make_lab, capsys, few_problems):
+    losses.main(make_lab())
+    (table,) = tables(capsys.readouterr().out).values()
+    assert len(table) == 3 and table["Forward KL, with solutions"]["Paired difference"] == 0
+
+
+def test_the_reasoning_experiment_cuts_smaller_shares_from_its_curve(make_lab, capsys, monkeypatch, few_problems):
+    monkeypatch.setattr(reasoning, "ALIGNED", (50_000, 200_000))
+    monkeypatch.setattr(reasoning, "SHARES", (1 / 6,))
+    monkeypatch.setattr(reasoning, "CACHE_ALONE", 1 / 3)
+    monkeypatch.setattr(reasoning, "SOLUTION_TOKENS", 36_000)
+    reasoning.main(lab := make_lab("--only", "curve", "--only", "shares"))
+    (_, *curve), (_, *shares) = (table.values() for table in tables(capsys.readouterr().out).values())
+    tokens = [row["Tokens"] for row in curve]
+    assert len(curve) == 4 and tokens == sorted(set(tokens)) and curve[-1]["Maths"] < curve[0]["Maths"]
+    assert len(shares) == 3 and shares[2]["KV cache"] < shares[1]["KV cache"]
+    assert all((lab.plots / name).read_text().startswith("<svg") for name in ("gsm8k.svg", "shares.svg"))
+
+
+def test_a_state_of_dropped_tokens_is_charged_for_and_is_never_kept_where_it_does_harm(make_lab, capsys):
+    dropped.main(make_lab(), share=0.2)
+    (table,) = tables(capsys.readouterr().out).values()
+    alone, stateful, larger = table.values()
+    assert stateful["Layers' error, over the cache's"] <= 100
+    assert alone["KV cache"] < stateful["KV cache"] == pytest.approx(larger["KV cache"], abs=0.5)
+
+
+def test_the_thinking_experiment_gives_its_window_the_hybrids_bytes(make_lab, capsys, monkeypatch):
+    monkeypatch.setattr(thinking, "PROBLEMS", 3)
+    monkeypatch.setattr(thinking, "REPLY_TOKENS", 40)
+    lab = make_lab()
+    monkeypatch.setattr(lab, "retrofit", partial(lab.retrofit, tokens=1000, cache=0.6))
+    thinking.main(lab)
+    (table,) = tables(capsys.readouterr().out).values()
+    teacher, hybrid, window = table.values()
+    assert teacher["KV cache"] == 100 and teacher["Over the teacher's"] == 0
+    assert hybrid["KV cache"] <= window["KV cache"] and hybrid["KV cache"] < 100

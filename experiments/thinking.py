@@ -1,0 +1,99 @@
+"""Whether the default hybrid of a model that thinks still solves its problems, in traces of the same length."""
+
+import json
+from dataclasses import replace
+from statistics import fmean, stdev
+
+from experiments.display import print_table
+from experiments.lab import Figures, Lab
+from regraft.data.chat import ChatFormat
+from regraft.data.generation_files import write_rows
+from regraft.evaluation.asking import Mark, Marks, ask
+from regraft.evaluation.estimates import Estimate, Z, side_by_side
+from regraft.evaluation.replies import loops
+from regraft.evaluation.respondent import Respondent
+from regraft.evaluation.tasks import Task, load_task
+from regraft.surgery.blueprint import Blueprint, open_model
+from regraft.surgery.parts import deduplicated
+from regraft.surgery.placement import per_layer
+
+TEACHER = "HuggingFaceTB/SmolLM3-3B"
+PARTS = ("teacher", "hybrid", "window")
+PROBLEMS, REPLY_TOKENS = 100, 3072
+HARDEST_LEVEL = 2  # of MATH's five, so that most traces end within that limit
+_COLUMNS = ("accuracy", "kept", "lost", "gained", "ended", "looping", "length", "longer", "bytes")
+
+
+class Thinking:
+    def __init__(self, lab: Lab) -> None:
+        self._lab, self._task = lab, _problems(lab)
+        self._prompts = [len(question.prompt(ChatFormat(lab.tokenizer))) for question in self._task.questions]
+        self._teacher = self._replies("teacher", lab.source)
+
+    def hybrid(self) -> Blueprint:
+        return deduplicated(open_model(self._lab.retrofit("default")), self._lab.source)
+
+    def window(self) -> Blueprint:
+        """A plain window with the hybrid's bytes, whose sinks hold any prompt.
+
+        A shorter prompt leaves some sinks to its reply. They are not charged for, which favours the window.
+        """
+        teacher, length = self._lab.source, fmean(self._prompts) + self._mean_length(self._teacher)
+        size = max(round(self._share(self.hybrid(), self._teacher) * length - fmean(self._prompts)), 1)
+        return teacher.apply(per_layer([{"window_size": size, "sink_tokens": max(self._prompts)}] * self._lab.depth))
+
+    def figures(self, name: str, model: Blueprint) -> Figures:
+        ours, theirs = self._replies(name, model), self._teacher
+        scores, lengths = ([[each[key] for each in one] for one in (ours, theirs)] for key in ("score", "tokens"))
+        marks = [Marks([Mark("", None, score, 1, text) for text, score in enumerate(each)]) for each in scores]
+        longer = [(own - other) / fmean(lengths[1]) for own, other in zip(*lengths, strict=True)]
+        mean, margin = fmean(longer), Z * stdev(longer) / len(longer) ** 0.5
+        figures = marks[0].against(marks[1]).to_json() | side_by_side("accuracy", *scores)
+        for key in ("ended", "looping"):
+            figures |= side_by_side(key, *([each[key] for each in one] for one in (ours, theirs)))
+        return figures | {
+            "length": self._mean_length(ours),
+            "longer": Estimate(mean, mean - margin, mean + margin).to_json(),
+            "bytes": self._share(model, theirs),
+        }
+
+    def _share(self, model: Blueprint, replies: list[Figures]) -> float:
+        """The model's KV cache over the teacher's, at the ends of these replies."""
+        lengths = [prompt + reply["tokens"] for prompt, reply in zip(self._prompts, replies, strict=True)]
+        ours, theirs = (sum(each.architecture.cache_bytes(n, 2) for n in lengths) for each in (model, self._lab.source))
+        return ours / theirs
+
+    def _replies(self, name: str, model: Blueprint) -> list[Figures]:
+        def answer() -> list[Figures]:
+            marks = ask(self._task, Respondent.of(model, self._lab.loader.model(model), name), self._lab.tokenizer)
+            return [
+                {"reply": mark.reply, "score": mark.score, "ended": mark.ended}
+                | {"tokens": len(mark.written.tokens), "looping": loops(mark.written.tokens)}
+                for mark in marks.each
+            ]
+
+        return self._lab.once(f"replies-{name}", answer)
+
+    @staticmethod
+    def _mean_length(replies: list[Figures]) -> float:
+        return fmean(reply["tokens"] for reply in replies)
+
+
+def _problems(lab: Lab) -> Task:
+    rows = map(json.loads, (lab.data / "math500/test.jsonl").read_text(encoding="utf-8").splitlines())
+    write_rows(path := lab.work / "problems.jsonl", [row for row in rows if row["level"] <= HARDEST_LEVEL])
+    return replace(load_task(f"math500={path}", limit=PROBLEMS, answer_tokens=REPLY_TOKENS), name="MATH")
+
+
+def main(lab: Lab) -> None:
+    thinking = Thinking(lab)
+    rows = {"The teacher": thinking.figures("teacher", lab.source)}
+    if lab.wants("hybrid"):
+        rows["The hybrid"] = thinking.figures("hybrid", thinking.hybrid())
+    if lab.wants("window"):
+        rows["A window that keeps the prompt"] = thinking.figures("window", thinking.window())
+    print_table("MATH", rows, *_COLUMNS)
+
+
+if __name__ == "__main__":
+    main(Lab(__doc__, teacher=TEACHER, parts=PARTS))
