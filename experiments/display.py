@@ -17,6 +17,7 @@ _COLUMNS = {
     "text_kl": ("KL on text", ".4f"),
     "answers_kl": ("KL on answers", ".4f"),
     "accuracy": ("GSM8K", ".1%"),
+    "score": ("Right", ".0%"),
     "difference": ("Paired difference", "+.1%"),
     "kept": ("Share kept", ".0%"),
     "ended": ("Replies that end", ".0%"),

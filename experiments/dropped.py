@@ -35,7 +35,7 @@ _RATE, _GATE_RATE = 3e-3, 1e-2
 
 
 class DroppedState(nn.Module):
-    """Tokens expire a block at a time, so the state of each KV head changes once a block."""
+    """Linear attention in its chunked form, whose chunks are the cache's blocks."""
 
     def __init__(self, attention: Attention) -> None:
         super().__init__()
@@ -51,31 +51,38 @@ class DroppedState(nn.Module):
     def forward(self, hidden: Tensor, q: Tensor, k: Tensor, v: Tensor, scores: Tensor, kept: Tensor, rows: slice):
         """Return the mended outputs [H, n, d] at `rows`, given those of the cache, `kept`. Nothing has a batch axis."""
         block, hidden = self._layout.block, hidden[rows].float()
-        states = self._states(k.float(), v.float(), scores)
+        streams, keys, values = self._written(k.float(), v.float(), scores)
         features = (q[:, rows].float() @ self.query_features).softmax(-1)
         by_block = _in_blocks(features, block // rows.step).unflatten(0, (len(k), -1))
-        read = (by_block @ states[:, None]).flatten(0, 1).flatten(1, 2)[:, : len(hidden)]
+        read = by_block @ self._states(streams, keys, values)[:, None]
+        # Of the block before, the tokens that no stream keeps have left the exact window up to the query's own offset.
+        leaving, moving = (pad(x, (0, 0, 0, 0, 1, -1))[:, None] for x in (keys * (streams == 0)[..., None], values))
+        has_left = torch.arange(block) <= torch.arange(block)[rows, None]
+        read = (read + (by_block @ leaving.mT * has_left) @ moving).flatten(0, 1).flatten(1, 2)[:, : len(hidden)]
         mass = read[..., -1:]
         opening = self.gate @ (hidden / hidden.norm(dim=-1, keepdim=True)).T
         opening = opening + self.gate_by_mass[0] + self.gate_by_mass[1] * mass[..., 0].log1p()
         kept = kept[:, rows].float()
         return kept + opening.tanh()[..., None] * (mass > 0) * (read[..., :-1] / mass.clamp(min=1e-6) - kept)
 
-    def _states(self, k: Tensor, v: Tensor, scores: Tensor) -> Tensor:
-        """[G, blocks, d, d + 1]: what each block's queries read. The last column is the normaliser."""
+    def _written(self, k: Tensor, v: Tensor, scores: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """By KV head, block and token: how many lifetimes it lasts, its features, and its value followed by a 1."""
         layout = self._layout
         scores = scores.index_fill(1, torch.arange(layout.sinks), -torch.inf)
         ranks = _in_blocks(scores[..., None], layout.block)[..., 0].argsort(descending=True).argsort()
         streams = (ranks[..., None] < torch.tensor([head.kept for head in layout.heads])[:, None, None]).sum(-1)
         streams.view(len(k), -1)[:, : layout.sinks] = len(layout.lifetimes)  # which live for ever
         features = (k @ self.key_features).softmax(-1) * (k @ self.strength).sigmoid()
-        features, values = (_in_blocks(x, layout.block) for x in (features, pad(v, (0, 1), value=1)))
-        blocks, total = torch.arange(features.shape[1]), 0
+        return streams, _in_blocks(features, layout.block), _in_blocks(pad(v, (0, 1), value=1), layout.block)
+
+    def _states(self, streams: Tensor, features: Tensor, values: Tensor) -> Tensor:
+        """[G, blocks, d, d + 1]: what each block's queries read. The last column is the normaliser."""
+        layout, blocks, total = self._layout, torch.arange(features.shape[1]), 0
         for stream, lifetime in enumerate((layout.block, *layout.lifetimes[:-1])):
             written = (features * one_hot(streams, 4)[..., stream, None]).mT @ values
             ages = blocks[:, None] - blocks - lifetime // layout.block - 1
             total = total + ((ages >= 0) * (-self.log_decay.exp() * ages.clamp(min=0)).exp()) @ written.flatten(2)
-        return total.unflatten(2, (k.shape[-1], -1))
+        return total.unflatten(2, (features.shape[-1], -1))
 
 
 def _in_blocks(x: Tensor, block: int) -> Tensor:

@@ -21,12 +21,11 @@ from regraft.surgery.blueprint import open_model
 PARTS = ("curve", "shares", "apriel-h1")
 ALIGNED = (1 << 16, 1 << 18, 1 << 20)  # the tokens so far, at each point of the curve
 SHARES = (1 / 8, 1 / 4, 3 / 8)
-CACHE_ALONE = 1 / 8
 SOLUTION_TOKENS, WRITING_TOKENS = 240_000, 65_536  # for the teacher to write
 ALIGNED_AGAIN, DISTILLED = 1 << 16, 1 << 16
-APRIEL_TOKENS = 680_000  # with what the teacher writes, a million
+APRIEL_TOKENS = 640_000  # with what the teacher writes, under a million
 _WRITING_SHARE = 0.15
-_COLUMNS = ("accuracy", "kept", "ended", "maths", "chat", "prose")
+_COLUMNS = ("accuracy", "kept", "ended", "chat", "prose")
 
 
 class Reasoning:
@@ -72,7 +71,7 @@ class Reasoning:
     def shares(self) -> dict[float, Figures]:
         """Heads that were aligned together make up for each other, so those of a smaller share are aligned again."""
         aligned = self.aligned()[-1]
-        hybrids = {0.0: self.heads.cache_alone(CACHE_ALONE)}
+        hybrids = {0.0: self.heads.cache_alone()}
         for share in SHARES:
             again = self._aligned(f"aligned-{share:g}", self.heads.cut(share, aligned), ALIGNED_AGAIN, seed=9)
             hybrids[share] = self.distilled(f"distilled-{share:g}", again)

@@ -5,6 +5,8 @@ from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 
+import numpy as np
+
 from experiments.lab import Lab
 from regraft.data.sources import DataSource
 from regraft.mixers.per_head.spec import PerHeadSpec
@@ -19,10 +21,11 @@ from regraft.surgery.blueprint import Blueprint, open_model
 from regraft.surgery.parts import mixer_name
 
 LARGEST = 0.5
+CACHE = 1 / 8  # of the teacher's, for every share
 
 
 class RecurrentHeads:
-    """One damage table serves every share, so the recurrent heads of a smaller share are among the largest's."""
+    """One damage table serves every share. A smaller share takes its recurrent heads from among the largest's."""
 
     def __init__(self, lab: Lab, sources: Sequence[DataSource], data: Sequence[DataSource]) -> None:
         """`sources` are the user's `data` and the teacher's own writing."""
@@ -52,25 +55,26 @@ class RecurrentHeads:
 
         return self._written(f"cut-{share:g}", make)
 
-    def cache_alone(self, share: float) -> Path:
-        """No recurrent head, and this share of the KV cache."""
+    def cache_alone(self) -> Path:
 
         def make() -> Blueprint:
             config = self._config.model_copy(update={"mixers": self._config.mixers[:1]})
-            problem = SearchProblem(self._lab.source, self._lab.source, Goal(cache=share), config)
+            problem = SearchProblem(self._lab.source, self._lab.source, Goal(cache=CACHE), config)
             (layout,) = problem.solutions(replace(self._table, damage=self._table.damage[:, :-1]))
             return self._context.student(layout)
 
-        return self._written(f"cache-{share:g}", make)
+        return self._written("cache-alone", make)
 
     @cached_property
     def _table(self):
         table = fisher_tables(self._context, self._problem)[0]
         self._context.release()
+        recurrent = np.array(self._problem.solutions(table)[0]) == self._problem.menu.names[-1]
+        table.damage[~recurrent, -1] = np.inf
         return table
 
     def _problem_at(self, share: float) -> SearchProblem:
-        return SearchProblem(self._lab.source, self._lab.source, Goal(recurrent=share), self._config)
+        return SearchProblem(self._lab.source, self._lab.source, Goal(recurrent=share, cache=CACHE), self._config)
 
     def _student(self, share: float) -> Blueprint:
         return self._context.student(self._problem_at(share).solutions(self._table)[0])

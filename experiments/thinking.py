@@ -1,6 +1,7 @@
 """Whether the default hybrid of a model that thinks still solves its problems, in traces of the same length."""
 
 import json
+import re
 from dataclasses import replace
 from statistics import fmean, stdev
 
@@ -21,12 +22,16 @@ TEACHER = "HuggingFaceTB/SmolLM3-3B"
 PARTS = ("teacher", "hybrid", "window")
 PROBLEMS, REPLY_TOKENS = 100, 3072
 HARDEST_LEVEL = 2  # of MATH's five, so that most traces end within that limit
-_COLUMNS = ("accuracy", "kept", "lost", "gained", "ended", "looping", "length", "longer", "bytes")
+LONGEST_PROBLEM = 200  # characters, so that one count of sinks suits every prompt
+_SMALLEST_WINDOW = 128
+_COLUMNS = ("score", "kept", "lost", "gained", "ended", "looping", "length", "longer", "bytes")
 
 
 class Thinking:
     def __init__(self, lab: Lab) -> None:
-        self._lab, self._task = lab, _problems(lab)
+        self._lab, self._task, self._decoding = lab, _problems(lab), lab.loader.for_decoding()
+        # The template tells the date. With a fixed one, all models get the same prompts, however many days they take.
+        lab.tokenizer.chat_template = re.sub(r"strftime_now\([^)]*\)", '"01 July 2025"', lab.tokenizer.chat_template)
         self._prompts = [len(question.prompt(ChatFormat(lab.tokenizer))) for question in self._task.questions]
         self._teacher = self._replies("teacher", lab.source)
 
@@ -34,12 +39,13 @@ class Thinking:
         return deduplicated(open_model(self._lab.retrofit("default")), self._lab.source)
 
     def window(self) -> Blueprint:
-        """A plain window with the hybrid's bytes, whose sinks hold any prompt.
+        """A plain window that has the hybrid's bytes with the mean prompt, and whose sinks hold the longest.
 
-        A shorter prompt leaves some sinks to its reply. They are not charged for, which favours the window.
+        So it has somewhat more bytes than the hybrid, and the table shows how many.
         """
         teacher, length = self._lab.source, fmean(self._prompts) + self._mean_length(self._teacher)
-        size = max(round(self._share(self.hybrid(), self._teacher) * length - fmean(self._prompts)), 1)
+        size = round(self._share(self.hybrid(), self._teacher) * length - fmean(self._prompts))
+        size = max(size, _SMALLEST_WINDOW)
         return teacher.apply(per_layer([{"window_size": size, "sink_tokens": max(self._prompts)}] * self._lab.depth))
 
     def figures(self, name: str, model: Blueprint) -> Figures:
@@ -48,7 +54,7 @@ class Thinking:
         marks = [Marks([Mark("", None, score, 1, text) for text, score in enumerate(each)]) for each in scores]
         longer = [(own - other) / fmean(lengths[1]) for own, other in zip(*lengths, strict=True)]
         mean, margin = fmean(longer), Z * stdev(longer) / len(longer) ** 0.5
-        figures = marks[0].against(marks[1]).to_json() | side_by_side("accuracy", *scores)
+        figures = marks[0].against(marks[1]).to_json() | side_by_side("score", *scores)
         for key in ("ended", "looping"):
             figures |= side_by_side(key, *([each[key] for each in one] for one in (ours, theirs)))
         return figures | {
@@ -65,7 +71,7 @@ class Thinking:
 
     def _replies(self, name: str, model: Blueprint) -> list[Figures]:
         def answer() -> list[Figures]:
-            marks = ask(self._task, Respondent.of(model, self._lab.loader.model(model), name), self._lab.tokenizer)
+            marks = ask(self._task, Respondent.of(model, self._decoding.model(model), name), self._lab.tokenizer)
             return [
                 {"reply": mark.reply, "score": mark.score, "ended": mark.ended}
                 | {"tokens": len(mark.written.tokens), "looping": loops(mark.written.tokens)}
@@ -81,7 +87,8 @@ class Thinking:
 
 def _problems(lab: Lab) -> Task:
     rows = map(json.loads, (lab.data / "math500/test.jsonl").read_text(encoding="utf-8").splitlines())
-    write_rows(path := lab.work / "problems.jsonl", [row for row in rows if row["level"] <= HARDEST_LEVEL])
+    chosen = [row for row in rows if row["level"] <= HARDEST_LEVEL and len(row["problem"]) <= LONGEST_PROBLEM]
+    write_rows(path := lab.work / "problems.jsonl", chosen)
     return replace(load_task(f"math500={path}", limit=PROBLEMS, answer_tokens=REPLY_TOKENS), name="MATH")
 
 

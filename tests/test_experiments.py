@@ -5,7 +5,7 @@ from functools import partial
 
 import pytest
 
-from experiments import caches, dropped, gsm8k, levers, losses, reasoning, thinking
+from experiments import caches, dropped, gsm8k, levers, losses, reasoning, recurrent_heads, thinking
 from experiments.lab import Lab
 from tests.tiny import save_tiny_llama
 
@@ -76,13 +76,13 @@ def test_the_losses_experiment_pairs_each_row_with_the_first(make_lab, capsys, f
 def test_the_reasoning_experiment_cuts_smaller_shares_from_its_curve(make_lab, capsys, monkeypatch, few_problems):
     monkeypatch.setattr(reasoning, "ALIGNED", (50_000, 200_000))
     monkeypatch.setattr(reasoning, "SHARES", (1 / 6,))
-    monkeypatch.setattr(reasoning, "CACHE_ALONE", 1 / 3)
+    monkeypatch.setattr(recurrent_heads, "CACHE", 1 / 3)
     monkeypatch.setattr(reasoning, "SOLUTION_TOKENS", 36_000)
     reasoning.main(lab := make_lab("--only", "curve", "--only", "shares"))
     (_, *curve), (_, *shares) = (table.values() for table in tables(capsys.readouterr().out).values())
     tokens = [row["Tokens"] for row in curve]
-    assert len(curve) == 4 and tokens == sorted(set(tokens)) and curve[-1]["Maths"] < curve[0]["Maths"]
-    assert len(shares) == 3 and shares[2]["KV cache"] < shares[1]["KV cache"]
+    assert len(curve) == 4 and tokens == sorted(set(tokens)) and curve[-1]["Prose"] < curve[0]["Prose"]
+    assert len(shares) == 3 and all(30 <= row["KV cache"] <= 34 for row in shares)
     assert all((lab.plots / name).read_text().startswith("<svg") for name in ("gsm8k.svg", "shares.svg"))
 
 

@@ -37,7 +37,10 @@ def test_a_retrofit_trains_the_recurrent_heads_alone(recaller, chats, tmp_path):
     assert report.recipe == "recurrent" and "--recurrent 0.375" in report.reuse_command
     assert not hybrid.unfitted_caches and report.cache_ratio < 0.3
     assert step.training.stages[-1].held_out.kl < step.training.before.kl
-    assert "38% of the KV heads recurrent" in (out / "README.md").read_text()
+    card = (out / "README.md").read_text()
+    assert "38% of the KV heads recurrent" in card and "whole and exact" not in card
+    assert regraft.forecast(out, device="h100").cache_ratio == pytest.approx(report.cache_ratio, rel=0.02)
+    assert float(report.reuse_command.rpartition("--cache ")[2]) > report.cache_ratio
 
     split = [layer for layer, mixer in enumerate(hybrid.architecture.mixers) if mixer.type == "per_head"]
     assert split

@@ -52,7 +52,7 @@ def test_other_traces_fill_the_table_than_those_that_judge(thinker, tmp_path):
     context = context_of(thinker, tmp_path, trace_tokens=100)
     scoring, checking = traces_in(context.scoring_rows), traces_in(context.checking_rows)
     assert len(scoring) == len(checking) == 3 and not scoring & checking
-    assert 300 < context.effort.generated_tokens <= 600
+    assert 600 < context.effort.generated_tokens <= 1200
     assert traces_in(context_of(thinker, tmp_path, trace_tokens=100).scoring_rows) == scoring
 
 
@@ -78,6 +78,14 @@ def test_a_long_reply_to_the_users_own_prompt_is_read_whole():
     first, second = prompt_texts(tiny_tokenizer(), [trace, Exchange([5] * 20 + [7], [8])])
     assert first.tokens == trace.prompt + trace.reply and first.answers[-1] == len(first.tokens) - 2
     assert second.tokens[-2:] == [7, 8]
+
+
+def test_the_dry_run_counts_the_time_of_reasoning(thinker):
+    thinking, direct = (
+        regraft.retrofit(thinker, dry_run=True, device="h100", template_options={"enable_thinking": on})
+        for on in (True, False)
+    )
+    assert thinking.device_seconds > direct.device_seconds
 
 
 def test_a_finished_run_keeps_its_traces_for_the_next(thinker, tmp_path):

@@ -17,10 +17,10 @@ from regraft.model.decoding import rows_at_once, stop_tokens, stream
 from regraft.terminal import progress
 
 TRACES = 6
-"""Half are for the fit and the damage table, and half are held out."""
+"""So many of the longest are used. Half are for the fit and the damage table, and half are held out."""
 KIND = "reasoning"
 
-_WRITTEN = 2 * TRACES  # some end early, and a decode step reads all the weights whatever the batch
+WRITTEN_TRACES = 2 * TRACES  # some end early, and a decode step reads all the weights whatever the batch
 _TEMPERATURE = 0.6  # greedy traces loop
 _ANSWER_TOKENS = 128
 
@@ -33,12 +33,14 @@ class Exchange(NamedTuple):
 def write_traces(
     teacher: Decoder, tokenizer: PreTrainedTokenizerBase, length: int, context: int, seed: int
 ) -> list[Exchange]:
-    """Return the longest of the teacher's replies to built-in problems, longest first.
+    """Return the teacher's replies to built-in problems, longest first.
 
     A reply has at most `length` tokens, and with its prompt at most `context`.
     """
     chat, stop = ChatFormat(tokenizer), stop_tokens(teacher, tokenizer)
-    prompts = (chat.prompt([{"role": "user", "content": hard_problem(number, seed)}]) for number in range(_WRITTEN))
+    prompts = (
+        chat.prompt([{"role": "user", "content": hard_problem(number, seed)}]) for number in range(WRITTEN_TRACES)
+    )
     exchanges = [Exchange(prompt, []) for prompt in prompts if len(prompt) <= context // 2]
     longest = max((len(each.prompt) for each in exchanges), default=0)
     length = min(length, context - longest)
@@ -50,7 +52,7 @@ def write_traces(
             for row, token in stream(teacher, asked, length, temperature=_TEMPERATURE, seed=seed, stop=stop):
                 batch[row].reply.append(token)
                 shown.advance(1 + length - len(batch[row].reply) if token in stop else 1)
-    return sorted(exchanges, key=lambda each: -len(each.reply))[:TRACES]
+    return sorted(exchanges, key=lambda each: -len(each.reply))
 
 
 def trace_text(prompt: Sequence[int], reply: Sequence[int]) -> CalibrationText:

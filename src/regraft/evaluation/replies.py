@@ -59,7 +59,7 @@ _QUIZ = {
     "The parcel is in room 482. Which room is the parcel in?": "482",
     "Nora was born in Tallinn. Where was Nora born?": "tallinn",
 }
-_QUIZ_TOKENS = 32
+QUIZ_QUESTIONS, _QUIZ_TOKENS = len(_QUIZ), 32
 _NGRAM, _LOOPING_BELOW = 4, 0.5
 
 

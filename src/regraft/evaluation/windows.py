@@ -24,10 +24,9 @@ def exact_tokens(ours: Architecture, theirs: Architecture | None) -> int:
 
 
 def mark_inside_windows(results: Figures, ours: Architecture, theirs: Architecture | None) -> None:
-    """Add `smallest_window`, and `inside_windows` to each group of figures whose texts fit in the `exact_tokens`."""
-    if windows := [int(mixer.slots) for mixer in _bounded_mixers(ours, theirs) if isinstance(mixer, AttentionSpec)]:
-        results["smallest_window"] = min(windows)
+    """Add any `exact_tokens` as `smallest_window`, and `inside_windows` to each group of figures whose texts fit."""
     if exact := exact_tokens(ours, theirs):
+        results["smallest_window"] = exact
         _mark(results, exact)
 
 

@@ -18,9 +18,14 @@ from regraft.selection.task_parts import TaskParts
 
 
 def forecast_run(
-    loader: Loader, schedule: Schedule, deployment: Deployment, reuses_scores: bool, tasks: Sequence[TaskParts] = ()
+    loader: Loader,
+    schedule: Schedule,
+    deployment: Deployment,
+    reuses_scores: bool,
+    tasks: Sequence[TaskParts] = (),
+    thinks: bool = False,
 ) -> DryRun:
-    """Forecast a run of `schedule` on the teacher `loader.base`."""
+    """Forecast a run of `schedule` on the teacher `loader.base`, which reasons before it answers if it `thinks`."""
     problem, hybrid, device = schedule.problem, planned_hybrid(schedule), stated_device(schedule.goal)
     fastest = problem.menu.architecture(problem.fastest) if problem else hybrid
     served = compare(loader.base, hybrid, problem.goal if problem else schedule.goal, deployment, fastest)
@@ -29,7 +34,9 @@ def forecast_run(
     seconds_there = peak_there = None
     if device is not None:
         there = Loader(loader.base, torch.bfloat16, gpu_memory=device.memory)
-        seconds_there = run_seconds(there, [*run_work(there, schedule, reuses_scores, tasks)], peak_flops(device))
+        seconds_there = run_seconds(
+            there, [*run_work(there, schedule, reuses_scores, tasks, thinks)], peak_flops(device)
+        )
         peak_there = peak_bytes(there, schedule, served.context, served.cache_ratio)
 
     notes = _on_the_hybrid(schedule, served)
@@ -39,7 +46,7 @@ def forecast_run(
     return DryRun(
         **dict(served) | {"notes": [*notes, *served.notes]},
         recipe=schedule.name,
-        seconds=run_seconds(loader, [*run_work(loader, schedule, reuses_scores, tasks)]),
+        seconds=run_seconds(loader, [*run_work(loader, schedule, reuses_scores, tasks, thinks)]),
         peak_memory_bytes=here,
         device_seconds=seconds_there,
         device_peak_memory_bytes=peak_there,

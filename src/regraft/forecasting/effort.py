@@ -15,8 +15,10 @@ from typing import NamedTuple
 import torch
 
 from regraft.data.long_texts import KINDS
+from regraft.data.traces import TRACES, WRITTEN_TRACES
 from regraft.evaluation.long.key_tokens import BLOCK_TOKENS
 from regraft.evaluation.long.plan import plan
+from regraft.evaluation.replies import QUIZ_QUESTIONS
 from regraft.evaluation.sizes import LongSuite, Sizes
 from regraft.execution.weights import Loader
 from regraft.forecasting.host import OF_PEAK_FLOPS
@@ -38,6 +40,7 @@ from regraft.training.trainer import TRAINING_SHARE
 _FIT, _TRAIN, _DECODE = 2.5, 4, 3
 _QUESTION_TOKENS, _ANSWER_TOKENS = 40, 15  # in the long-context suite
 _FIT_LENGTH = 1024
+_USUAL_TRACE = 400  # tokens, on one of the report's simple prompts
 _USUAL_REPLY = 32  # tokens, to a question of the user's own
 
 _FIXED_SECONDS = 45  # imports, compiling the kernels, tokenizing, and the last timing
@@ -53,13 +56,15 @@ class Work(NamedTuple):
 
 
 def run_work(
-    loader: Loader, schedule: Schedule, reuses_scores: bool, tasks: Sequence[TaskParts] = ()
+    loader: Loader, schedule: Schedule, reuses_scores: bool, tasks: Sequence[TaskParts] = (), thinks: bool = False
 ) -> Iterator[Work]:
     """List what the run reads: the teacher's generation, each step's search and training, and the report."""
     yield Work(schedule.generated_tokens, 0, _DECODE)
     for scheduled in schedule.steps:
         if scheduled.problem is not None:
             yield from _search_work(scheduled.problem, reuses_scores)
+            if thinks and not tasks:
+                yield from _trace_work(scheduled.problem, reuses_scores)
         for stage in _stages_that_run(loader, scheduled):
             yield Work(stage.tokens, stage.length, _stage_passes(stage))
     report = schedule.recipe.report.within(loader.base.architecture.context_limit)
@@ -67,6 +72,8 @@ def run_work(
         report = report.model_copy(update={"long_suite": LongSuite(questions=0)})
         yield from _task_work(tasks, 1 if schedule.goal.keep is None else 1 + USUAL_TRIALS, _models(report))
     yield from _report_work(report)
+    if thinks and report.replies:  # in both models
+        yield Work(2 * (QUIZ_QUESTIONS + report.replies) * _USUAL_TRACE, _USUAL_TRACE, _DECODE)
 
 
 def run_seconds(loader: Loader, work: list[Work], peak_flops: float | None = None) -> float:
@@ -122,6 +129,14 @@ def _search_work(problem: SearchProblem, reuses_scores: bool) -> Iterator[Work]:
         yield from reading(problem.config.scoring_rows, problem.scoring_passes)
         yield Work(problem.scorer_tokens, problem.context // 2, _FIT)
         yield Work(problem.trial_tokens, problem.config.step_tokens, _TRAIN)
+
+
+def _trace_work(problem: SearchProblem, reuses_scores: bool) -> Iterator[Work]:
+    length = min(problem.config.trace_length, problem.context)
+    yield Work(TRACES // 2 * length, length, 1 + problem.measured_layouts)
+    if not reuses_scores:
+        yield Work(WRITTEN_TRACES * length, length, _DECODE)
+        yield Work(TRACES // 2 * length, length, problem.scoring_passes)
 
 
 def _stage_passes(stage: Stage) -> float:

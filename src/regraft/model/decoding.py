@@ -30,7 +30,8 @@ def batch_limits(model: Decoder) -> tuple[int, int]:
     memory, architecture = device_memory(model.device), model.architecture
     weights = architecture.parameters * (architecture.weight_bits or 8 * model.dtype.itemsize) // 8
     # A step reads all the weights whatever the batch, so rows gain speed until their caches outweigh those.
-    gainful = int(min(2 * weights, (memory - weights) // 2))
+    # A second model may be loaded beside this one.
+    gainful = int(min(2 * weights, (memory - 2 * weights) * 2 // 3))
     if model.device.type == "cpu":
         return 128, max(gainful, min(memory // 5, 2 << 30))
     return 512, max(gainful, memory // 5)

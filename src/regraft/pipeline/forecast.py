@@ -79,15 +79,15 @@ def _goal(flags: dict[str, Any], made_for: Goal) -> Goal:
 
 
 def _teacher_of(hybrid: Blueprint, given: str | Path | None, report: Report | None) -> tuple[Blueprint, str]:
-    """Return the teacher and its name. A hybrid with compressed caches describes its teacher by itself."""
+    """Return the teacher and its name. A hybrid with only compressed caches describes its teacher by itself."""
     if given is not None:
         teacher = outline_any(given)
-    elif any(spec.cache for spec in hybrid.architecture.attentions):
+    elif _has_only_caches(hybrid):
         return _without_caches(hybrid), (hybrid.teacher and hybrid.teacher.name) or f"that of {hybrid.location}"
     elif report is None:
         raise UserError(
-            f"{hybrid.location} has neither a compressed cache nor a report. If it is a hybrid, name its --teacher. "
-            "To forecast the hybrid that could be made from it, use `regraft retrofit --dry-run`."
+            f"{hybrid.location} has no report, and is not a teacher with a compressed cache. If it is a hybrid, "
+            "name its --teacher. To forecast the hybrid that could be made from it, use `regraft retrofit --dry-run`."
         )
     elif report.teacher != TEACHER and is_hub_id(report.teacher):
         teacher = outline_any(report.teacher)
@@ -97,6 +97,13 @@ def _teacher_of(hybrid: Blueprint, given: str | Path | None, report: Report | No
     if len({(len(each.mixers), each.hidden_size, each.vocab_size) for each in pair}) > 1:
         raise UserError(f"{teacher.location} has another shape than {hybrid.location}, so it is not its teacher.")
     return teacher, str(teacher.location)
+
+
+def _has_only_caches(hybrid: Blueprint) -> bool:
+    """A stock class's recurrent layers are its teacher's own. Ours are new."""
+    architecture = hybrid.architecture
+    is_attention = all(isinstance(spec, AttentionSpec) for spec in architecture.mixers)
+    return any(spec.cache for spec in architecture.attentions) and bool(is_attention or architecture.stock_class)
 
 
 def _without_caches(hybrid: Blueprint) -> Blueprint:

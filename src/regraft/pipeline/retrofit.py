@@ -83,6 +83,7 @@ def retrofit(
     run = _resolve(source, output, data, flags, task_flags, dry_run)
 
     # Only now is torch loaded, so that most mistakes are told at once.
+    from regraft.data.chat import ChatFormat
     from regraft.forecasting.dry_run import forecast_run
     from regraft.model.template_options import with_template_options
     from regraft.pipeline.preflight import preflight
@@ -92,7 +93,8 @@ def retrofit(
     checked = preflight(replace(run, model=with_template_options(run.model, template_options or ())), dry_run)
     if dry_run:
         parts = run.tasks.each if run.tasks else []
-        found = forecast_run(checked.loader, checked.run.schedule, deployment, checked.run.reuse is not None, parts)
+        reuses, thinks = checked.run.reuse is not None, bool(checked.tokenizer and ChatFormat(checked.tokenizer).thinks)
+        found = forecast_run(checked.loader, checked.run.schedule, deployment, reuses, parts, thinks)
         found.notes[:0] = [*checked.notes, *checked.run.outlook]
         return found
     runner = Runner(checked)

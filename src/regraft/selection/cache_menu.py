@@ -81,6 +81,10 @@ class CacheMenu(Menu):
     def cheapest(self, price: Callable[[MixerSpec], int]) -> Layout:
         return self.with_mixer(self.names[0], self.open)
 
+    @property
+    def dearest(self) -> Layout:
+        return self.with_mixer(self.names[-1], self.open)
+
     def mixes(self, target: Target) -> list[list[str]]:
         return [self.names]
 

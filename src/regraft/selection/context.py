@@ -16,7 +16,7 @@ from regraft.data.corpus import Split
 from regraft.data.sources import DataSource
 from regraft.data.stream import TokenStream
 from regraft.data.task_texts import besides_own, task_texts
-from regraft.data.traces import Exchange, trace_text, write_traces
+from regraft.data.traces import TRACES, Exchange, trace_text, write_traces
 from regraft.execution.journal import Journal
 from regraft.execution.ranks import Job, on_first_rank
 from regraft.execution.weights import Loader
@@ -145,7 +145,14 @@ class SearchContext:
         return rows + [calibration_row(text) for text in self._traces(split)]
 
     def _traces(self, split: Split) -> list[CalibrationText]:
-        """Return the teacher's traces, if it reasons. Its replies to the user's own tasks are traces already."""
+        return [trace_text(*each) for each in self._written_traces[split == "held_out" :: 2]]
+
+    @cached_property
+    def _written_traces(self) -> list[Exchange]:
+        """The teacher's traces, if it reasons. Its replies to the user's own tasks are traces already.
+
+        The ranks first ask for them together, when they fit the caches.
+        """
         if not self.config.trace_length or self.own is not None or not ChatFormat(self.tokenizer).thinks:
             return []
 
@@ -155,9 +162,9 @@ class SearchContext:
             traces = on_first_rank(lambda: write_traces(teacher, self.tokenizer, *sizes, self.seed))
             self.effort.generated_tokens += sum(len(each.reply) for each in traces)
             self.spend()
-            return traces
+            return traces[:TRACES]
 
-        return [trace_text(*each) for each in self.journal.once("traces", write)[split == "held_out" :: 2]]
+        return self.journal.once("traces", write)
 
     # The journal
 

@@ -41,11 +41,11 @@ class MixedMenu(CacheMenu):
             )
 
     def cheapest(self, price: Callable[[MixerSpec], int]) -> Layout:
-        """The recurrent heads are evenly spaced."""
-        layout, units = list(super().cheapest(price)), self.open_units
-        for turn in range(self.count):
-            layout[units[turn * len(units) // self.count]] = self.names[-1]
-        return tuple(layout)
+        return self._evenly_beside(self.names[0])
+
+    @property
+    def dearest(self) -> Layout:
+        return self._evenly_beside(self.names[-2])
 
     def narrowed(self, damage: np.ndarray, prices: np.ndarray, budget: float) -> np.ndarray:
         """Make those heads recurrent whose damage + λ · price rises least by it, over that of their best cache.
@@ -60,3 +60,10 @@ class MixedMenu(CacheMenu):
         damage[order[: self.count], caches] = math.inf
         damage[order[self.count :], -1] = math.inf
         return damage
+
+    def _evenly_beside(self, cache: str) -> Layout:
+        """Return the layout with evenly spaced recurrent heads, and this cache in the others."""
+        layout, units = list(self.with_mixer(cache, self.open)), self.open_units
+        for turn in range(self.count):
+            layout[units[turn * len(units) // self.count]] = self.names[-1]
+        return tuple(layout)

@@ -233,10 +233,10 @@ class SearchProblem:
     @cached_property
     def largest_share(self) -> float:
         """The largest that is worth a trial. It changes something, since the model as it is would pass any."""
-        if self.menu.may_keep_attention:
-            most = self._cache_bytes(self.menu.specs(self.menu.present)) - 1
+        if isinstance(self.menu, CacheMenu):
+            most = self._cache_bytes(self.menu.specs(self.menu.dearest))
         else:
-            most = self._cache_bytes(self.menu.specs(self.menu.with_mixer(self.menu.names[-1], self.menu.open)))
+            most = self._cache_bytes(self.menu.specs(self.menu.present)) - 1
         return max(self._share_for(most), self.smallest_share)
 
     @property
