@@ -14,7 +14,7 @@ from unittest.mock import patch
 
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import one_hot, pad
+from torch.nn.functional import normalize, one_hot, pad
 
 from experiments.caches import Chats, Hybrids, measure_hybrid
 from experiments.display import print_table
@@ -60,7 +60,7 @@ class DroppedState(nn.Module):
         has_left = torch.arange(block) <= torch.arange(block)[rows, None]
         read = (read + (by_block @ leaving.mT * has_left) @ moving).flatten(0, 1).flatten(1, 2)[:, : len(hidden)]
         mass = read[..., -1:]
-        opening = self.gate @ (hidden / hidden.norm(dim=-1, keepdim=True)).T
+        opening = self.gate @ normalize(hidden, dim=-1).T
         opening = opening + self.gate_by_mass[0] + self.gate_by_mass[1] * mass[..., 0].log1p()
         kept = kept[:, rows].float()
         return kept + opening.tanh()[..., None] * (mass > 0) * (read[..., :-1] / mass.clamp(min=1e-6) - kept)

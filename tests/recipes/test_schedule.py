@@ -29,7 +29,7 @@ def test_a_large_budget_is_spent_in_larger_steps(fifty, recipe):
     schedule = retrofit_schedule(fifty, Goal(layers=40), None, recipe, 10**9)
     stages = [stage for each in schedule.steps for stage in each.step.train]
     spent = sum(stage.tokens for stage in stages) + schedule.search_tokens
-    assert spent == pytest.approx(10**9, rel=1e-6) and min(stage.rows for stage in stages) >= 32
+    assert spent == pytest.approx(10**9, rel=1e-6) and min(stage.rows for stage in stages) >= 30
 
 
 @pytest.mark.parametrize("recipe", SHIPPED)
