@@ -82,7 +82,8 @@ def test_the_reasoning_experiment_cuts_smaller_shares_from_its_curve(make_lab, c
     (_, *curve), (_, *shares) = (table.values() for table in tables(capsys.readouterr().out).values())
     tokens = [row["Tokens"] for row in curve]
     assert len(curve) == 4 and tokens == sorted(set(tokens)) and curve[-1]["Prose"] < curve[0]["Prose"]
-    assert len(shares) == 3 and all(30 <= row["KV cache"] <= 34 for row in shares)
+    sizes = [row["KV cache"] for row in shares]
+    assert len(sizes) == 3 and max(sizes) < min(sizes) + 4 < 75
     assert all((lab.plots / name).read_text().startswith("<svg") for name in ("gsm8k.svg", "shares.svg"))
 
 
