@@ -11,12 +11,12 @@ from tests_serving.engines import core_of, engine
 
 @contextmanager
 def scheduled(folder, kv_bytes, max_model_len, **options):
-    """An `LLM` whose weights are not read, and whose model never runs."""
+    """An `LLM` whose weights are not read, and whose model never runs. It schedules asynchronously, as on a GPU."""
     from vllm.v1.executor.abstract import Executor
 
     options = {"max_num_seqs": 1024, "max_num_batched_tokens": 2048, "load_format": "dummy"} | options
     with (
-        mock.patch.dict(os.environ, VLLM_ALLOW_LONG_MAX_MODEL_LEN="1"),
+        mock.patch.dict(os.environ, VLLM_ALLOW_LONG_MAX_MODEL_LEN="1", WHEEL_ON_CPU_ASYNC="1"),
         mock.patch.object(Executor, "compile_or_warm_up_model", return_value=[]),
         engine(folder, kv_cache_memory_bytes=kv_bytes, max_model_len=max_model_len, **options) as llm,
     ):

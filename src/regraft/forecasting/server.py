@@ -114,9 +114,10 @@ class Server:
         if prefix := max(shared.values()):
             free -= pool.request_bytes(prefix)
         # A window holds all of a prompt's tokens while they are being read.
-        for kind, start in shared.items():
-            new = kind.prompt - start
-            free -= kind.share * max(pool.admission_bytes(new, in_flight) - pool.request_bytes(new), 0)
+        unread = [kind.prompt - start for kind, start in shared.items()]
+        extra = np.array([max(pool.admission_bytes(new, in_flight) - pool.request_bytes(new), 0) for new in unread])
+        if extra.any():  # the queue waits for the first in line, and the longer the more room that one needs
+            free -= round(np.average(extra, weights=extra * [kind.share for kind in shared]))
         return max(int(free / own), 1)
 
     # Time
