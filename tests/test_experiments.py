@@ -83,7 +83,7 @@ def test_the_reasoning_experiment_cuts_smaller_shares_from_its_curve(make_lab, c
     tokens = [row["Tokens"] for row in curve]
     assert len(curve) == 4 and tokens == sorted(set(tokens)) and curve[-1]["Prose"] < curve[0]["Prose"]
     sizes = [row["KV cache"] for row in shares]
-    assert len(sizes) == 3 and max(sizes) < min(sizes) + 4 < 75
+    assert len(sizes) == 3 and max(sizes) < sizes[0] + 4 < 75  # no share gets more than the cache alone
     assert all((lab.plots / name).read_text().startswith("<svg") for name in ("gsm8k.svg", "shares.svg"))
 
 
