@@ -9,7 +9,8 @@ from experiments.display import print_table
 from experiments.lab import Figures, Lab
 from regraft.data.chat import ChatFormat
 from regraft.data.generation_files import write_rows
-from regraft.evaluation.asking import Mark, Marks, ask
+from regraft.evaluation.asking import ask
+from regraft.evaluation.comparison import Comparison
 from regraft.evaluation.estimates import Estimate, Z, side_by_side
 from regraft.evaluation.replies import loops
 from regraft.evaluation.respondent import Respondent
@@ -32,7 +33,8 @@ class Thinking:
         self._lab, self._task, self._decoding = lab, _problems(lab), lab.loader.for_decoding()
         # The template tells the date. With a fixed one, all models get the same prompts, however many days they take.
         lab.tokenizer.chat_template = re.sub(r"strftime_now\([^)]*\)", '"01 July 2025"', lab.tokenizer.chat_template)
-        self._prompts = [len(question.prompt(ChatFormat(lab.tokenizer))) for question in self._task.questions]
+        chat = ChatFormat(lab.tokenizer)
+        self._prompts = [len(question.prompt(chat)) for question in self._task.questions]
         self._teacher = self._replies("teacher", lab.source)
 
     def hybrid(self) -> Blueprint:
@@ -51,10 +53,10 @@ class Thinking:
     def figures(self, name: str, model: Blueprint) -> Figures:
         ours, theirs = self._replies(name, model), self._teacher
         scores, lengths = ([[each[key] for each in one] for one in (ours, theirs)] for key in ("score", "tokens"))
-        marks = [Marks([Mark("", None, score, 1, text) for text, score in enumerate(each)]) for each in scores]
+        comparison = Comparison.of(scores[0], scores[1], texts=range(len(ours)))
         longer = [(own - other) / fmean(lengths[1]) for own, other in zip(*lengths, strict=True)]
         mean, margin = fmean(longer), Z * stdev(longer) / len(longer) ** 0.5
-        figures = marks[0].against(marks[1]).to_json() | side_by_side("score", *scores)
+        figures = comparison.to_json() | side_by_side("score", *scores)
         for key in ("ended", "looping"):
             figures |= side_by_side(key, *([each[key] for each in one] for one in (ours, theirs)))
         return figures | {
