@@ -24,12 +24,15 @@ def test_apriel_h1_takes_the_published_steps_as_far_as_asked(fifty, layers, expe
     assert counts(retrofit_schedule(fifty, Goal(layers=layers), None, "apriel-h1", None)) == expected
 
 
-@pytest.mark.parametrize("recipe", ["auto", "recurrent", "supernet", "apriel-h1", "apriel-h1-published"])
-def test_a_large_budget_is_spent_in_larger_steps(fifty, recipe):
+@pytest.mark.parametrize(
+    ("recipe", "rows"),
+    [("auto", 32), ("recurrent", 32), ("supernet", 32), ("apriel-h1-published", 32), ("apriel-h1", 30)],
+)
+def test_a_large_budget_is_spent_in_larger_steps(fifty, recipe, rows):
     schedule = retrofit_schedule(fifty, Goal(layers=40), None, recipe, 10**9)
     stages = [stage for each in schedule.steps for stage in each.step.train]
     spent = sum(stage.tokens for stage in stages) + schedule.search_tokens
-    assert spent == pytest.approx(10**9, rel=1e-6) and min(stage.rows for stage in stages) >= 30
+    assert spent == pytest.approx(10**9, rel=1e-6) and min(stage.rows for stage in stages) >= rows
 
 
 @pytest.mark.parametrize("recipe", SHIPPED)
