@@ -34,10 +34,8 @@ _SHORTEST_SHARED, _SHORTEST_BEFORE_LOCKSTEP, _MOST_LOCKSTEP = 16, 128, 64
 _FREE_PADDING = {"prefix": 16, "passage": 16, "prompt": 256}
 _COLUMNS_AT_ONCE = 1024  # between two reports of progress
 _MANY_ROWS, _ROWS_IN_CACHE = 8, 4
-_RESERVED_REPLY, _STEPS_A_CHECK = (
-    512,
-    64,
-)  # the tokens of a reply that surely have room, and how often the rest ask for it
+_RESERVED_REPLY = 512  # tokens of a reply that surely have room
+_STEPS_A_CHECK = 64  # how often a longer reply asks for more
 
 
 class _Row(NamedTuple):
@@ -203,6 +201,7 @@ class Answering:
         sampler, replies = Sampler.of(model.generation_config, 0.0, model.device), [Reply([], []) for _ in prompts]
         batch = DecodingBatch(model, [prompt.tokens for prompt in prompts], cache, cached, sampler)
         running, shared = list(range(len(prompts))), cache.shared_bytes
+        _, room = batch_limits(model)
         for step in count(1):
             made = batch.step()
             for (row, token, _), likeliest in zip(made, _likeliest(made), strict=True):
@@ -217,7 +216,7 @@ class Answering:
                 return
             if step >= _RESERVED_REPLY and step % _STEPS_A_CHECK == 0:
                 longest = max((indices[row] for row in running), key=lambda index: len(self._requests[index].tokens))
-                fitting = batch_limits(model)[1] // max(self._bytes(longest, shared, step + _STEPS_A_CHECK), 1)
+                fitting = room // max(self._bytes(longest, shared, step + _STEPS_A_CHECK), 1)
                 while len(running) > max(fitting, 1):
                     batch.finish(row := running.pop())
                     self._set_aside[indices[row]] = replies[row]
