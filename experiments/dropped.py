@@ -26,6 +26,7 @@ from regraft.mixers.attention.layer import Attention
 from regraft.mixers.span import Span
 from regraft.mixers.spec import STATE_ITEMSIZE
 from regraft.model import RegraftForCausalLM
+from regraft.selection.methods.cache_damage import in_blocks, ranks_in_blocks
 from regraft.terminal import progress
 
 SHARE = 1 / 8
@@ -53,7 +54,7 @@ class DroppedState(nn.Module):
         block, hidden = self._layout.block, hidden[rows].float()
         streams, keys, values = self._written(k.float(), v.float(), scores)
         features = (q[:, rows].float() @ self.query_features).softmax(-1)
-        by_block = _in_blocks(features, block // rows.step).unflatten(0, (len(k), -1))
+        by_block = in_blocks(features, block // rows.step).unflatten(0, (len(k), -1))
         read = by_block @ self._states(streams, keys, values)[:, None]
         # Of the block before, the tokens that no stream keeps have left the exact window up to the query's own offset.
         leaving, moving = (pad(x, (0, 0, 0, 0, 1, -1))[:, None] for x in (keys * (streams == 0)[..., None], values))
@@ -68,12 +69,11 @@ class DroppedState(nn.Module):
     def _written(self, k: Tensor, v: Tensor, scores: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """By KV head, block and token: how many lifetimes it lasts, its features, and its value followed by a 1."""
         layout = self._layout
-        scores = scores.index_fill(1, torch.arange(layout.sinks), -torch.inf)
-        ranks = _in_blocks(scores[..., None], layout.block)[..., 0].argsort(descending=True).argsort()
+        ranks = in_blocks(ranks_in_blocks(scores, layout), layout.block)
         streams = (ranks[..., None] < torch.tensor([head.kept for head in layout.heads])[:, None, None]).sum(-1)
         streams.view(len(k), -1)[:, : layout.sinks] = len(layout.lifetimes)  # which live for ever
         features = (k @ self.key_features).softmax(-1) * (k @ self.strength).sigmoid()
-        return streams, _in_blocks(features, layout.block), _in_blocks(pad(v, (0, 1), value=1), layout.block)
+        return streams, in_blocks(features, layout.block), in_blocks(pad(v, (0, 1), value=1), layout.block)
 
     def _states(self, streams: Tensor, features: Tensor, values: Tensor) -> Tensor:
         """[G, blocks, d, d + 1]: what each block's queries read. The last column is the normaliser."""
@@ -83,10 +83,6 @@ class DroppedState(nn.Module):
             ages = blocks[:, None] - blocks - lifetime // layout.block - 1
             total = total + ((ages >= 0) * (-self.log_decay.exp() * ages.clamp(min=0)).exp()) @ written.flatten(2)
         return total.unflatten(2, (features.shape[-1], -1))
-
-
-def _in_blocks(x: Tensor, block: int) -> Tensor:
-    return pad(x, (0, 0, 0, -x.shape[1] % block)).unflatten(1, (-1, block))
 
 
 def trained(attention: Attention, calls: list[MixerCall], steps: int) -> tuple[DroppedState, float]:

@@ -56,6 +56,7 @@ class RecurrentHeads:
         return self._written(f"cut-{share:g}", make)
 
     def cache_alone(self) -> Path:
+        """No recurrent heads, from the same table."""
 
         def make() -> Blueprint:
             config = self._config.model_copy(update={"mixers": self._config.mixers[:1]})

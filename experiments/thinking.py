@@ -2,7 +2,6 @@
 
 import json
 import re
-from dataclasses import replace
 from statistics import fmean, stdev
 
 from experiments.display import print_table
@@ -91,7 +90,7 @@ def _problems(lab: Lab) -> Task:
     rows = map(json.loads, (lab.data / "math500/test.jsonl").read_text(encoding="utf-8").splitlines())
     chosen = [row for row in rows if row["level"] <= HARDEST_LEVEL and len(row["problem"]) <= LONGEST_PROBLEM]
     write_rows(path := lab.work / "problems.jsonl", chosen)
-    return replace(load_task(f"math500={path}", limit=PROBLEMS, answer_tokens=REPLY_TOKENS), name="MATH")
+    return load_task(f"math500={path}", limit=PROBLEMS, answer_tokens=REPLY_TOKENS)
 
 
 def main(lab: Lab) -> None:

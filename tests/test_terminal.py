@@ -14,6 +14,16 @@ def test_markup_stays_text(capsys):
     assert second.startswith("[bold]fit: 10/10 tokens") and "loss [1]" in second
 
 
+def test_a_log_guesses_the_time_left_only_once_the_work_is_under_way(capsys, monkeypatch):
+    now = [0]
+    monkeypatch.setattr("regraft.terminal.time.monotonic", lambda: now[0])
+    with progress("Writing", 10_000, "tokens") as bar:
+        for now[0], done in (60, 1), (120, 2500), (180, 10_000):
+            bar.reach(done)
+    first, second, last, _ = capsys.readouterr().err.splitlines()
+    assert second.endswith("0:06:00 left") and "left" not in first + last
+
+
 def test_only_the_first_rank_speaks(capsys, monkeypatch):
     monkeypatch.setenv("RANK", "1")
     say("hello")

@@ -20,6 +20,7 @@ from rich.text import Text
 # Control characters but for tab and line feed, the marks that reorder a line, and bytes that were not UTF-8.
 _CONTROLS = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 _SECONDS_BETWEEN_LOG_LINES = 20
+_SHARE_BEFORE_AN_ESTIMATE = 0.002
 
 _console = Console(stderr=True, markup=False, highlight=False, emoji=False, soft_wrap=True)
 _hushed = ContextVar("hushed", default=False)
@@ -87,9 +88,7 @@ class Progress:
         self._bars.update(self._task, completed=self._done, status=self._status())
         if self._bars.disable and time.monotonic() - self._logged > _SECONDS_BETWEEN_LOG_LINES:
             self._logged = time.monotonic()
-            left = timedelta(seconds=round(min(max(self._total - self._done, 0) / max(self._rate(), 1e-9), 1e9)))
-            # Replies go on after their prompts are all read, for a time that the count does not tell.
-            say(f"{self._label}: {self._status()}" + (f", {left} left" if self._done < self._total else ""))
+            say(f"{self._label}: {self._status()}{self._time_left()}")
 
     def extend(self, amount: int) -> None:
         """Add work that was not foreseen."""
@@ -104,6 +103,12 @@ class Progress:
 
     def _rate(self) -> float:
         return (self._done - self._done_at_start) / max(time.monotonic() - self._started, 1e-9)
+
+    def _time_left(self) -> str:
+        """The first units bear the time of loading, and replies go on after their prompts are all read."""
+        if self._done - self._done_at_start <= _SHARE_BEFORE_AN_ESTIMATE * self._total or self._done >= self._total:
+            return ""
+        return f", {timedelta(seconds=round((self._total - self._done) / self._rate()))} left"
 
     def _status(self) -> str:
         rate = self._rate()

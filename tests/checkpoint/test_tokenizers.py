@@ -117,6 +117,14 @@ def test_a_template_kept_only_in_chat_template_json(llama, tmp_path):
         load_tokenizer(llama)
 
 
+def test_a_reply_keeps_its_spaces_whatever_the_config_asks(llama):
+    vocabulary = {"[UNK]": 0, "x": 1, ".": 2}
+    core = Tokenizer(models.WordLevel(vocabulary, unk_token="[UNK]"))
+    PreTrainedTokenizerFast(tokenizer_object=core, clean_up_tokenization_spaces=True).save_pretrained(llama)
+    assert AutoTokenizer.from_pretrained(llama).decode([1, 2]) == "x."
+    assert load_tokenizer(llama).decode([1, 2]) == "x ."
+
+
 def test_a_token_past_the_embedding_is_spelled_out(llama, tiny_llama, cli):
     tokenizer = tiny_tokenizer()
     tokenizer.add_bos_token = True

@@ -5,6 +5,11 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from tests.tiny import save_tiny_llama
 
 
+@pytest.fixture
+def untimed(quick_timing, monkeypatch):
+    monkeypatch.setenv("REGRAFT_DTYPE", "float32")
+
+
 @pytest.fixture(scope="session")
 def recaller(tmp_path_factory):
     """Layer 1 alone looks far back: its first head finds the digits seen so far, and makes them likelier.

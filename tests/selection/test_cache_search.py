@@ -32,9 +32,7 @@ ROWS = {"texts": 0, "probes": 0, "long_probes": 2}
 SMALL = {"sample": ROWS, "check": ROWS, "scorer_tokens": 1024}
 
 
-@pytest.fixture(autouse=True)
-def untimed(quick_timing, monkeypatch):
-    monkeypatch.setenv("REGRAFT_DTYPE", "float32")
+pytestmark = pytest.mark.usefixtures("untimed")
 
 
 def search(model, out, **flags):

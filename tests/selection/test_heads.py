@@ -28,9 +28,7 @@ WINDOW, KEEPING = {"window_size": 32}, {"window_size": 16, "sink_tokens": 1, "ke
 ROWS = {"texts": 0, "probes": 0, "long_probes": 2}
 
 
-@pytest.fixture(autouse=True)
-def untimed(quick_timing, monkeypatch):
-    monkeypatch.setenv("REGRAFT_DTYPE", "float32")
+pytestmark = pytest.mark.usefixtures("untimed")
 
 
 def search(model, tmp_path, chats, mixers, cache=0.25, **settings):

@@ -12,9 +12,7 @@ ROWS = {"length": 256, "texts": 1, "probes": 0, "long_probes": 1}
 SMALL = {"sample": ROWS, "check": ROWS, "scorer_tokens": 1024, "fit_tokens": 512}
 
 
-@pytest.fixture(autouse=True)
-def untimed(quick_timing, monkeypatch):
-    monkeypatch.setenv("REGRAFT_DTYPE", "float32")
+pytestmark = pytest.mark.usefixtures("untimed")
 
 
 def heads_of(architecture):

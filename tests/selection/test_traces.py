@@ -26,9 +26,7 @@ from tests.tiny import CHAT_TEMPLATE, save_tiny_llama, tiny_tokenizer
 THINKING = CHAT_TEMPLATE + "{% if add_generation_prompt and enable_thinking is false %}<think></think>{% endif %}"
 
 
-@pytest.fixture(autouse=True)
-def untimed(quick_timing, monkeypatch):
-    monkeypatch.setenv("REGRAFT_DTYPE", "float32")
+pytestmark = pytest.mark.usefixtures("untimed")
 
 
 @pytest.fixture(scope="module")

@@ -18,7 +18,7 @@ def exact_tokens(ours: Architecture, theirs: Architecture | None) -> int:
     Only windows that the teacher lacks count, and a compressed cache's exact tokens are one. A recurrent mixer, or a
     window with sink logits, differs from attention at any length. A supernet must have been `placed`.
     """
-    new = _bounded_mixers(ours, theirs)
+    new = [mixer for mixer in _new_mixers(ours, theirs) if not mixer.has_full_attention]
     windows = [int(mixer.slots) for mixer in new if isinstance(mixer, AttentionSpec) and not mixer.sink_logit]
     return min(windows, default=0) if len(windows) == len(new) else 0
 
@@ -28,10 +28,6 @@ def mark_inside_windows(results: Figures, ours: Architecture, theirs: Architectu
     if exact := exact_tokens(ours, theirs):
         results["smallest_window"] = exact
         _mark(results, exact)
-
-
-def _bounded_mixers(ours: Architecture, theirs: Architecture | None) -> list[MixerSpec]:
-    return [mixer for mixer in _new_mixers(ours, theirs) if not mixer.has_full_attention]
 
 
 def _new_mixers(ours: Architecture, theirs: Architecture | None) -> Iterator[MixerSpec]:

@@ -19,7 +19,14 @@ from regraft.mixers.attention.spec import AttentionSpec
 from regraft.model import RegraftConfig, RegraftForCausalLM
 from regraft.model.causal_lm import FP32_PARAMETERS
 from regraft.model.decoder import Decoder
-from regraft.model.device import compute_dtype, decoding_dtype, default_device, device_memory, release_freed_memory
+from regraft.model.device import (
+    compute_dtype,
+    decoding_dtype,
+    default_device,
+    device_memory,
+    keep_freed_memory,
+    release_freed_memory,
+)
 from regraft.plan.weight import Weight
 from regraft.stock.blueprint import StockBlueprint
 from regraft.stock.decoder import StockDecoder
@@ -134,6 +141,11 @@ class Loader:
         if self.base_bytes + needed > _WEIGHT_SHARE * self.memory:
             self.streamed = True
             self.release()
+
+    def keep_freed_memory(self) -> None:
+        """Save a CPU's training steps from faulting their memory in again. Streaming has none to spare for that."""
+        if self.device.type == "cpu" and not self.streamed:
+            keep_freed_memory()
 
     def release(self) -> None:
         """Free the weights that no model holds. They are read again if they are wanted."""

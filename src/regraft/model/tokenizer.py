@@ -26,6 +26,8 @@ def load_tokenizer(source: ModelSource, whole: bool = False) -> PreTrainedTokeni
             f"the tokenizer of {model.location} cannot be read ({error}). Fetch {vocabulary.name} and "
             "tokenizer_config.json again."
         ) from None
+    # A reply is scored as it was written. Some tokenizers' configs ask to remove its spaces before punctuation.
+    tokenizer.clean_up_tokenization_spaces = False
     if model.chat_templates:
         tokenizer.chat_template = model.chat_templates["default"]
     return tokenizer if whole else _within_embedding(tokenizer, model)

@@ -15,7 +15,7 @@ from regraft.selection.config import MixerSurgery
 from regraft.selection.menu import Layout, Menu, by_head
 from regraft.surgery.architecture import Architecture
 from regraft.surgery.blueprint import Blueprint
-from regraft.surgery.heads import by_kv_head
+from regraft.surgery.heads import by_kv_head, is_compressed
 from regraft.surgery.placement import per_layer
 
 Counts = tuple[int, int, int]
@@ -109,8 +109,8 @@ class CacheMenu(Menu):
         mixers = self.model.apply(surgery).architecture.mixers
         for layer in self.open:
             for unit, spec in zip(self.units_of(layer), by_kv_head(mixers[layer]), strict=False):
-                if isinstance(spec, AttentionSpec) and spec.cache:
-                    layout[unit] = names[spec.cache.heads[0]]
+                if is_compressed(spec):
+                    layout[unit] = names[cast(CacheSpec, spec.cache).heads[0]]
         return tuple(layout)
 
     def _options(self, layer: int, spec: AttentionSpec) -> dict[str, MixerSpec]:

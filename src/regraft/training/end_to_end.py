@@ -8,7 +8,6 @@ import torch
 from torch import Tensor
 
 from regraft.execution.ranks import share, world_size
-from regraft.model.device import keep_freed_memory
 from regraft.plan.weight import Weight
 from regraft.surgery.blueprint import Blueprint
 from regraft.surgery.parts import Part
@@ -39,8 +38,7 @@ def train_end_to_end(context: TrainingContext, stage: LogitStage, parts: Sequenc
         loader.make_room(training_bytes(state.student, parts))
     if loader.streamed:
         loader.release()
-    elif loader.device.type == "cpu":
-        keep_freed_memory()
+    loader.keep_freed_memory()
     pair = Pair(loader, state.model(), context.teacher, parts)
     parameters = [parameter for each in pair.trained.values() for parameter in each]
     rates = {each.name: _learning_rate(stage, each.part, state.student.plan[each.name]) for each in parameters}

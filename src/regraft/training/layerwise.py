@@ -22,7 +22,6 @@ from torch import Tensor
 from regraft.data.batches import Batch
 from regraft.execution.activations import MixerCall, each_layer
 from regraft.mixers.attention.spec import AttentionSpec
-from regraft.model.device import keep_freed_memory
 from regraft.surgery.architecture import Architecture
 from regraft.surgery.blueprint import Blueprint
 from regraft.surgery.parts import Part
@@ -47,8 +46,7 @@ EPOCH_NUMBERS = 1 << 25
 
 def train_layerwise(context: TrainingContext, stage: FitStage | AlignStage, parts: Sequence[Part]) -> None:
     state, position, record = context.state, context.position, context.record
-    if context.loader.device.type == "cpu" and not context.loader.streamed:
-        keep_freed_memory()
+    context.loader.keep_freed_memory()
     with context.progress(stage) as bar:
         for steps in _rounds(context, stage):
             batches, results = {step: _batch(context, stage, step) for step in steps}, dict[str, RoundResult]()

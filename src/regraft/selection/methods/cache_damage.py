@@ -65,7 +65,7 @@ def squared_effects(
     q, k, v, gradient = (each.float() for each in (q, k, v, gradient))
     sizes = torch.tensor(sorted({0, layout.block, *(count for each in counts for count in each)}), device=k.device)
     chosen = torch.searchsorted(sizes, torch.tensor(counts, device=k.device))
-    levels = torch.searchsorted(sizes, _ranks(scores, layout), right=True)
+    levels = torch.searchsorted(sizes, ranks_in_blocks(scores, layout), right=True)
     energies = _encoded_energies(k, v, transforms, layout)
 
     steps = torch.arange(k.shape[1] - q.shape[1], k.shape[1], device=k.device)
@@ -132,24 +132,24 @@ def _of_queries(
     return torch.cat([dropping, (noise * gains).sum(0)], dim=-1)
 
 
-def _in_blocks(x: Tensor, block: int) -> Tensor:
+def in_blocks(x: Tensor, block: int) -> Tensor:
     """Cut [G, T, ...] into [G, blocks, block, ...], with zeros after the last token."""
     return pad(x, (0, 0) * (x.ndim - 2) + (0, -x.shape[1] % block)).unflatten(1, (-1, block))
 
 
 def _sinks_in_blocks(tokens: int, layout: CacheLayout, device: torch.device) -> Tensor:
-    return _in_blocks(torch.arange(tokens, device=device)[None] < layout.sinks, layout.block)
+    return in_blocks(torch.arange(tokens, device=device)[None] < layout.sinks, layout.block)
 
 
-def _ranks(scores: Tensor, layout: CacheLayout) -> Tensor:
+def ranks_in_blocks(scores: Tensor, layout: CacheLayout) -> Tensor:
     """Return each token's rank in its block, [G, T]. Those of an incomplete block are never used."""
-    order = best_first(_in_blocks(scores, layout.block), _sinks_in_blocks(scores.shape[1], layout, scores.device))
+    order = best_first(in_blocks(scores, layout.block), _sinks_in_blocks(scores.shape[1], layout, scores.device))
     return order.argsort(-1).flatten(1)[:, : scores.shape[1]].contiguous()
 
 
 def _encoded_energies(k: Tensor, v: Tensor, transforms: Transforms, layout: CacheLayout) -> Tensor:
     """Return [2, G, T]: mean(z²) of each key and of each value."""
-    blocks = _in_blocks(k, layout.block)
+    blocks = in_blocks(k, layout.block)
     means = mean_key(blocks, _sinks_in_blocks(k.shape[1], layout, k.device))
     keys = (blocks - means[:, :, None]).flatten(1, 2)[:, : k.shape[1]] @ transforms.key_encoder
     values = (v - transforms.value_mean[:, None]) @ transforms.value_encoder
