@@ -12,11 +12,11 @@ import torch
 from torch import Tensor
 
 from regraft.execution.weights import resident
+from regraft.kernels.cpu.linear import float32_linear
 from regraft.model.decoder import Decoder
 
 # Logits in a chunk: enough rows that reading the head does not dominate. A CPU's 32 MB are the most that glibc reuses.
 CHUNK_LOGITS = {"cpu": 2**23, "cuda": 2**27}
-_WIDENED_ROWS = 2048
 
 
 @dataclass(frozen=True)
@@ -53,7 +53,7 @@ class Logits:
             return hidden.float() @ self.head.T
         if self.head.is_cuda:
             return torch.mm(hidden.to(self.head.dtype), self.head.T, out_dtype=torch.float32)
-        return torch.cat([hidden.float() @ rows.float().T for rows in self.head.split(_WIDENED_ROWS)], dim=1)
+        return float32_linear(hidden, self.head)
 
     def log_probabilities(self) -> Iterator[Tensor]:
         return (self[chunk].log_softmax(-1) for chunk in self.chunks())

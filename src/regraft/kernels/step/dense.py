@@ -8,9 +8,10 @@ import torch
 from torch import Tensor
 
 from regraft.kernels.cpu import pairs
+from regraft.kernels.cpu.linear import linear_kernel
 from regraft.kernels.cpu.simd import LANES, LOG2_E, Vector, exp2, inlined, read, sigmoid, splat, total, write
 from regraft.kernels.cpu.threads import Threaded
-from regraft.kernels.cpu.tiles import larger, multiply
+from regraft.kernels.cpu.tiles import larger
 from regraft.kernels.step.program import Program
 
 # gelu(y) ≈ y · sigmoid(y · (a + b·y²))
@@ -41,7 +42,7 @@ def linear(program: Program, x: Tensor, weight: Tensor) -> Tensor:
     width = _SLICE if len(x) > _FEW_ROWS else x.shape[1]
     for some, columns in zip(x.split(width, 1), weight.split(width, 1), strict=True):
         out = program.buffer(len(x), len(weight))
-        program.launch(_linear, math.ceil(len(weight) / LANES), some, columns, out)
+        program.launch(linear_kernel, math.ceil(len(weight) / LANES), some, columns, out)
         total = out if total is None else combine(program, Formula.SUM, total, out)
     assert total is not None
     return total
@@ -82,13 +83,6 @@ def repeat(program: Program, x: Tensor, size: int, width: int) -> Tensor:
     out = program.buffer(len(x), width)
     program.launch(_repeat, len(x), x.unflatten(1, (-1, size)), out.unflatten(1, (-1, size)))
     return out
-
-
-@Threaded
-def _linear(first: int, last: int, arguments: Any) -> None:
-    """A job is a cache line of each row of the result."""
-    x, weight, out = arguments[0]
-    multiply(x, weight, first * LANES, min(last * LANES, len(weight)), out)
 
 
 @Threaded
