@@ -1,4 +1,4 @@
-from regraft.terminal import format_table, printable, progress, say
+from regraft.terminal import format_table, noting, printable, progress, say
 
 
 def test_control_characters_are_spelled_out_and_text_is_kept():
@@ -22,6 +22,15 @@ def test_a_log_guesses_the_time_left_only_once_the_work_is_under_way(capsys, mon
             bar.reach(done)
     first, second, last, _ = capsys.readouterr().err.splitlines()
     assert second.endswith("0:06:00 left") and "left" not in first + last
+
+
+def test_one_long_unit_of_work_shows_its_parts(capsys, monkeypatch):
+    monkeypatch.setattr("regraft.terminal._SECONDS_BETWEEN_LOG_LINES", -1)
+    with progress("Measuring", 1, "layouts"):
+        assert list(noting("ab", "text")) == ["a", "b"]
+    assert list(noting("c", "text")) == ["c"]
+    first, second, *later = capsys.readouterr().err.splitlines()
+    assert first.endswith("text 1 of 2") and second.endswith("text 2 of 2") and "text" not in "".join(later)
 
 
 def test_only_the_first_rank_speaks(capsys, monkeypatch):

@@ -10,6 +10,7 @@ from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from datetime import timedelta
+from typing import TypeVar
 
 from rich.console import Console
 from rich.progress import BarColumn, TextColumn, TimeRemainingColumn
@@ -22,8 +23,11 @@ _CONTROLS = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\u
 _SECONDS_BETWEEN_LOG_LINES = 20
 _SHARE_BEFORE_AN_ESTIMATE = 0.002
 
+Item = TypeVar("Item")
+
 _console = Console(stderr=True, markup=False, highlight=False, emoji=False, soft_wrap=True)
 _hushed = ContextVar("hushed", default=False)
+_running: list["Progress"] = []
 
 
 def printable(text: str) -> str:
@@ -128,5 +132,20 @@ def progress(label: str, total: int, unit: str, done: int = 0) -> Iterator[Progr
     live = sys.stderr.isatty() and _is_first_rank() and not _hushed.get()
     with Bars(*columns, console=_console, transient=True, redirect_stdout=False, disable=not live) as bars:
         shown = Progress(printable(label), total, unit, done, bars)
-        yield shown
+        _running.append(shown)
+        try:
+            yield shown
+        finally:
+            _running.remove(shown)
     shown.finish()
+
+
+def noting(items: Sequence[Item], noun: str) -> Iterator[Item]:
+    """Yield the items, and note on the latest bar which is under way. One unit of that bar's work may take an hour."""
+    bars = _running[-1:]
+    for number, item in enumerate(items, 1):
+        for bar in bars:
+            bar.advance(0, f"{noun} {number} of {len(items)}")
+        yield item
+    for bar in bars:
+        bar.advance(0, "")

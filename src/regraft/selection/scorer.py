@@ -17,6 +17,7 @@ from regraft.model import RegraftForCausalLM
 from regraft.model.blocks import Block
 from regraft.model.decoder import Decoder
 from regraft.selection.result import Effort, Score
+from regraft.terminal import noting
 
 # The tokens of text that are scored in a row. More would make the head, or a backward pass, cost as much as the layers.
 _SCORED_A_ROW = 512
@@ -116,7 +117,8 @@ class Scorer:
         return max(_mean([kl for row, kl in pairs if row.is_trace == kind]) for kind in kinds)
 
     def _head_inputs(self, model: Decoder) -> Tensor:
-        return self._scored(model.head_inputs(row.input_ids, position_ids=row.position_ids) for row in self.rows)
+        rows = noting(self.rows, "the teacher's text" if model is self.teacher else "text")
+        return self._scored(model.head_inputs(row.input_ids, position_ids=row.position_ids) for row in rows)
 
     def _scored(self, hidden: Iterable[Tensor]) -> Tensor:
         """Take each row's hidden states [1, T, D] at its text and then at its answers."""
