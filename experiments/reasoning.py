@@ -19,7 +19,7 @@ from regraft.report import canvas
 from regraft.surgery.blueprint import open_model
 
 PARTS = ("curve", "shares", "apriel-h1")
-ALIGNED = (1 << 16, 1 << 18, 1 << 20)  # the tokens so far, at each point of the curve
+ALIGNED = (70_000, 280_000, 1_120_000)  # the budget so far, at each point of the curve; a tenth of it is padding
 SHARES = (1 / 8, 1 / 4, 3 / 8)
 SOLUTION_TOKENS, WRITING_TOKENS = 240_000, 65_536  # for the teacher to write
 ALIGNED_AGAIN, DISTILLED = 1 << 16, 1 << 16

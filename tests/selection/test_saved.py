@@ -54,8 +54,12 @@ def folder(finished, tmp_path):
 
 
 def job(folder, kind):
-    """The file of a job whose result is a `dict`, which is a score, or a `list`, which is a table."""
-    return next(path for path in folder.glob("?" * 32 + ".json") if isinstance(json.loads(path.read_text())[0], kind))
+    """The file of a job whose result is a score for `dict`, a table for `list`, and slopes for `float`."""
+    for path in folder.glob("?" * 32 + ".json"):
+        result = json.loads(path.read_text())[0]
+        if isinstance(result[0] if isinstance(result, list) else result, kind):
+            return path
+    raise AssertionError(f"no job has a {kind}")
 
 
 def test_a_finished_search_is_replayed_without_a_model(new_search, finished, folder, monkeypatch):
@@ -101,6 +105,8 @@ def in_result(change):
         (list, in_result(lambda table: [[row * 2 for row in part] for part in table])),
         (list, in_result(lambda table: [table[0], table[1][1:]])),
         (list, in_result(lambda table: [[[float("nan")] for _ in part] for part in table])),
+        (float, in_result(lambda slopes: slopes[1:])),
+        (float, in_result(lambda slopes: [float("nan")] * len(slopes))),
         ("margin-weight.json", lambda entry: entry | {"steps": []}),
         ("margin-weight.json", lambda entry: entry | {"steps": [9]}),
         ("scorer-tokens.json", lambda _: None),

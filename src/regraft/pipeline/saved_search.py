@@ -87,7 +87,7 @@ def _settings(run: Run, contents: dict[str, Any]) -> Stored:
     digests = {name: digest for name, digest in contents.items() if name in (TEACHER_KEY, TOKENIZER_KEY)}
     digests["the data"] = " ".join(contents[path] for path in dict.fromkeys(source.path for source in run.data))
     digests["the task"] = contents.get(TASKS_KEY) or " ".join(contents[str(path)] for path in search.files)
-    scoring = search.model_dump(mode="json", exclude={"task", "check"})
+    scoring = search.model_dump(mode="json", exclude={"task", "check", "gate_tokens"})
     return {
         "format_version": FORMAT_VERSION,
         "contents": digests,

@@ -19,6 +19,7 @@ MixerSurgery = dict[str, Any]
 SINKS = 4
 _SHORTEST_ROW = 256
 _FEWEST_PLACEMENTS = 24
+_GATE_TOKENS = 16_384
 _TRACE_TOKENS = 3072  # so that a trace outlives the middle lifetime of the default context
 
 
@@ -101,7 +102,7 @@ METHODS = {
         menu=(CACHE,),
         sample=Sample(texts=1, probes=0, long_probes=3),
         check=Sample(texts=0, probes=0, long_probes=2),
-        options=("whole_layers", "scorer_tokens", "trace_tokens"),
+        options=("whole_layers", "scorer_tokens", "trace_tokens", "gate_tokens"),
         by_head=True,
         passes=lambda config, layers: _FISHER_PASSES,
     ),
@@ -162,6 +163,8 @@ class SearchConfig(Strict):
     """heads: for the closed-form fit of the scorers that choose tokens, and of a compressed cache's quantisers."""
     trace_tokens: Count | None = None
     """heads: the longest of the traces that a teacher which reasons writes, to calibrate a compressed cache."""
+    gate_tokens: Count | None = None
+    """heads: for ranking a recurrent mixer's KV heads together."""
     task: str | None = None
     """loo: rank by the loss on a multiple-choice task, given as `regraft eval --task` takes it."""
     whole_layers: bool = False
@@ -243,6 +246,12 @@ class SearchConfig(Strict):
         return _TRACE_TOKENS if self.trace_tokens is None else self.trace_tokens
 
     @property
+    def gate_budget(self) -> int:
+        if "gate_tokens" not in self.record.options or not any(map(is_recurrent, self.menu)):
+            return 0
+        return _GATE_TOKENS if self.gate_tokens is None else self.gate_tokens
+
+    @property
     def files(self) -> list[Path]:
         """The files that the search reads besides its data."""
         _, _, source = (self.task or "").partition("=")
@@ -281,6 +290,8 @@ class SearchConfig(Strict):
             sizes["scorer_tokens"] = max(round(self.scorer_budget * effort), 1)
         if self.trace_length and effort < 1:
             sizes["trace_tokens"] = round(self.trace_length * effort)
+        if self.gate_budget and effort < 1:
+            sizes["gate_tokens"] = round(self.gate_budget * effort)
         if "steps" in self.record.options:
             sizes["steps"] = max(round(self.steps * effort), 1)
             sizes["step_tokens"] = min(max(round(self.steps * effort * self.step_tokens), 2), self.step_tokens)

@@ -144,6 +144,13 @@ class SearchContext:
             rows += map(packed_row, batch.split(1)) if packed else document_rows(batch)
         return rows + [calibration_row(text) for text in self._traces(split)]
 
+    def gate_rows(self, fewest: int) -> list[ScoredRow]:
+        """Rows of the data that the fits have not read."""
+        tokens = self.config.gate_budget
+        length = max(min(_FITTED_ROW, self.length, tokens // fewest), 2)
+        stream = TokenStream(self._sources, self.tokenizer, length=length, split="train", seed=self.seed + 2)
+        return [packed_row(row) for row in stream.take(max(tokens // length, fewest)).split(1)]
+
     def _traces(self, split: Split) -> list[CalibrationText]:
         return [trace_text(*each) for each in self._written_traces[split == "held_out" :: 2]]
 

@@ -18,7 +18,7 @@ from regraft.perf.cost import Cost
 from regraft.perf.devices import is_cpu, stated_device, weight_cost
 from regraft.perf.goal import Goal
 from regraft.selection.cache_menu import CacheMenu
-from regraft.selection.config import MixerSurgery, SearchConfig, has_scorer, kind_of, needs_fit
+from regraft.selection.config import MixerSurgery, SearchConfig, has_scorer, is_recurrent, kind_of, needs_fit
 from regraft.selection.menu import Layout, Menu, full_reach
 from regraft.selection.mixed_menu import MixedMenu
 from regraft.selection.offers import suited_to_target, worth_offering
@@ -119,6 +119,10 @@ class SearchProblem:
     @property
     def scorer_tokens(self) -> int:
         return self.config.scorer_budget if any(map(has_scorer, self.mixers)) else 0
+
+    @property
+    def gate_tokens(self) -> int:
+        return self.config.gate_budget if any(map(is_recurrent, self.mixers)) else 0
 
     @property
     def trial_tokens(self) -> int:

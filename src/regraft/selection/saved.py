@@ -1,8 +1,9 @@
 """What a search keeps in its journal, and the checks of it. OUT/search is a copy, and may come from anyone.
 
     HASH.json                  [result, tokens scored, tokens trained] of one job: a score, a harm, a damage table,
-                               or which of the user's questions a trial lost and gained, by their numbers
+                               the KL's slopes in the gates, or which of the user's questions a trial lost and gained
     margin-weight.json         the weights of the answers that were measured, best first
+    order-N.json               the open units, ranked together for the menu's mixer N
     errors.json                the error of each mixer's output in each layer
     traces.json                a reasoning teacher's replies to built-in problems, as tokens
     caches.json, caches/       the file of the compressed caches' scorers and transforms, and its name
@@ -73,6 +74,12 @@ def table_of(fits: Callable[[int, int], bool]) -> Any:
     return Annotated[list[list[list[Harm]]], AfterValidator(check)]
 
 
+def slopes_of(units: int | None) -> Any:
+    """Return the type of a job's slopes, one for each of so many `units`."""
+    slope = Annotated[float, Field(strict=True, allow_inf_nan=False)]
+    return Annotated[list[slope], Field(min_length=units or 1, max_length=units)]
+
+
 def check_result(result: Any, kind: Any, folder: Path) -> None:
     """Refuse a job's result, read from the journal in `folder`, unless it is of the type `kind`."""
     try:
@@ -86,10 +93,12 @@ def check_saved_search(folder: Path, problem: SearchProblem | None = None) -> li
 
     No other file is opened. With the `problem` that they are to serve, their shapes are checked against it.
     """
-    result = SavedScore | TrialChanges | Harm | _any_table(problem)
+    units = None if problem is None else len(problem.menu.open_units)
+    result = SavedScore | TrialChanges | Harm | _any_table(problem) | slopes_of(units)
     kinds = {
         r"[0-9a-f]{32}": GenericAlias(tuple, (result, _Tokens, _Tokens)),
         r"margin-weight": _MarginWeight,
+        r"order-\d+": _order_of(units),
         r"errors": Annotated[dict[str, dict[str, Harm]], Field(min_length=1)],
         r"traces": _traces(problem),
         r"scorer-tokens|outputs-\d+": _Tokens,
@@ -138,6 +147,15 @@ def _any_table(problem: SearchProblem | None) -> Any:
         return table_of(lambda units, mixers: True)
     menu = problem.menu
     return table_of(lambda units, mixers: units == len(menu.open_units) and mixers in menu.table_widths)
+
+
+def _order_of(units: int | None) -> Any:
+    def check(order: list[int]) -> list[int]:
+        if sorted(order) != list(range(units or len(order))):
+            raise ValueError("not each unit once")
+        return order
+
+    return Annotated[list[Annotated[int, Field(strict=True)]], AfterValidator(check)]
 
 
 def _traces(problem: SearchProblem | None) -> Any:

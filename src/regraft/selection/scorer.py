@@ -56,7 +56,7 @@ def calibration_row(text: CalibrationText) -> ScoredRow:
 def packed_row(batch: Batch) -> ScoredRow:
     """Score evenly spaced targets of a batch of one row."""
     columns = (batch.targets != IGNORED)[batch.real].nonzero()[:, 0]
-    step = math.ceil(len(columns) / _SCORED_A_ROW)
+    step = max(math.ceil(len(columns) / _SCORED_A_ROW), 1)
     return ScoredRow(
         batch.input_ids[batch.real][None], batch.position_ids[batch.real][None], columns[::step], columns[:0]
     )

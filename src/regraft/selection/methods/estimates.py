@@ -1,10 +1,12 @@
 """The method `heads`: estimate every option's damage in every unit, from one backward pass a text.
 
 The estimate takes units one at a time, so it cannot know that several which back up each other's retrieval are not all
-to spare. How much the answers should count against the text is therefore settled by measuring whole layouts.
+to spare. How much the answers should count against the text is therefore settled by measuring whole layouts, and the
+units that become recurrent are then ranked again, together.
 """
 
 import math
+from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
 from functools import cache
 from itertools import starmap
@@ -18,9 +20,11 @@ from regraft.mixers.attention.layer import Attention
 from regraft.mixers.attention.spec import AttentionSpec
 from regraft.mixers.layer import Mixer
 from regraft.selection.cache_menu import CacheMenu
+from regraft.selection.config import is_recurrent
 from regraft.selection.context import SearchContext
 from regraft.selection.methods.cache_estimates import cache_table
 from regraft.selection.methods.fisher import Sensitivity, damage_by_text, open_layers
+from regraft.selection.methods.gates import reordered
 from regraft.selection.problem import SearchProblem
 from regraft.selection.saved import MARGIN_STEPS
 from regraft.selection.scorer import ScoredRow
@@ -33,7 +37,7 @@ _ROUNDING = 3e-4  # and so is one that bfloat16 alone could make
 
 
 def fisher_tables(context: SearchContext, problem: SearchProblem) -> list[DamageTable]:
-    """Return a table for each weight of the answers that was measured, best first."""
+    """Return a table for each weight of the answers that was measured, best first, after any that ranks together."""
     menu = context.menu
     if isinstance(menu, CacheMenu) and not menu.mixers:
         return [cache_table(context, menu)]
@@ -59,7 +63,22 @@ def fisher_tables(context: SearchContext, problem: SearchProblem) -> list[Damage
         "margin-weight", lambda: {"budget": budget, "steps": _descend(context, problem, tables)}
     )
     steps = saved["steps"] if saved["budget"] == budget else saved["steps"][:1]
-    return [tables[step] for step in steps]
+    together = _ranked_together(context, problem, tables[steps[0]], MARGIN_WEIGHT * 4.0 ** steps[0] * damage[1])
+    return [*together, *(tables[step] for step in steps)]
+
+
+def _ranked_together(
+    context: SearchContext, problem: SearchProblem, table: DamageTable, answers: np.ndarray
+) -> list[DamageTable]:
+    """Rank the units again for the recurrent mixer that `table` chooses most, if it leaves a choice."""
+    menu, layout = context.menu, problem.solutions(table)[0]
+    recurrent = [name for name in menu.fitted_names if is_recurrent(menu.mixers[name])]
+    chosen = Counter(layout[unit] for unit in menu.open_units if layout[unit] in recurrent)
+    return [
+        reordered(context, table, name, count, answers[menu.open_units, menu.column(name)])
+        for name, count in chosen.most_common(1)
+        if problem.gate_tokens and count < len(menu.open_units)
+    ]
 
 
 def _descend(context: SearchContext, problem: SearchProblem, tables: Mapping[int, DamageTable]) -> list[int]:

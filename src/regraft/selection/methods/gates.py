@@ -1,0 +1,131 @@
+"""Rank KV heads for a recurrent mixer by what each costs beside the others that become recurrent.
+
+An estimate for one head alone misses that heads back each other up, and that their errors add up. Here a gate z in
+each head mixes the outputs, (1 − z) · attention + z · recurrent, and one backward pass gives the KL's slope in every z.
+An undecided head has the z of its chance to become recurrent. Each round settles some heads at both ends of the
+ranking, so the later ones are judged in ever more of the final hybrid.
+"""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import cast
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn.functional import linear
+from torch.utils.checkpoint import checkpoint
+
+from regraft.execution.head import Logits
+from regraft.execution.weights import resident
+from regraft.mixers.layer import Mixer
+from regraft.mixers.span import Span
+from regraft.model.blocks import Block
+from regraft.selection.context import SearchContext
+from regraft.selection.saved import slopes_of
+from regraft.selection.scorer import ScoredRow
+from regraft.selection.solver import DamageTable
+from regraft.training.losses import logit_losses
+
+ROUNDS = 8
+_MEMORY = 0.5  # the weight of earlier rounds in a slope, since a round reads few tokens
+
+
+def reordered(context: SearchContext, table: DamageTable, name: str, count: int, prior: np.ndarray) -> DamageTable:
+    """Return `table` with the damages of the mixer `name` dealt out again, the least to the unit that ranks first.
+
+    `count` units are to take it. `prior` [open units] is damage that short rows of text do not show.
+    """
+    menu, units = context.menu, np.array(context.menu.open_units)
+    # The order that was found for the first count serves any later one.
+    order = context.journal.once(f"order-{menu.names.index(name)}", partial(_order, context, name, count, prior))
+    damage, column = table.damage.copy(), menu.column(name)
+    damage[units[order], column] = np.sort(damage[units, column])
+    return replace(table, name="heads ranked together", damage=damage)
+
+
+def _order(context: SearchContext, name: str, count: int, prior: np.ndarray) -> list[int]:
+    """Return places among the open units, from the one that gives up its attention most cheaply."""
+    hybrid, rows = GatedHybrid(context, name), context.gate_rows(ROUNDS)
+    recurrent: list[int] = []
+    attending: list[int] = []
+    undecided, slopes = list(range(len(prior))), np.zeros(len(prior))
+    for done in range(ROUNDS):
+        if not undecided:
+            break
+        gates = np.zeros(len(prior))
+        gates[recurrent], gates[undecided] = 1, (count - len(recurrent)) / len(undecided)
+        measured = hybrid.slopes(f"Ranking for {name}, round {done + 1} of {ROUNDS}", rows[done::ROUNDS], gates)
+        slopes = _MEMORY * slopes + (1 - _MEMORY) * measured if done else measured
+        undecided.sort(key=(slopes + prior).__getitem__)
+
+        share = (done + 1) / ROUNDS
+        while len(recurrent) < round(share * count):
+            recurrent.append(undecided.pop(0))
+        while len(attending) < round(share * (len(prior) - count)):
+            attending.append(undecided.pop())
+    return recurrent + attending[::-1]
+
+
+class GatedHybrid:
+    """The model, with the fitted mixer `name` beside the attention of every open layer."""
+
+    def __init__(self, context: SearchContext, name: str) -> None:
+        self._context, self._name, student = context, name, context.fitted_by_unit(name)
+        self._mixers = {layer: cast(Mixer, context.loader.mixer(student, layer)) for layer in context.menu.open}
+        self._teacher = context.loader.decoder(context.loader.base)
+
+    def slopes(self, label: str, rows: list[ScoredRow], gates: np.ndarray) -> np.ndarray:
+        """Return the slope of the mean KL on `rows` in each open unit's gate."""
+        jobs = {f"{self._name} {gates.tolist()} {row.input_ids.tolist()}": row for row in rows}
+        sums = self._context.each(label, jobs, partial(self._summed_slopes, gates), slopes_of(len(gates)), "texts")
+        return np.sum(list(sums.values()), axis=0) / max(sum(len(row.text) for row in jobs.values()), 1)
+
+    @torch.enable_grad()
+    def _summed_slopes(self, values: np.ndarray, row: ScoredRow) -> list[float]:
+        context, model, teacher = self._context, self._context.model, self._teacher
+        row, gates = row.to(model.device), torch.tensor(values, device=model.device).float().requires_grad_()
+        counts = [len(context.menu.units_of(layer)) for layer in self._mixers]
+        ours = self._head_inputs(row, dict(zip(self._mixers, gates.split(counts), strict=True)))
+        with torch.no_grad():
+            theirs = teacher.head_inputs(row.input_ids, position_ids=row.position_ids)
+
+        vocabulary = min(each.architecture.vocab_size for each in (model, teacher))
+        student = Logits.of(model, ours[0, row.text], vocabulary)
+        reference = Logits.of(teacher, theirs[0, row.text], vocabulary)
+        kl, _ = logit_losses(student, reference, row.text, {"forward_kl": 1}, dtype=model.dtype)
+        context.effort.scored_tokens += row.input_ids.numel()
+        return torch.autograd.grad(kl, gates)[0].nan_to_num(0, 0, 0).tolist()
+
+    def _head_inputs(self, row: ScoredRow, gates: Mapping[int, Tensor]) -> Tensor:
+        model, span = self._context.model, row.span()
+        hidden = model.model.embed(row.input_ids)
+        for layer, block in enumerate(model.blocks):
+            run = GatedBlock(block, self._mixers[layer], gates[layer]) if layer in gates else block
+            # Autograd would keep the weights that are streamed, so there the backward pass runs each block again.
+            streamed = self._context.loader.streamed
+            hidden = checkpoint(run, hidden, span, use_reentrant=False) if streamed else run(hidden, span)
+        return model.model.head_input(hidden)
+
+
+@dataclass(frozen=True)
+class GatedBlock:
+    block: Block
+    recurrent: Mixer
+    gates: Tensor
+    """[the layer's units]"""
+
+    def __call__(self, hidden: Tensor, span: Span) -> Tensor:
+        with resident(self.block), resident(self.recurrent):
+            inputs = self.block.mixer_input(hidden)
+            attended = _gated_output(self.block.mixer, inputs, span, 1 - self.gates)
+            return self.block.finish(hidden, attended + _gated_output(self.recurrent, inputs, span, self.gates))
+
+
+def _gated_output(mixer: Mixer, inputs: Tensor, span: Span, gates: Tensor) -> Tensor:
+    """Each gate scales an equal part of the mixer's features. The bias belongs to no part, and takes their mean."""
+    features, bias = mixer.features(inputs, span), mixer.output.bias
+    gates = gates.to(features.dtype)
+    features = (features.unflatten(-1, (len(gates), -1)) * gates[:, None]).flatten(-2)
+    return linear(features, mixer.output.weight, None if bias is None else bias * gates.mean())

@@ -1,0 +1,85 @@
+"""Ranking KV heads together for a recurrent mixer."""
+
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+import torch
+from transformers import AutoTokenizer
+
+from regraft.data.sources import as_sources
+from regraft.errors import UserError
+from regraft.execution.journal import Journal
+from regraft.execution.weights import Loader
+from regraft.perf.goal import Goal
+from regraft.selection.config import SearchConfig
+from regraft.selection.context import SearchContext
+from regraft.selection.methods import gates
+from regraft.selection.methods.estimates import fisher_tables
+from regraft.selection.problem import SearchProblem
+from regraft.selection.result import Effort
+from regraft.selection.saved import check_saved_search
+from regraft.selection.scorer import Scorer
+from regraft.surgery.blueprint import open_model
+
+ROWS = {"length": 256, "texts": 1, "probes": 0, "long_probes": 1}
+
+pytestmark = pytest.mark.usefixtures("untimed")
+
+
+@pytest.fixture
+def searching(recaller, chats, tmp_path):
+    def make(folder="journal", streamed=False, **settings):
+        teacher, data = open_model(recaller), as_sources([chats])
+        settings = {"sample": ROWS, "check": ROWS, "fit_tokens": 512, "gate_tokens": 1024} | settings
+        config = SearchConfig(method="heads", mixers=({"type": "gdn"},), **settings)
+        problem, loader = SearchProblem(teacher, teacher, Goal(cache=0.55), config), Loader(teacher)
+        loader.streamed = streamed
+        tokenizer = AutoTokenizer.from_pretrained(recaller)
+        return SearchContext(loader, problem, tokenizer, data, data, 0, Journal(tmp_path / folder)), problem
+
+    return make
+
+
+@pytest.mark.parametrize("streamed", [False, True])
+def test_the_slopes_add_up_to_the_kl_of_the_real_hybrid(searching, streamed):
+    context, _ = searching(streamed=streamed)
+    (name,), rows = context.menu.names, context.gate_rows(2)[:1]
+    recurrent, hybrid = np.array([1, 0, 0, 1, 0, 0, 0, 1]), gates.GatedHybrid(context, name)
+    places, weights = np.polynomial.legendre.leggauss(4)
+    slopes = [hybrid.slopes("", rows, recurrent * (place + 1) / 2) for place in places]
+
+    layout = tuple(name if chosen else now for chosen, now in zip(recurrent, context.menu.present, strict=True))
+    with torch.no_grad():
+        measured = Scorer(context.model, rows, Effort()).score(context.loader.model(context.student(layout))).kl
+    assert measured > 1e-5
+    assert weights / 2 @ slopes @ recurrent == pytest.approx(measured, rel=0.02)
+
+
+def test_of_two_heads_that_back_each_other_up_one_keeps_attention(monkeypatch):
+    """Alone, heads 0 and 1 are the cheapest. Together they cost more than any other."""
+    alone = np.array([0.1, 0.2, 1, 2, 3, 4, 5, 6])
+
+    def slopes(label, rows, z):
+        return alone + 6 * np.array([z[1], z[0], 0, 0, 0, 0, 0, 0])
+
+    monkeypatch.setattr(gates, "GatedHybrid", lambda *_: SimpleNamespace(slopes=slopes))
+    context = SimpleNamespace(gate_rows=lambda fewest: [])
+    order = gates._order(context, "gdn", 5, np.zeros(8))
+    assert sorted(order) == list(range(8)) and set(order[:5]) == {0, 2, 3, 4, 5}
+    needed_for_answers = 10.0 * (np.arange(8) == 2)
+    assert gates._order(context, "gdn", 5, needed_for_answers)[-1] == 2
+
+
+def test_the_ranking_is_one_more_table_and_is_stored(searching, tmp_path):
+    context, problem = searching()
+    together, alone, *_ = fisher_tables(context, problem)
+    assert together.name == "heads ranked together"
+    assert sorted(together.damage[:, 1]) == sorted(alone.damage[:, 1])
+    assert together.damage[:, 1].argsort().tolist() == context.journal.read("order-0")
+    assert all(table.name.startswith("answers") for table in fisher_tables(*searching("off", gate_tokens=0)))
+
+    assert "order-0.json" in map(str, check_saved_search(tmp_path / "journal", problem))
+    context.journal.write("order-0", [0, 1, 2, 3, 4, 5, 6, 6])
+    with pytest.raises(UserError, match=r"order-0\.json"):
+        check_saved_search(tmp_path / "journal", problem)
