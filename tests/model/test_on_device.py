@@ -22,7 +22,7 @@ EXAMPLES = {name: example for spec in BUILT_IN.values() for name, example in spe
 IDS = torch.randint(3, 259, (2, 80), generator=torch.Generator().manual_seed(0))
 PROMPT = 70
 # Of the error's norm over the reference's. A GPU multiplies float32 matrices with ten bits of precision.
-TOLERANCES = {torch.float32: 1e-2, torch.bfloat16: 8e-2}
+TOLERANCE = 1e-2
 
 
 @pytest.fixture(scope="module", params=KINDS)
@@ -32,12 +32,16 @@ def reference(request, tmp_path_factory):
     return load_model(folder, dtype=torch.float32).to("cpu", torch.float64)
 
 
-def assert_near(found, wanted, dtype=torch.float32):
+def error(found, wanted):
+    return float((found.cpu().double() - wanted).norm() / wanted.norm())
+
+
+def assert_near(found, wanted, tolerance=TOLERANCE):
     assert found.device.type == DEVICE
-    assert (found.cpu().double() - wanted).norm() <= TOLERANCES[dtype] * wanted.norm()
+    assert error(found, wanted) <= tolerance
 
 
-@pytest.mark.parametrize("dtype", TOLERANCES)
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 @torch.no_grad()
 def test_a_padded_prompt_in_two_chunks_and_then_decoding(reference, dtype, capsys):
     model, cache = deepcopy(reference).to(DEVICE, dtype), HybridCache()
@@ -47,8 +51,11 @@ def test_a_padded_prompt_in_two_chunks_and_then_decoding(reference, dtype, capsy
         found.append(model(ids[:, start:stop], attention_mask=on_device[:, :stop], cache=cache).logits)
     found += [model(token, cache=cache).logits for token in ids[:, PROMPT:].split(1, dim=1)]
     found, wanted = torch.cat(found, dim=1), reference(IDS, attention_mask=mask, use_cache=False).logits
-    assert_near(found[:, 3:PROMPT], wanted[:, 3:PROMPT], dtype)
-    assert_near(found[:, PROMPT:], wanted[:, PROMPT:], dtype)
+    # Rounding to bfloat16 changes which tokens are kept and their codes, so the CPU's own error sets the scale.
+    on_cpu = deepcopy(reference).to(dtype)(IDS, attention_mask=mask, use_cache=False).logits
+    tolerance = max(TOLERANCE, 2 * error(on_cpu[:, 3:], wanted[:, 3:]))
+    assert_near(found[:, 3:PROMPT], wanted[:, 3:PROMPT], tolerance)
+    assert_near(found[:, PROMPT:], wanted[:, PROMPT:], tolerance)
     said = capsys.readouterr().err
     assert "without CUDA graphs" not in said and "one token at a time" not in said
 
