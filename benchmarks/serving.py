@@ -72,23 +72,8 @@ def decoding(served: Served) -> Figures:
 
 
 def throughput(served: Served) -> Figures:
-    """Tokens a second with as many requests of 32,000 tokens as BUDGET admits.
-
-    Reading them would take a CPU hours. So they are scheduled, and given their own pages, with the model switched off.
-    A decoding step then reads every one of those pages, and its work does not depend on what they hold.
-    """
-    length = served.tokens(32000)
-    with served.engine(length + 768) as llm:
-        count = most_admitted(llm, random_prompts(itertools.repeat(length)))
-        (model,) = llm.apply_model(lambda model: model)
-        width = llm.llm_engine.model_config.get_hidden_size()
-
-        def nothing(*arguments: Any, positions: torch.Tensor, **keywords: Any) -> torch.Tensor:
-            return torch.zeros(positions.shape[-1], width, dtype=llm.llm_engine.model_config.dtype)
-
-        switched_off = mock.patch.object(type(model), "__call__", nothing)
-        rate = _decoding_rate(llm, list(random_prompts([length] * count)), switched_off)
-    return {"throughput at 32,000 tokens": rate}
+    """Tokens a second with as many requests as BUDGET admits."""
+    return {f"throughput at {n:,} tokens": _rate_when_full(served, served.tokens(n)) for n in (8000, 32000)}
 
 
 def first_token(served: Served) -> Figures:
@@ -171,6 +156,23 @@ def _seconds(work: Callable[[], object]) -> float:
     start = time.perf_counter()
     work()
     return time.perf_counter() - start
+
+
+def _rate_when_full(served: Served, length: int) -> float:
+    """Reading the prompts would take a CPU hours. So they are scheduled, and given their pages, with the model off.
+
+    A decoding step then reads every one of those pages, and its work does not depend on what they hold.
+    """
+    with served.engine(length + 768) as llm:
+        count = most_admitted(llm, random_prompts(itertools.repeat(length)))
+        (model,) = llm.apply_model(lambda model: model)
+        width = llm.llm_engine.model_config.get_hidden_size()
+
+        def nothing(*arguments: Any, positions: torch.Tensor, **keywords: Any) -> torch.Tensor:
+            return torch.zeros(positions.shape[-1], width, dtype=llm.llm_engine.model_config.dtype)
+
+        switched_off = mock.patch.object(type(model), "__call__", nothing)
+        return _decoding_rate(llm, list(random_prompts([length] * count)), switched_off)
 
 
 def _decoding_rate(llm: Any, prompts: list[list[int]], while_reading: Any = None) -> float:

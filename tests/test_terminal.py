@@ -24,6 +24,15 @@ def test_a_log_guesses_the_time_left_only_once_the_work_is_under_way(capsys, mon
     assert second.endswith("0:06:00 left") and "left" not in first + last
 
 
+def test_the_pace_stands_still_while_work_goes_on_after_the_last_unit(capsys, monkeypatch):
+    now = [0]
+    monkeypatch.setattr("regraft.terminal.time.monotonic", lambda: now[0])
+    with progress("Asking", 6000, "tokens read") as bar:
+        for now[0], amount in (60, 6000), (600, 0):
+            bar.advance(amount, "writing")
+    assert capsys.readouterr().err.count("100/s, writing") == 3
+
+
 def test_one_long_unit_of_work_shows_its_parts(capsys, monkeypatch):
     monkeypatch.setattr("regraft.terminal._SECONDS_BETWEEN_LOG_LINES", -1)
     with progress("Measuring", 1, "layouts"):

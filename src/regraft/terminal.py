@@ -82,12 +82,13 @@ class Progress:
     def __init__(self, label: str, total: int, unit: str, done: int, bars: Bars) -> None:
         self._label, self._total, self._unit, self._bars = label, total, unit, bars
         self._done = self._done_at_start = done
-        self._started = self._logged = time.monotonic()
+        self._started = self._logged = self._advanced = time.monotonic()
         self._note = ""
         self._task = bars.add_task(label, total=total, completed=done, status="")
 
     def advance(self, amount: int = 1, note: str | None = None) -> None:
         self._done += amount
+        self._advanced = time.monotonic() if amount else self._advanced
         self._note = self._note if note is None else printable(note)
         self._bars.update(self._task, completed=self._done, status=self._status())
         if self._bars.disable and time.monotonic() - self._logged > _SECONDS_BETWEEN_LOG_LINES:
@@ -106,7 +107,9 @@ class Progress:
         say(f"{self._label}: {self._status()}, took {timedelta(seconds=round(time.monotonic() - self._started))}")
 
     def _rate(self) -> float:
-        return (self._done - self._done_at_start) / max(time.monotonic() - self._started, 1e-9)
+        """It stands still once all units are done, while replies are still being written."""
+        end = self._advanced if self._done >= self._total else time.monotonic()
+        return (self._done - self._done_at_start) / max(end - self._started, 1e-9)
 
     def _time_left(self) -> str:
         """The first units bear the time of loading, and replies go on after their prompts are all read."""

@@ -211,15 +211,19 @@ class Answering:
                     batch.finish(row)
                     running.remove(row)
                     yield indices[row], replies[row]
-            self._shown.advance(0)
+            self._shown.advance(0, f"writing token {step:,} of {len(running):,} replies" if running else "")
             if not running:
                 return
             if step >= _RESERVED_REPLY and step % _STEPS_A_CHECK == 0:
-                longest = max((indices[row] for row in running), key=lambda index: len(self._requests[index].tokens))
-                fitting = room // max(self._bytes(longest, shared, step + _STEPS_A_CHECK), 1)
-                while len(running) > max(fitting, 1):
+                fitting = self._fitting([indices[row] for row in running], step + _STEPS_A_CHECK, shared, room)
+                while len(running) > fitting:
                     batch.finish(row := running.pop())
                     self._set_aside[indices[row]] = replies[row]
+
+    def _fitting(self, indices: Sequence[int], written: int, shared: int, room: int) -> int:
+        """How many of these replies have `room` once each has `written` tokens. One always goes on."""
+        longest = max(indices, key=lambda index: len(self._requests[index].tokens))
+        return max(room // max(self._bytes(longest, shared, written), 1), 1)
 
 
 def _likeliest(made: Sequence[NextToken]) -> Iterator[dict[int, float]]:
