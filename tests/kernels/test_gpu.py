@@ -92,6 +92,15 @@ def test_slices_of_a_fused_projection(case):
     assert_matches_reference(kernels, name, with_floats(on_device(inputs), slice_of_wider), TOLERANCE)
 
 
+def test_mamba_2_trains_where_fla_refuses_one_decay_a_head(monkeypatch):
+    monkeypatch.setattr("regraft.kernels.gpu.library.IS_NVIDIA_HOPPER", True)
+    monkeypatch.setattr("regraft.kernels.gpu.library.TRITON_ABOVE_3_7_1", False)
+    monkeypatch.setattr("fla.ops.common.chunk_o.IS_NVIDIA_HOPPER", True)
+    monkeypatch.setattr("fla.ops.common.chunk_o.TRITON_ABOVE_3_7_1", False)
+    name, inputs = small("mamba2", batch=1, length=66)
+    assert_matches_reference(kernels, name, on_device(inputs | {"starts": starts_at(66, [2])}), TOLERANCE)
+
+
 def test_a_sigmoid_gate():
     name, inputs = small("norm", length=3)
     assert_matches_reference(kernels, name, on_device(inputs | {"activation": "sigmoid"}), TOLERANCE)

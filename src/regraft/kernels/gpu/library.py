@@ -9,8 +9,10 @@ import torch.nn.functional as F
 from fla.modules.causal_conv1d import causal_conv1d
 from fla.modules.norm.fused_norm_gate import rms_norm_gated
 from fla.ops.gated_delta_rule import chunk_gated_delta_rule, fused_recurrent_gated_delta_rule
+from fla.ops.gla import chunk_gla
 from fla.ops.kda import chunk_kda, fused_recurrent_kda
 from fla.ops.simple_gla import chunk_simple_gla, fused_recurrent_simple_gla
+from fla.utils import IS_NVIDIA_HOPPER, TRITON_ABOVE_3_7_1
 from torch import Tensor
 
 from regraft.kernels import reference
@@ -40,7 +42,13 @@ def delta_rule(
 def linear_attention(
     q: Tensor, k: Tensor, v: Tensor, log_decay: Tensor, *, state: Tensor | None, starts: Tensor | None
 ) -> tuple[Tensor, Tensor]:
-    kernel = fused_recurrent_simple_gla if v.shape[1] < CHUNK and not torch.is_grad_enabled() else chunk_simple_gla
+    if not torch.is_grad_enabled():
+        kernel = fused_recurrent_simple_gla if v.shape[1] < CHUNK else chunk_simple_gla
+    elif IS_NVIDIA_HOPPER and not TRITON_ABOVE_3_7_1:
+        # There fla refuses the backward pass of one decay a head, which Triton miscompiles. Each channel gets a copy.
+        kernel, log_decay = chunk_gla, log_decay[..., None].expand(-1, -1, -1, k.shape[-1])
+    else:
+        kernel = chunk_simple_gla
     q, k = (each.to(v.dtype).repeat_interleave(v.shape[2] // each.shape[2], dim=2) for each in (q, k))
     return _recur(partial(kernel, scale=1.0), {"q": q, "k": k, "v": v, "g": log_decay.float()}, state, starts)
 
