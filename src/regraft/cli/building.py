@@ -248,7 +248,7 @@ def search(
     overwrite: options.Overwrite = False,
     as_json: options.AsJson = False,
 ) -> None:
-    """Find which layers to convert, and write the surgery that does it."""
+    """Find which KV heads or layers to convert, and write the surgery that does it."""
     from regraft.pipeline.search import search
 
     out = out or Path(f"search-{method.lower()}")

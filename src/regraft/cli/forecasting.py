@@ -29,6 +29,7 @@ def forecast(
     """Forecast a hybrid's requests and throughput in vLLM.
 
     It stands beside the teacher, and the teacher's 8-bit and 4-bit KV caches. Only configs are read.
+    --context, --batch and --device are by default those that the hybrid was made for.
     """
     from regraft.pipeline.forecast import forecast
 

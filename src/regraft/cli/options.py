@@ -21,7 +21,7 @@ Cache = Annotated[
 MaxKl = Annotated[
     float | None,
     Option(
-        "--max-kl", metavar="X", help="The fastest hybrid whose measured KL at --context is within X, such as 0.01."
+        "--max-kl", metavar="X", help="The fastest hybrid whose KL on text at --context is within X, such as 0.01."
     ),
 ]
 Keep = Annotated[
@@ -75,7 +75,7 @@ Context = Annotated[
 Batch = Annotated[int | None, Option(min=1, metavar="B", help="The batch that speed is judged at.  [default: 8]")]
 Target = Annotated[
     str | None,
-    Option(metavar="RUNTIME", help="Build only what transformers, vllm or gguf can serve without regraft's model."),
+    Option(metavar="RUNTIME", help="Build only what stock transformers, vllm with the plugin, or gguf can serve."),
 ]
 Data = Annotated[
     list[str] | None,
