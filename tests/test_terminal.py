@@ -29,8 +29,10 @@ def test_the_pace_stands_still_while_work_goes_on_after_the_last_unit(capsys, mo
     monkeypatch.setattr("regraft.terminal.time.monotonic", lambda: now[0])
     with progress("Asking", 6000, "tokens read") as bar:
         for now[0], amount in (60, 6000), (600, 0):
-            bar.advance(amount, "writing")
-    assert capsys.readouterr().err.count("100/s, writing") == 3
+            bar.advance(amount, "half answered")
+        bar.show_part("writing")
+    lines = capsys.readouterr().err.splitlines()
+    assert len(lines) == 3 and all("100/s, half answered" in line for line in lines) and "answered, writing" in lines[2]
 
 
 def test_one_long_unit_of_work_shows_its_parts(capsys, monkeypatch):

@@ -83,7 +83,7 @@ class Progress:
         self._label, self._total, self._unit, self._bars = label, total, unit, bars
         self._done = self._done_at_start = done
         self._started = self._logged = self._advanced = time.monotonic()
-        self._note = ""
+        self._note = self._part = ""
         self._task = bars.add_task(label, total=total, completed=done, status="")
 
     def advance(self, amount: int = 1, note: str | None = None) -> None:
@@ -94,6 +94,11 @@ class Progress:
         if self._bars.disable and time.monotonic() - self._logged > _SECONDS_BETWEEN_LOG_LINES:
             self._logged = time.monotonic()
             say(f"{self._label}: {self._status()}{self._time_left()}")
+
+    def show_part(self, part: str) -> None:
+        """Say what is under way, beside the note, while no unit gets done."""
+        self._part = printable(part)
+        self.advance(0)
 
     def extend(self, amount: int) -> None:
         """Add work that was not foreseen."""
@@ -120,7 +125,7 @@ class Progress:
     def _status(self) -> str:
         rate = self._rate()
         pace = f"{rate:,.0f}/s" if rate >= 10 else f"{rate:.2g}/s"
-        return ", ".join(filter(None, [f"{self._done:,}/{self._total:,} {self._unit}", pace, self._note]))
+        return ", ".join(filter(None, [f"{self._done:,}/{self._total:,} {self._unit}", pace, self._note, self._part]))
 
 
 @contextmanager
@@ -148,7 +153,7 @@ def noting(items: Sequence[Item], noun: str) -> Iterator[Item]:
     bars = _running[-1:]
     for number, item in enumerate(items, 1):
         for bar in bars:
-            bar.advance(0, f"{noun} {number} of {len(items)}")
+            bar.show_part(f"{noun} {number} of {len(items)}")
         yield item
     for bar in bars:
-        bar.advance(0, "")
+        bar.show_part("")

@@ -20,9 +20,7 @@ Cache = Annotated[
 ]
 MaxKl = Annotated[
     float | None,
-    Option(
-        "--max-kl", metavar="X", help="The fastest hybrid whose KL on text at --context is within X, such as 0.01."
-    ),
+    Option("--max-kl", metavar="X", help="The fastest hybrid whose KL on text at --context is within X, such as 0.01."),
 ]
 Keep = Annotated[
     float | None,

@@ -211,7 +211,7 @@ class Answering:
                     batch.finish(row)
                     running.remove(row)
                     yield indices[row], replies[row]
-            self._shown.advance(0, f"writing token {step:,} of {len(running):,} replies" if running else "")
+            self._shown.show_part(f"{len(running):,} replies at token {step:,}" if running else "")
             if not running:
                 return
             if step >= _RESERVED_REPLY and step % _STEPS_A_CHECK == 0:
