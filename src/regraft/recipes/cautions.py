@@ -25,7 +25,7 @@ def known_loss(schedule: Schedule) -> str | None:
     if kinds == {"cache"} and share <= _CACHE_SHARE:
         evidence = "at 6%, SmolLM2-135M gave 58% of its teacher's replies, where it gave 78% at 12%"
     elif goal.recurrent is not None and goal.recurrent >= 1 - _RECURRENT_SHARE:
-        evidence = "with GDN in half of its KV heads and a million tokens, Granite 350M kept 68% of its GSM8K score"
+        evidence = "with GDN in half of its KV heads and a million tokens, Granite 350M kept 83% of its GSM8K score"
     elif "mamba" in kinds and problem.whole_layers and share <= _RECURRENT_SHARE:
         evidence = "with unaligned Mamba in half of its layers, Granite 350M kept 3% of its GSM8K score"
     elif all(map(is_recurrent, problem.mixers)) and share <= _RECURRENT_SHARE:
