@@ -5,6 +5,7 @@ from itertools import pairwise
 from pathlib import Path
 
 from matplotlib.axes import Axes
+from matplotlib.ticker import LogLocator, NullFormatter
 
 from experiments.display import print_table, save_plot
 from experiments.gsm8k import Gsm8k
@@ -19,12 +20,13 @@ from regraft.report import canvas
 from regraft.surgery.blueprint import open_model
 
 PARTS = ("curve", "shares", "apriel-h1")
-ALIGNED = (70_000, 280_000, 1_120_000)  # the budget so far, at each point of the curve; a tenth of it is padding
-SHARES, SHARE_TOKENS = (1 / 8, 1 / 4, 3 / 8, 1 / 2), 560_000
+SHARES, SHARE_TOKENS = (1 / 8, 1 / 4, LARGEST), 560_000
+ALIGNED = (140_000, SHARE_TOKENS, 1_120_000)  # the budget so far, at each point of the curve; a tenth of it is padding
 SOLUTION_TOKENS, WRITING_TOKENS = 240_000, 65_536  # for the teacher to write
 DISTILLED = 1 << 16
 APRIEL_TOKENS = 640_000  # with what the teacher writes, under a million
 _WRITING_SHARE = 0.15
+_DISTILLED_ROW = "Then distilled"
 _COLUMNS = ("accuracy", "kept", "ended", "chat", "prose")
 
 
@@ -47,19 +49,23 @@ class Reasoning:
     def heads(self) -> RecurrentHeads:
         return RecurrentHeads(self.lab, self.sources, self.data)
 
-    def aligned(self) -> list[Path]:
-        """The largest share at each point of the curve. Each stretch goes on from the last, with its own schedule."""
-        hybrids = [self.heads.searched(LARGEST)]
+    def aligned(self, tokens: int) -> Path:
+        """The largest share at a point of the curve. Each stretch goes on from the last, with its own schedule."""
+        hybrid = self.heads.searched(LARGEST)
         for seed, (before, total) in enumerate(pairwise((0, *ALIGNED)), 1):
-            hybrids.append(self._aligned(f"aligned-{total}", hybrids[-1], total - before, seed))
-        return hybrids[1:]
+            if total <= tokens:
+                hybrid = self._aligned(f"aligned-{total}", hybrid, total - before, seed)
+        return hybrid
+
+    def distilled(self) -> Path:
+        stage = self._distill | {"tokens": self.lab.budget(DISTILLED)}
+        return self.lab.train("distilled", self.aligned(ALIGNED[-1]), stage, self.sources, seed=10)
 
     def curve(self) -> dict[str, Figures]:
-        searched, aligned = self.heads.searched(LARGEST), self.aligned()
-        hybrids = {f"Aligned on {self.lab.budget(total):,}": each for total, each in zip(ALIGNED, aligned, strict=True)}
-        stage = self._distill | {"tokens": self.lab.budget(DISTILLED)}
-        hybrids["Then distilled"] = self.lab.train("distilled", aligned[-1], stage, self.sources, seed=10)
-        rows = {"After the search": self.scored(searched) | {"tokens": (tokens := self.heads.trained_tokens)}}
+        hybrids = {f"Aligned on {self.lab.budget(total):,}": self.aligned(total) for total in ALIGNED}
+        hybrids[_DISTILLED_ROW] = self.distilled()
+        tokens = self.heads.trained_tokens
+        rows = {"After the search": self.scored(self.heads.searched(LARGEST)) | {"tokens": tokens}}
         for name, hybrid in hybrids.items():
             tokens += training_of(hybrid)["trained_tokens"]
             rows[name] = self.scored(hybrid) | {"tokens": tokens, "minutes": training_of(hybrid)["seconds"] / 60}
@@ -72,6 +78,8 @@ class Reasoning:
         """Heads that are aligned together make up for each other, so each share is aligned by itself."""
         if not share:
             return self.heads.cache_alone()
+        if share == LARGEST:
+            return self.aligned(SHARE_TOKENS)
         return self._aligned(f"share-{share:g}", self.heads.searched(share), SHARE_TOKENS, seed=9)
 
     def apriel_h1(self) -> Figures:
@@ -110,7 +118,11 @@ def draw(points: dict[float, Figures], label: str, axes: Axes) -> None:
 def draw_curve(rows: dict[str, Figures], axes: Axes) -> None:
     draw({row["tokens"]: row for row in rows.values()}, "GDN in half of the KV heads", axes)
     axes.set(xscale="log", xlabel="Tokens trained on")
+    axes.xaxis.set_major_locator(LogLocator(subs=(1, 2, 5)))
     axes.xaxis.set_major_formatter(canvas.abbreviated())
+    axes.xaxis.set_minor_formatter(NullFormatter())
+    if kept := (last := rows[_DISTILLED_ROW])["kept"]:
+        axes.annotate("Distilled", (last["tokens"], kept["value"]), (-8, 4), textcoords="offset points", ha="right")
 
 
 def draw_shares(rows: dict[float, Figures], axes: Axes) -> None:
