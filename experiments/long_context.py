@@ -9,7 +9,6 @@ from regraft.evaluation.long.suite import LongExam
 from regraft.evaluation.panel import Panel
 from regraft.evaluation.respondent import Respondent
 from regraft.execution.weights import Loader
-from regraft.model.device import decoding_dtype, default_device
 from regraft.perf.bench import compare_decoding
 from regraft.surgery.blueprint import Blueprint
 from regraft.surgery.parts import deduplicated
@@ -35,7 +34,7 @@ class LongContext:
     def speed(self, hybrid: Blueprint) -> Figures:
         """Sound only if nothing else is running."""
         teacher = self._lab.source
-        loader = Loader(teacher, decoding_dtype(teacher.dtype, default_device()), decoding=True)
+        loader = Loader(teacher, decoding=True)
         ours, theirs = loader.decoder(deduplicated(hybrid, teacher)), loader.decoder(teacher)
         timed = compare_decoding(ours, theirs, batch=BATCH, context=self._context)
         return {"speedup": timed["decode_speedup"], "cache": timed["cache_ratio"]}
