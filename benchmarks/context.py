@@ -15,7 +15,6 @@ from itertools import cycle, islice
 import torch
 
 from regraft.execution.weights import load_model
-from regraft.model.device import decoding_dtype, default_device
 from regraft.perf.engines import STEPS, Regraft
 from regraft.perf.timing import race, summary
 from regraft.selection.config import window
@@ -64,7 +63,7 @@ def main() -> None:
 
     teacher = open_model(options.model)
     bounded = teacher.apply(per_layer([*islice(cycle(MIXERS), teacher.architecture.decoder.num_blocks)]))
-    model = load_model(bounded, dtype=decoding_dtype(teacher.dtype, default_device()))
+    model = load_model(bounded)
     rows = measure(model, CONTEXTS)
     growth = {figure: rows[-1][figure]["median"] / rows[0][figure]["median"] for figure in ALLOWED_GROWTH}
     if options.json:
