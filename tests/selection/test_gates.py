@@ -59,12 +59,12 @@ def test_the_slopes_add_up_to_the_kl_of_the_real_hybrid(searching, streamed):
 
 @pytest.fixture
 def ranked(monkeypatch):
-    """Rank heads whose KL has these slopes."""
+    """Rank units whose KL has these slopes. Each row, of text or a probe, is the function that gives its slopes."""
 
-    def order(slopes, count, to_text, to_answers=0):
-        hybrid = SimpleNamespace(slopes=lambda label, rows, z: slopes(z))
+    def order(slopes, count, to_text, to_answers=0, probes=()):
+        hybrid = SimpleNamespace(slopes=lambda label, rows, z: rows[0](z))
         monkeypatch.setattr(gates, "GatedHybrid", lambda *_: hybrid)
-        context = SimpleNamespace(gate_rows=lambda fewest: [])
+        context = SimpleNamespace(gate_rows=lambda fewest: [slopes] * fewest, gate_probes=lambda: probes)
         return gates._order(context, "gdn", count, to_text, np.zeros_like(to_text) + to_answers)
 
     return order
@@ -90,6 +90,23 @@ def test_a_costly_head_is_not_taken_for_its_low_slope_at_a_small_share(ranked):
     together[7, :7] = together[:7, 7] = -1
     assert (together @ np.full(8, 0.25)).argmin() == 7
     assert set(ranked(lambda z: together @ z, 2, alone)[:2]) == {0, 1}
+
+
+@pytest.mark.parametrize("probes", [1, gates.ROUNDS])
+def test_a_layer_that_only_answers_need_keeps_attention(ranked, probes):
+    on_text, on_answers = np.arange(1, 9) / 100, 3.0 * (np.arange(8) == 0)
+    assert ranked(lambda z: on_text, 4, np.zeros(8))[:4] == [0, 1, 2, 3]
+    assert ranked(lambda z: on_text, 4, np.zeros(8), probes=[lambda z: on_answers] * probes)[:4] == [1, 2, 3, 4]
+
+
+def test_probes_are_read_only_where_no_estimate_covers_the_answers(searching):
+    context, problem = searching(method="loo", mixer="mamba")
+    probes = context.gate_probes()
+    assert [probe.input_ids.shape[1] for probe in probes] == [256, 256] and problem.gate_tokens == 1024 + 2 * 256
+    assert all(len(probe.answers) and torch.equal(probe.text, probe.answers) for probe in probes)
+
+    assert searching("heads")[0].gate_probes() == []
+    assert searching("text", method="loo", mixer="mamba", sample=ROWS | {"long_probes": 0})[0].gate_probes() == []
 
 
 def test_the_ranking_is_one_more_table_and_is_stored(searching, tmp_path):

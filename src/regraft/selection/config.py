@@ -1,5 +1,6 @@
 """The methods of search, and the settings of one search. Imports no torch."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
@@ -252,6 +253,14 @@ class SearchConfig(Strict):
         if self.gate_tokens is not None:
             return self.gate_tokens
         return _GATE_TOKENS if self.record.by_head else 0
+
+    @property
+    def gate_probes(self) -> int:
+        """The calibration texts that ranking together reads. `heads` has its own estimate of the damage to answers."""
+        sample = self.scoring_rows
+        if self.record.by_head or not sample.probes + sample.long_probes:
+            return 0
+        return math.ceil(self.gate_budget / 2 / sample.length)
 
     @property
     def files(self) -> list[Path]:

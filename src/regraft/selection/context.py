@@ -4,6 +4,7 @@ import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
+from itertools import islice
 from typing import Any
 
 import numpy as np
@@ -147,6 +148,13 @@ class SearchContext:
 
     def gate_rows(self, fewest: int) -> list[ScoredRow]:
         return [packed_row(row) for row in self._short_rows(self.config.gate_budget, fewest, self.seed + 2)]
+
+    def gate_probes(self) -> list[ScoredRow]:
+        """Return rows that are scored at their answers alone. The user's prompts may be too long to run backward."""
+        length = min(self.config.scoring_rows.length, self.length)
+        texts = calibration_texts(self.tokenizer, length, "train", f"{self.seed} 0", self._data)
+        rows = map(calibration_row, islice(texts, self.config.gate_probes))
+        return [replace(row, text=row.answers) for row in rows if len(row.answers)]
 
     def _short_rows(self, tokens: int, fewest: int, seed: int) -> Sequence[Batch]:
         """Cut a budget into at least `fewest` rows of the training data. Another `seed` draws another sample."""

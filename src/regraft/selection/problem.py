@@ -122,7 +122,10 @@ class SearchProblem:
 
     @property
     def gate_tokens(self) -> int:
-        return self.config.gate_budget if any(map(is_recurrent, self.mixers)) else 0
+        if not any(map(is_recurrent, self.mixers)):
+            return 0
+        config = self.config
+        return config.gate_budget + config.gate_probes * min(config.scoring_rows.length, self.context)
 
     @property
     def trial_tokens(self) -> int:

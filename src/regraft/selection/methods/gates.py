@@ -29,6 +29,7 @@ from regraft.model.blocks import Block
 from regraft.selection.config import is_recurrent
 from regraft.selection.context import SearchContext
 from regraft.selection.problem import SearchProblem
+from regraft.selection.result import RECALL_WEIGHT
 from regraft.selection.saved import slopes_of
 from regraft.selection.scorer import ScoredRow
 from regraft.selection.solver import DamageTable
@@ -73,9 +74,10 @@ def _reordered(context: SearchContext, table: DamageTable, name: str, count: int
 def _order(context: SearchContext, name: str, count: int, to_text: np.ndarray, to_answers: np.ndarray) -> list[int]:
     """Return places among the open units, from the one that gives up its attention most cheaply.
 
-    `to_text` and `to_answers` are the damage that each does alone. Short rows of text do not show the second.
+    `to_text` and `to_answers` are the damage that each does alone. Short rows of text do not show the second, so
+    where it has no estimate, the slopes are also taken on the answers of probes.
     """
-    hybrid, rows = GatedHybrid(context, name), context.gate_rows(ROUNDS)
+    hybrid, rows, probes = GatedHybrid(context, name), context.gate_rows(ROUNDS), context.gate_probes()
     recurrent: list[int] = []
     attending: list[int] = []
     undecided, costs = list(range(len(to_text))), to_text
@@ -84,7 +86,10 @@ def _order(context: SearchContext, name: str, count: int, to_text: np.ndarray, t
             break
         gates = np.zeros(len(costs))
         gates[recurrent], gates[undecided] = 1, (count - len(recurrent)) / len(undecided)
-        slopes = hybrid.slopes(f"Ranking for {name}, round {done + 1} of {ROUNDS}", rows[done::ROUNDS], gates)
+        label = f"Ranking for {name}, round {done + 1} of {ROUNDS}"
+        slopes = hybrid.slopes(label, rows[done::ROUNDS], gates)
+        if asked := probes[done::ROUNDS]:
+            slopes = slopes + RECALL_WEIGHT * hybrid.slopes(f"{label}, on answers", asked, gates)
         costs = _MEMORY * costs + (1 - _MEMORY) * (slopes + (1 - 2 * gates) * to_text)
         undecided.sort(key=(costs + to_answers).__getitem__)
 
