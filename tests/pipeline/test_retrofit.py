@@ -98,7 +98,8 @@ def test_apriel_h1_converts_in_steps_and_keeps_each(cli, tiny_llama, chats, tmp_
     flags = "--recipe", "apriel-h1", "--layers", 5, "--data", chats
     report, _, _ = retrofit(cli, deep, tmp_path / "run" / "out", *flags, *SMALL)
     assert [step["search"] and step["search"]["method"] for step in report["steps"]] == ["loo", "mmr", "mmr", None]
-    assert report["steps"][-1]["training"]["stages"][0]["type"] == "sft"
+    (tuning,) = report["steps"][-1]["training"]["stages"]
+    assert (tuning["type"], tuning["trains"]) == ("sft", "trains mixers; freezes embeddings, norms, mlps")
     kept = [open_model(tmp_path / "run/out" / step["checkpoint"]).architecture for step in report["steps"][:3]]
     mambas = [{layer for layer, spec in enumerate(each.mixers) if spec.type == "mamba"} for each in kept]
     assert list(map(len, mambas)) == [3, 4, 5] and mambas[0] < mambas[1] < mambas[2]

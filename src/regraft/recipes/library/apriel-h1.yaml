@@ -24,7 +24,8 @@ steps:
   - {<<: *mmr, up_to: 0.74}
   - {<<: *mmr, up_to: null}
 
-  - train: [{type: sft, tokens: 16384}]
+  # On so few tokens, fine-tuning every weight leaves more replies that never end.
+  - train: [{type: sft, tokens: 16384, train: [mixers]}]
 
 report:
   {lengths: [2048], tokens: 4096, long_texts: 1, depths: 5, key_rows: 1, replies: 8,
