@@ -32,7 +32,7 @@ def known_loss(schedule: Schedule) -> str | None:
     elif (heads := goal.recurrent) is not None and heads >= min(_BY_RECURRENT_HEADS):
         evidence = _BY_RECURRENT_HEADS[min(_BY_RECURRENT_HEADS, key=lambda measured: abs(measured - heads))]
     elif "mamba" in kinds and problem.whole_layers and share <= _RECURRENT_SHARE:
-        evidence = "with Mamba in half of its layers and 360,000 tokens, Granite 350M kept 9% of its GSM8K score"
+        evidence = "with Mamba in half of its layers and 920,000 tokens, Granite 350M kept 50% of its GSM8K score"
     elif all(map(is_recurrent, problem.mixers)) and share <= _RECURRENT_SHARE:
         evidence = "with GDN at 52% and 180,000 tokens, Granite 350M kept 69% of its GSM8K score"
     elif problem.whole_layers and share <= _WINDOW_SHARE:
