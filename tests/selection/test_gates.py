@@ -93,20 +93,20 @@ def test_a_costly_head_is_not_taken_for_its_low_slope_at_a_small_share(ranked):
 
 
 @pytest.mark.parametrize("probes", [1, gates.ROUNDS])
-def test_a_layer_that_only_answers_need_keeps_attention(ranked, probes):
+def test_a_unit_that_only_answers_need_keeps_attention(ranked, probes):
     on_text, on_answers = np.arange(1, 9) / 100, 3.0 * (np.arange(8) == 0)
     assert ranked(lambda z: on_text, 4, np.zeros(8))[:4] == [0, 1, 2, 3]
     assert ranked(lambda z: on_text, 4, np.zeros(8), probes=[lambda z: on_answers] * probes)[:4] == [1, 2, 3, 4]
 
 
-def test_probes_are_read_only_where_no_estimate_covers_the_answers(searching):
-    context, problem = searching(method="loo", mixer="mamba")
+@pytest.mark.parametrize("method", ["heads", "loo"])
+def test_the_gates_read_the_answers_of_probes_if_the_sample_has_any(searching, method):
+    context, problem = searching(method=method)
     probes = context.gate_probes()
     assert [probe.input_ids.shape[1] for probe in probes] == [256, 256] and problem.gate_tokens == 1024 + 2 * 256
     assert all(len(probe.answers) and torch.equal(probe.text, probe.answers) for probe in probes)
 
-    assert searching("heads")[0].gate_probes() == []
-    assert searching("text", method="loo", mixer="mamba", sample=ROWS | {"long_probes": 0})[0].gate_probes() == []
+    assert searching("text", method=method, sample=ROWS | {"long_probes": 0})[0].gate_probes() == []
 
 
 def test_the_ranking_is_one_more_table_and_is_stored(searching, tmp_path):

@@ -256,9 +256,9 @@ class SearchConfig(Strict):
 
     @property
     def gate_probes(self) -> int:
-        """The calibration texts that ranking together reads. `heads` has its own estimate of the damage to answers."""
+        """The calibration texts that ranking together reads, on half as many tokens as its text."""
         sample = self.scoring_rows
-        if self.record.by_head or not sample.probes + sample.long_probes:
+        if not sample.probes + sample.long_probes:
             return 0
         return math.ceil(self.gate_budget / 2 / sample.length)
 

@@ -74,8 +74,8 @@ def _reordered(context: SearchContext, table: DamageTable, name: str, count: int
 def _order(context: SearchContext, name: str, count: int, to_text: np.ndarray, to_answers: np.ndarray) -> list[int]:
     """Return places among the open units, from the one that gives up its attention most cheaply.
 
-    `to_text` and `to_answers` are the damage that each does alone. Short rows of text do not show the second, so
-    where it has no estimate, the slopes are also taken on the answers of probes.
+    `to_text` and `to_answers` are the damage that each does alone. Short rows of text do not show the second, and
+    units that back each other up hide it, so the slopes are also taken on the answers of probes.
     """
     hybrid, rows, probes = GatedHybrid(context, name), context.gate_rows(ROUNDS), context.gate_probes()
     recurrent: list[int] = []
