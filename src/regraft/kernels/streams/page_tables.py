@@ -58,8 +58,9 @@ class PackedBatch(NamedTuple):
     seq_lens: Tensor
     """[R]: each request's tokens, once this step is done."""
     max_query_len: int
-    """This bound and the next only decide how the work is split."""
+    """No request has more queries."""
     max_seq_len: int
+    """It only decides how the work is split."""
 
 
 class PageTables(NamedTuple):

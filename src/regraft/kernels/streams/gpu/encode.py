@@ -35,10 +35,12 @@ def store_tokens(
     HIDDEN: tl.constexpr, SINKS: tl.constexpr, TOKENS: tl.constexpr, SIZE: tl.constexpr, WIDTH: tl.constexpr,
 ):  # fmt: skip
     """A program has `TOKENS` of one request's KV head. Without a `scorer`, `hidden` holds the scores."""
-    r, tile, start, past, count = find_tile(starts, totals, requests, 1, TOKENS)
+    # Neighbouring programs take the heads of the same tokens, so their hidden states are read from memory once.
+    program, groups = tl.program_id(1) * tl.num_programs(0) + tl.program_id(0), tl.num_programs(1)
+    r, tile, start, past, count = find_tile(program // groups, starts, totals, requests, 1, TOKENS)
     if tile * TOKENS >= count:
         return
-    g, steps, channels = tl.program_id(1), tile * TOKENS + tl.arange(0, TOKENS), tl.arange(0, WIDTH)[None, :]
+    g, steps, channels = program % groups, tile * TOKENS + tl.arange(0, TOKENS), tl.arange(0, WIDTH)[None, :]
     rows, indices, real = (start + steps).to(tl.int64), past + steps, steps < count
     inside = real[:, None] & (channels < SIZE)
     keys = tl.load(k + rows[:, None] * k_stride + g * SIZE + channels, inside, 0.0)

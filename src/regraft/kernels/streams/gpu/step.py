@@ -1,5 +1,6 @@
-"""Launches the Triton kernels for a step on pages: five, whatever the layout and the requests, or three for a window.
+"""Launches the Triton kernels for a step on pages, whatever the layout and the requests.
 
+There are five, or three for a window. A step with a prompt and other requests attends to the pages in two launches.
 The layout is a table on the device, and the lengths are read there. The grids follow from the shapes, so a step never
 waits for the host and can be captured in a CUDA graph. The first layer with a layout copies its table to the device.
 """
@@ -12,42 +13,35 @@ import triton
 from torch import Tensor
 
 from regraft.kernels.streams import sections as columns
-from regraft.kernels.streams.gpu.attend import attend_exact, attend_pages, merge_parts
 from regraft.kernels.streams.gpu.encode import seal_blocks, store_tokens
+from regraft.kernels.streams.gpu.exact import attend_exact
+from regraft.kernels.streams.gpu.merge import merge_parts
+from regraft.kernels.streams.gpu.packed import attend_pages
+from regraft.kernels.streams.gpu.sizes import Sizes
 from regraft.kernels.streams.page_tables import LayerPages, PackedBatch, PageTables
 from regraft.kernels.streams.quantiser import Transforms
 from regraft.plan.cache_layout import CacheLayout
 
-_PROGRAMS, MOST_SPLITS = 512, 32  # a few programs for each multiprocessor of a large GPU
-_FEW_QUERIES = 8  # so many to a request, with drafts, are still decoding
+# A few programs for each multiprocessor of a large GPU. Those that decode pages are small, and of very unequal work.
+_PROGRAMS, _DECODING_PROGRAMS = 512, 8192
+_FEWEST_DECODING_SPLITS, MOST_SPLITS = 4, 64
+_FEW_QUERIES = 4  # so many to a request, with drafts, are still decoding
 _SPARE_SEALERS = 4  # beyond the number of blocks that a step completes on average
-_EXACT_SPLIT = 256  # the fewest exact tokens that are worth a program
+_EXACT_SPLIT = 64  # the fewest exact tokens that are worth a program
 
 
-class Tiles(NamedTuple):
-    """Sizes that fit in the registers, and in the 99 KB of shared memory that a consumer card gives one program."""
+class Parts(NamedTuple):
+    """Room for the parts of each row's softmax."""
 
-    width: int
-    """The head size, padded."""
-    rows: int
-    keys: int
-    chunk: int
-    """Rows or columns of a transform at a time."""
-    warps: int
-    """Of a program that attends to pages."""
+    outputs: Tensor
+    log_sums: Tensor
+    splits: int
 
     @classmethod
-    def choose(cls, size: int, dtype: torch.dtype, decoding: bool) -> "Tiles":
-        width = max(triton.next_power_of_2(size), 32)
-        row_bytes = width * dtype.itemsize
-        rows = 16 if decoding else 128 if row_bytes <= 256 else max(16, 16384 // row_bytes)
-        return cls(
-            width,
-            rows,
-            max(16, min(64 if decoding else 32, 8192 // row_bytes)),
-            32 if width <= 128 else 16,
-            4 if decoding and row_bytes <= 256 else 8,
-        )
+    def empty(cls, like: Tensor, tokens: int, splits: int) -> "Parts":
+        _, heads, size = like.shape
+        outputs = like.new_empty(tokens, heads, splits, size)
+        return cls(outputs, like.new_empty(tokens, heads, splits, dtype=torch.float32), splits)
 
 
 class Layer(NamedTuple):
@@ -92,16 +86,15 @@ class Step:
     def __init__(self, layer: Layer, batch: PackedBatch, tables: PageTables, tokens: int) -> None:
         (keys, *_), (window, sinks, *streams) = layer.pages.exact, tables.in_order()
         self._layer, self._tokens, self._requests = layer, tokens, len(batch.seq_lens)
-        self._groups, self._longest, self._decoding = (
-            keys.shape[1],
-            batch.max_seq_len,
-            batch.max_query_len <= _FEW_QUERIES,
-        )
+        self._groups, self._longest = keys.shape[1], batch.max_seq_len
+        self._decoding = batch.max_query_len <= _FEW_QUERIES
+        # Requests of up to so many queries are taken to be decoding. A lone prompt has none beside it.
+        self._few = min(max(batch.max_query_len, 1), _FEW_QUERIES) if self._decoding or self._requests > 1 else 0
         self._batch = batch.query_start_loc.contiguous(), batch.seq_lens.contiguous(), self._requests
         self._window = window, window.stride(0), window.shape[1], keys.shape[2]
         self._sinks = layer.sinks, sinks, sinks.stride(0), layer.pages.window
         self._streams = *layer.streams, tuple(streams), *(x.stride(0) for x in streams), *(x.shape[1] for x in streams)
-        self._tiles, self._narrow = Tiles.choose(keys.shape[3], keys.dtype, self._decoding), keys.element_size() == 2
+        self._sizes = Sizes(max(triton.next_power_of_2(keys.shape[3]), 64), keys.element_size() == 2)
         self._sink_count = layer.pages.sinks.keys.shape[2]
 
     def store(self, k: Tensor, v: Tensor, hidden: Tensor | None) -> None:
@@ -115,62 +108,78 @@ class Step:
         )  # fmt: skip
 
     def seal(self) -> None:
-        layer, block, chunk = self._layer, self._layer.pages.window, self._tiles.chunk
+        layer, block, sizes = self._layer, self._layer.pages.window, self._sizes.seal()
         if (maps := layer.transforms) is None:
             return
+        sealers = self._tokens // block + min(self._requests, _SPARE_SEALERS)
         self._launch(
-            seal_blocks, self._tokens // block + min(self._requests, _SPARE_SEALERS), triton.cdiv(block, chunk),
+            seal_blocks, sealers, triton.cdiv(block, sizes["CHUNK"]),
             *self._batch, layer.exact, layer.scores, *self._window, *self._streams,
             maps.key_encoder, maps.value_encoder, maps.value_mean,
-            BLOCK=block, SINKS=self._sink_count, TOKENS=triton.next_power_of_2(block), CHUNK=chunk,
-            PRECISION="tf32x3" if self._narrow else "ieee",
+            BLOCK=block, SINKS=self._sink_count, TOKENS=triton.next_power_of_2(block), **sizes,
         )  # fmt: skip
 
     def attend(self, q: Tensor, output: Tensor) -> None:
-        layer, pages, tiles, maps = self._layer, self._layer.pages, self._tiles, self._layer.transforms
-        shared, queries = q.shape[1] // self._groups, (q, q.stride(0), *self._batch)
-        busy = max(self._tokens * shared // tiles.rows, self._requests) * self._groups
-        splits = min(triton.cdiv(_PROGRAMS, busy), MOST_SPLITS)
-        exact_splits = min(splits, triton.cdiv(min(pages.window, max(self._longest, 1)), _EXACT_SPLIT))
+        if self._layer.transforms is None:
+            exact = self._attend_exact(q, None)
+            self._merge(output, exact, exact, exact)
+            return
         # bfloat16 is too coarse for a key with a large bias. The matrix units take float16, with three more bits.
-        products = torch.float16 if self._narrow else torch.float32
-        exact_parts = _parts(q, exact_splits, q.dtype)
-        page_parts = (None, None) if maps is None else _parts(q, splits, products)
-        moved = None if maps is None else q.new_empty(q.shape, dtype=products)
+        moved = q.new_empty(q.shape, dtype=torch.float16 if self._sizes.narrow else torch.float32)
+        exact = self._attend_exact(q, moved)
+        kinds = [True] if self._decoding else [True, False] if self._few else [False]
+        parts = [self._attend_pages(q, moved, decoding) for decoding in kinds]
+        self._merge(output, exact, parts[0], parts[-1])
 
-        count, logits = self._count(shared, tiles.rows), (pages.scale, pages.softcap)
-        by_row = {"SHARED": shared, "ROWS": tiles.rows}
-        by_chunk: dict[str, Any] = {"CHUNK": tiles.chunk, "PRECISION": "tf32" if self._narrow else "ieee"}
+    def _attend_exact(self, q: Tensor, moved: Tensor | None) -> Parts:
+        pages, maps, sizes = self._layer.pages, self._layer.transforms, self._sizes.exact(self._decoding)
+        shared, held = q.shape[1] // self._groups, min(pages.window, max(self._longest, 1))
+        splits = min(self._splits(shared, sizes["ROWS"]), triton.cdiv(held, _EXACT_SPLIT))
+        parts = Parts.empty(q, self._tokens, splits)
         self._launch(
-            attend_exact, count, exact_splits + (maps is not None),
-            *queries, layer.exact, *self._window, *self._sinks, *logits, maps and maps.key_decoder, moved,
-            *exact_parts, exact_splits, SINKS=self._sink_count, TILE=tiles.keys, **by_chunk, **by_row,
+            attend_exact, self._count(shared, sizes["ROWS"]), splits + (maps is not None),
+            q, q.stride(0), *self._batch, self._layer.exact, *self._window, *self._sinks, pages.scale, pages.softcap,
+            maps and maps.key_decoder, moved, *parts, SINKS=self._sink_count, SHARED=shared, **sizes,
         )  # fmt: skip
-        if maps is not None:
-            self._launch(
-                attend_pages, count, splits, *queries, *self._streams, *logits, moved, *page_parts,
-                BLOCK=pages.window, TILE=tiles.keys, warps=tiles.warps, **by_row,
-            )  # fmt: skip
-        merged = max(tiles.rows // 2, 16)  # these rows are in float32
+        return parts
+
+    def _attend_pages(self, q: Tensor, moved: Tensor, decoding: bool) -> Parts:
+        pages, shared, sizes = self._layer.pages, q.shape[1] // self._groups, self._sizes.pages(decoding)
+        if decoding:
+            tiles = self._requests * triton.cdiv(self._few * shared, sizes["ROWS"])
+            splits = max(triton.cdiv(_DECODING_PROGRAMS, tiles * self._groups), _FEWEST_DECODING_SPLITS)
+            parts = Parts.empty(moved, self._requests * self._few, min(splits, MOST_SPLITS))
+        else:
+            tiles = self._count(shared, sizes["ROWS"])
+            parts = Parts.empty(moved, self._tokens, self._splits(shared, sizes["ROWS"]))
         self._launch(
-            merge_parts, self._count(shared, merged), triton.cdiv(q.shape[2], tiles.chunk),
-            output, output.stride(0), *self._batch, pages.sink_logits, *exact_parts, exact_splits, *page_parts, splits,
-            maps and maps.value_decoder, maps and maps.value_mean, **by_chunk, SHARED=shared, ROWS=merged,
+            attend_pages, tiles, parts.splits,
+            q, q.stride(0), *self._batch, *self._streams, pages.scale, pages.softcap, moved, self._few, *parts[:2],
+            DECODING=decoding, BLOCK=pages.window, SHARED=shared, **sizes,
+        )  # fmt: skip
+        return parts
+
+    def _merge(self, output: Tensor, exact: Parts, of_decoding: Parts, of_prompts: Parts) -> None:
+        """Where no request is of a kind, other parts stand in for its own."""
+        pages, maps, shared = self._layer.pages, self._layer.transforms, output.shape[1] // self._groups
+        rows = self._tokens * shared
+        sizes = self._sizes.merge(of_prompts.splits, rows)
+        self._launch(
+            merge_parts, triton.cdiv(rows, sizes["ROWS"]), triton.cdiv(output.shape[2], sizes["CHUNK"]),
+            output, output.stride(0), *self._batch, pages.sink_logits, *exact, self._few, *of_decoding, *of_prompts,
+            maps and maps.value_decoder, maps and maps.value_mean, BLOCK=maps and pages.window, SHARED=shared, **sizes,
         )  # fmt: skip
 
     def _count(self, per_token: int, rows: int) -> int:
         """The number of programs that `find_tile` needs."""
         return self._tokens * per_token // rows + self._requests
 
-    def _launch(self, kernel: Any, tiles: int, depth: int, *arguments: Any, warps: int = 8, **constants: Any) -> None:
-        keys = self._layer.pages.exact.keys
+    def _splits(self, per_token: int, rows: int) -> int:
+        """Among how many programs each tile's keys are shared out, to fill the GPU."""
+        busy = max(self._tokens * per_token // rows, self._requests) * self._groups
+        return min(triton.cdiv(_PROGRAMS, busy), MOST_SPLITS)
+
+    def _launch(self, kernel: Any, tiles: int, depth: int, *arguments: Any, **options: Any) -> None:
+        keys, options = self._layer.pages.exact.keys, {"num_warps": 4, "num_stages": 1} | options
         with torch.cuda.device_of(keys):
-            kernel[tiles, self._groups, depth](
-                *arguments, **constants, SIZE=keys.shape[3], WIDTH=self._tiles.width, num_warps=warps, num_stages=1
-            )
-
-
-def _parts(q: Tensor, splits: int, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
-    """Room for each part's output, and for its log-sum."""
-    shape = *q.shape[:2], splits
-    return q.new_empty(*shape, q.shape[2], dtype=dtype), q.new_empty(shape, dtype=torch.float32)
+            kernel[tiles, self._groups, depth](*arguments, **options, SIZE=keys.shape[3], WIDTH=self._sizes.width)
