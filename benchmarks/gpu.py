@@ -4,6 +4,9 @@
 
 For each case, every SDPA backend and our own kernel are first timed alone, and the teacher then uses the fastest. Both
 models decode in CUDA graphs, and the run fails if either does not.
+
+Then each gets as many requests as fit in the teacher's KV cache of the largest batch. vLLM's 8-bit and 4-bit caches
+are given a bound that they cannot beat: the teacher reading the same bytes, as fewer tokens that need no unpacking.
 """
 
 import argparse
@@ -31,15 +34,18 @@ from regraft.perf.bench import memory_needed, time_decoding, time_prefill
 from regraft.perf.display import format_bench
 from regraft.perf.engines import STEPS, Regraft
 from regraft.perf.timing import race
+from regraft.plan.cache_flags import FLAGS
 from regraft.plan.weight import Weight, encode
 from regraft.surgery.blueprint import Blueprint
 from regraft.surgery.outline import outline
 from regraft.surgery.placement import per_layer
+from regraft.terminal import format_table
 
 # What the search chose for granite-4.0-350m at an eighth of its cache: each KV head's three counts and two bit widths.
 GRANITE_LAYOUT = Path(__file__).with_name("granite_layout.json")
 BACKENDS = SDPBackend.FLASH_ATTENTION, SDPBackend.CUDNN_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH
 CALLS = 8  # in each timed run of one kernel, each on keys of its own so that the GPU's cache does not hold them
+DECODE_ATTENTION = "regraft.mixers.attention.attend.decode_attention"
 POOL = 1_000_003  # a prime, so that no two rows of a matrix begin at one place
 
 
@@ -141,6 +147,42 @@ def random_heads(spec: AttentionSpec, like: Tensor, batch: int, queries: int, ke
     return tuple(like.new_empty(batch, *shape, spec.head_size).normal_() for shape in shapes)
 
 
+def teachers_decoding(
+    spec: AttentionSpec, like: Tensor, batch: int, context: int
+) -> tuple[Callable[..., Tensor], dict]:
+    """Return the fastest kernel for this case, and what was timed."""
+    print(f"The teacher's attention, decoding {batch} × {context:,} tokens")
+    kernels, counts = decode_kernels(context), torch.full([batch], context, device=like.device)
+    name, found = fastest(kernels, [(*random_heads(spec, like, batch, 1, context), counts) for _ in range(CALLS)])
+    return kernels[name], {"teacher_attention": name, "attention": found}
+
+
+def in_equal_memory(engines: dict[str, Graphed], spec: AttentionSpec, like: Tensor, largest: dict) -> list[dict]:
+    """Time each contender alone, with the requests that fit in the teacher's cache of the `largest` decode case."""
+    batch, context, whole = largest["batch"], largest["context"], spec.cache_bytes(largest["context"], like.itemsize)
+    flags = {f"{flag.title}, at best": spec.flag_cache_bytes(flag, context, like.itemsize) / whole for flag in FLAGS}
+    rows = []
+    for name, share in ({"teacher": 1.0} | flags | {"hybrid": largest["cache_ratio"]}).items():
+        requests = max(int(batch / share), 1)
+        if name == "hybrid":
+            timed = time_decoding({"model": engines["model"]}, requests, context)
+        else:
+            kernel, _ = teachers_decoding(spec, like, requests, tokens := round(share * context))
+            with patch(DECODE_ATTENTION, kernel):
+                timed = time_decoding({"model": engines["teacher"]}, requests, tokens)
+        rows.append({"name": name, "cache_ratio": share, "requests": requests} | timed["model"])
+    return rows
+
+
+def format_equal_memory(rows: list[dict]) -> str:
+    table = [["In equal memory", "cache", "requests", "step, ms", "tokens/s", "over the teacher"]]
+    for row in rows:
+        step, speed = 1000 * row["step_seconds"]["median"], row["tokens_per_second"]
+        cells = f"{row['cache_ratio']:.0%}", f"{row['requests']:,}", f"{step:.1f}", f"{speed:,.0f}"
+        table.append([row["name"], *cells, f"{speed / rows[0]['tokens_per_second']:.2f}×"])
+    return format_table(table, right=range(1, 6))
+
+
 @torch.no_grad()
 def measure(teacher: Blueprint, batches: list[int], context: int) -> dict:
     blueprints = {"model": with_a_real_layout(teacher), "teacher": teacher}
@@ -155,11 +197,9 @@ def measure(teacher: Blueprint, batches: list[int], context: int) -> dict:
             print(f"A batch of {batch} is not timed, since the two models' caches do not fit in this device.")
             too_large.append(batch)
             continue
-        print(f"The teacher's attention, decoding {batch} × {context:,} tokens")
-        kernels, counts = decode_kernels(context), torch.full([batch], context, device=like.device)
-        name, found = fastest(kernels, [(*random_heads(spec, like, batch, 1, context), counts) for _ in range(CALLS)])
-        with patch("regraft.mixers.attention.attend.decode_attention", kernels[name]):
-            decode.append(time_decoding(engines, batch, context) | {"teacher_attention": name, "attention": found})
+        kernel, attention = teachers_decoding(spec, like, batch, context)
+        with patch(DECODE_ATTENTION, kernel):
+            decode.append(time_decoding(engines, batch, context) | attention)
     if not decode:
         raise SystemExit("No batch fits. Lower --context.")
 
@@ -175,6 +215,7 @@ def measure(teacher: Blueprint, batches: list[int], context: int) -> dict:
         "decode": decode,
         "batches_not_timed": too_large,
         "prefill": [prefill],
+        "equal_memory": in_equal_memory(engines, spec, like, max(decode, key=lambda case: case["batch"])),
     }
 
 
@@ -191,7 +232,7 @@ def main() -> None:
     figures = measure(random_model(options.config), options.batch, options.context)
     options.out.parent.mkdir(parents=True, exist_ok=True)
     options.out.write_text(json.dumps(figures, indent=2))
-    print(f"\n{format_bench(figures)}\nWritten to {options.out}")
+    print(f"\n{format_bench(figures)}\n\n{format_equal_memory(figures['equal_memory'])}\n\nWritten to {options.out}")
 
 
 if __name__ == "__main__":

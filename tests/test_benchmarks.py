@@ -46,6 +46,8 @@ def test_the_gpus_benchmark_gives_the_teacher_its_fastest_attention(monkeypatch,
     gpu.main()
     figures = json.loads(out.read_text())
     assert figures["batches_not_timed"] == [10**9]
+    held = [row["cache_bytes"] for row in figures["equal_memory"]]
+    assert len(held) == 4 and all(0.6 * held[0] < each < 1.1 * held[0] for each in held)
     for case in *figures["decode"], *figures["prefill"]:
         seconds = {name: each for name, each in case["attention"].items() if isinstance(each, float)}
         assert "MATH, enable_gqa" in seconds and "CUDNN_ATTENTION, enable_gqa" in case["attention"].keys() - seconds

@@ -73,6 +73,19 @@ def test_our_own_cache_ends_with_the_bytes_that_torch_writes(use_triton):
     assert differing <= (3 if DEVICE == "cuda" else 0)
 
 
+@pytest.mark.parametrize("size", [24, 128])
+def test_every_bit_width_is_unpacked(size, use_triton):
+    """A thread's run of codes is 8 or 16 long, and begins anywhere in a word."""
+    layout = layout_of(size, *(((5, 3, 3), bits, 10 - bits) for bits in range(2, 9)))
+    case = Case.random(layout, 1, [18], torch.float32, DEVICE)
+    whole, settings = [x[None] for x in case.rows[0]], (layout, case.transforms)
+    expected, cache = streams.attend(*(x.double() for x in whole), *settings)[:, :, -1:], case.empty_cache()
+    streams.update(*(x[:, :, :17].double() for x in whole[1:]), *settings, cache)
+    use_triton(splits=1)
+    _, (inputs, options) = case.calls(17, 1)
+    assert_rows_close(streams.attend(*inputs, *settings, cache, past=options["past"]), expected, TOLERANCE)
+
+
 @pytest.mark.parametrize(("dtype", "tolerance"), SIXTEEN_BITS)
 def test_whole_blocks_in_16_bits_with_a_large_bias_in_the_keys(dtype, tolerance, use_triton):
     case = Case.random(*WHOLE_BLOCKS, [513], dtype, DEVICE)
@@ -94,7 +107,7 @@ def test_long_requests_on_a_real_layout_follow_the_plain_path(size, shared):
         case.rows = [[x.to(dtype) for x in row] for row in case.rows]
         case.hidden = [x.to(dtype) for x in case.hidden]
         server = Server(case, page_tokens=16, scale=size**-0.5)
-        for counts in {0: 2000}, {1: 254, 0: 687}, {0: 1, 1: 1}, {0: 4, 1: 4}, {0: 8, 1: 41}:
+        for counts in {0: 2000}, {1: 254, 0: 687}, {0: 1, 1: 1}, {0: 4, 1: 4}, {0: 7, 1: 8}, {0: 1, 1: 33}:
             server.step(counts)
         return server.rows()
 

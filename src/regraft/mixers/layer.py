@@ -93,6 +93,8 @@ class RMSNorm(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         if pointwise.suits(x, self.weight):
             return pointwise.rms_norm(x, self.weight, self.epsilon)
+        if x.is_cuda:  # where torch has one kernel for it
+            return nn.functional.rms_norm(x, x.shape[-1:], eps=self.epsilon).to(x.dtype) * self.weight
         wide = x.float()
         scale = torch.rsqrt(torch.linalg.vector_norm(wide, dim=-1, keepdim=True).square() / x.shape[-1] + self.epsilon)
         return (wide * scale).to(x.dtype) * self.weight
