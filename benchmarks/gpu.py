@@ -43,7 +43,9 @@ from regraft.terminal import format_table
 
 # What the search chose for granite-4.0-350m at an eighth of its cache: each KV head's three counts and two bit widths.
 GRANITE_LAYOUT = Path(__file__).with_name("granite_layout.json")
-BACKENDS = SDPBackend.FLASH_ATTENTION, SDPBackend.CUDNN_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH
+BACKENDS = [SDPBackend.FLASH_ATTENTION, SDPBackend.CUDNN_ATTENTION, SDPBackend.EFFICIENT_ATTENTION]
+if not torch.cuda.is_available():  # on a GPU it is ten times slower than these, and takes tens of gigabytes
+    BACKENDS.append(SDPBackend.MATH)
 CALLS = 8  # in each timed run of one kernel, each on keys of its own so that the GPU's cache does not hold them
 DECODE_ATTENTION = "regraft.mixers.attention.attend.decode_attention"
 POOL = 1_000_003  # a prime, so that no two rows of a matrix begin at one place
@@ -147,16 +149,6 @@ def random_heads(spec: AttentionSpec, like: Tensor, batch: int, queries: int, ke
     return tuple(like.new_empty(batch, *shape, spec.head_size).normal_() for shape in shapes)
 
 
-def teachers_decoding(
-    spec: AttentionSpec, like: Tensor, batch: int, context: int
-) -> tuple[Callable[..., Tensor], dict]:
-    """Return the fastest kernel for this case, and what was timed."""
-    print(f"The teacher's attention, decoding {batch} × {context:,} tokens")
-    kernels, counts = decode_kernels(context), torch.full([batch], context, device=like.device)
-    name, found = fastest(kernels, [(*random_heads(spec, like, batch, 1, context), counts) for _ in range(CALLS)])
-    return kernels[name], {"teacher_attention": name, "attention": found}
-
-
 def in_equal_memory(engines: dict[str, Graphed], spec: AttentionSpec, like: Tensor, largest: dict) -> list[dict]:
     """Time each contender alone, with the requests that fit in the teacher's cache of the `largest` decode case."""
     batch, context, whole = largest["batch"], largest["context"], spec.cache_bytes(largest["context"], like.itemsize)
@@ -167,8 +159,8 @@ def in_equal_memory(engines: dict[str, Graphed], spec: AttentionSpec, like: Tens
         if name == "hybrid":
             timed = time_decoding({"model": engines["model"]}, requests, context)
         else:
-            kernel, _ = teachers_decoding(spec, like, requests, tokens := round(share * context))
-            with patch(DECODE_ATTENTION, kernel):
+            tokens = round(share * context)
+            with patch(DECODE_ATTENTION, decode_kernels(tokens)[largest["teacher_attention"]]):
                 timed = time_decoding({"model": engines["teacher"]}, requests, tokens)
         rows.append({"name": name, "cache_ratio": share, "requests": requests} | timed["model"])
     return rows
@@ -197,9 +189,11 @@ def measure(teacher: Blueprint, batches: list[int], context: int) -> dict:
             print(f"A batch of {batch} is not timed, since the two models' caches do not fit in this device.")
             too_large.append(batch)
             continue
-        kernel, attention = teachers_decoding(spec, like, batch, context)
-        with patch(DECODE_ATTENTION, kernel):
-            decode.append(time_decoding(engines, batch, context) | attention)
+        print(f"The teacher's attention, decoding {batch} × {context:,} tokens")
+        kernels, counts = decode_kernels(context), torch.full([batch], context, device=like.device)
+        name, found = fastest(kernels, [(*random_heads(spec, like, batch, 1, context), counts) for _ in range(CALLS)])
+        with patch(DECODE_ATTENTION, kernels[name]):
+            decode.append(time_decoding(engines, batch, context) | {"teacher_attention": name, "attention": found})
     if not decode:
         raise SystemExit("No batch fits. Lower --context.")
 

@@ -45,8 +45,8 @@ def use_card(architecture):
 
 
 def served_steps(size, dtype, prompt=True, window=None, **options):
-    server = Server(scored_case(granite_layouts(size)[0], 4, [40], dtype, **options), page_tokens=16, window=window)
-    for count in (1, 40) if prompt else [1]:
+    server = Server(scored_case(granite_layouts(size)[0], 4, [2100], dtype, **options), page_tokens=16, window=window)
+    for count in (1, 2100) if prompt else [1]:
         server.layer.attend(*server.arguments({0: count}))
 
 

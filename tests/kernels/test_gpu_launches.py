@@ -18,7 +18,8 @@ from tests.kernels.stream_cases import granite_layouts
 
 pytestmark = needs_triton
 KERNELS = ["store_tokens", "seal_blocks", "attend_exact", "attend_pages", "merge_parts"]
-WITH_A_PROMPT = [*KERNELS[:4], *KERNELS[3:]]  # the requests that are decoding attend to their pages apart
+# The requests that are decoding, the long prompts and the short ones each attend to their pages in their own way.
+WITH_A_PROMPT = [*KERNELS[:4], "restore_entries", "attend_restored", *KERNELS[3:]]
 
 
 class Launches(TorchDispatchMode):
@@ -67,7 +68,7 @@ def empty(*shape, dtype=torch.bfloat16):
 
 @pytest.mark.parametrize("layout", granite_layouts(128))
 @pytest.mark.parametrize(("requests", "tokens", "longest_query"), [(1, 1, 1), (64, 256, 4), (40, 8192, 5000)])
-def test_a_servers_step_is_five_or_six_launches_and_no_wait(launches_of, layout, requests, tokens, longest_query):
+def test_a_servers_step_is_five_or_eight_launches_and_no_wait(launches_of, layout, requests, tokens, longest_query):
     fitted = CompressedCache(layout, 1024).to("meta")
     exact = streams.ExactPages(*empty(2, 99, 4, 16, 128), empty(99, 4, 16, dtype=torch.float32))
     pools = tuple(empty(99, 2, layout.page_bytes(stream), dtype=torch.uint8) for stream in range(3))
@@ -96,8 +97,8 @@ def test_our_own_decode_step_is_seven_launches_with_its_scoring(launches_of, lay
 
 def test_our_own_prefill_has_no_loop_over_heads_or_rows(launches_of):
     layouts = granite_layouts(128)
-    few, many = own_launches(launches_of, layouts[0], 2, 300), own_launches(launches_of, layouts[2], 9, 5000)
-    assert few == many and len(few) < 70 and [name for name in few if name in KERNELS] == WITH_A_PROMPT
+    few, many = own_launches(launches_of, layouts[0], 2, 3000), own_launches(launches_of, layouts[2], 9, 5000)
+    assert few == many and len(few) < 70 and [name for name in few if name in WITH_A_PROMPT] == WITH_A_PROMPT
 
 
 def test_the_kernels_compile_for_an_a100_a_consumer_card_and_an_h100(tmp_path):
@@ -106,4 +107,4 @@ def test_the_kernels_compile_for_an_a100_a_consumer_card_and_an_h100(tmp_path):
     command = [sys.executable, "-m", "tests.kernels.compile_kernels"]
     subprocess.run(command, env=environment, cwd=Path(__file__).parents[2], check=True, stdout=subprocess.DEVNULL)
     compiled = [path.stem for path in tmp_path.rglob("*.cubin")]
-    assert all(compiled.count(name) >= 3 for name in KERNELS)
+    assert all(compiled.count(name) >= 3 for name in KERNELS) and set(WITH_A_PROMPT) <= set(compiled)

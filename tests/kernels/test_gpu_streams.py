@@ -1,5 +1,7 @@
 """The written-once cache's Triton path: on a GPU, or on a CPU under Triton's interpreter."""
 
+from importlib import import_module
+
 import pytest
 import torch
 from torch.utils._pytree import tree_leaves, tree_map_only
@@ -13,6 +15,7 @@ from tests.kernels.stream_cases import LAYOUTS, Case, assert_rows_close, granite
 
 pytestmark = needs_triton
 WHOLE_BLOCKS = layout_of(40, ((100, 40, 3), 6, 3), block=128, sinks=4, lifetimes=(128, 256, None)), 2
+LONG_LIVES = layout_of(16, ((8, 8, 8), 4, 3), lifetimes=(8, 8, None)), 1  # so some tiles need no mask
 # A GPU adds in its own order, so a scale may round to the next float16.
 TOLERANCE = 2e-3 if DEVICE == "cuda" else 1e-4
 SIXTEEN_BITS = [(torch.float16, 6e-3), *([(torch.bfloat16, 3e-2)] if DEVICE == "cuda" else [])]
@@ -46,6 +49,25 @@ def test_mixed_steps_follow_the_reference(name, use_triton):
     server = Server(case)
     for counts in {0: 33, 1: 4}, {1: 1, 0: 3}:
         server.step(counts)
+    assert_rows_close(server.rows(), expected, TOLERANCE)
+
+
+@pytest.mark.parametrize("name", ["mixed heads", "finite lifetimes", "sinks past a block", "long lives"])
+def test_long_prompts_meet_their_restored_entries(name, use_triton, monkeypatch):
+    """Beside one or two of them, a shorter prompt reads its pages where they lie, and a request decodes."""
+    layout, shared = (LAYOUTS | {"long lives": LONG_LIVES})[name]
+    case = scored_case(layout, shared, (30 + 60 * (name == "long lives"), 14, 6), torch.float32, DEVICE, softcap=3)
+    expected, restored = expected_rows(case, torch.float32, 0.3), []
+    use_triton(splits=1)
+    step = import_module("regraft.kernels.streams.gpu.step")
+    launch = step.Step._launch
+    monkeypatch.setattr(step.Step, "_launch", lambda *a, **k: (restored.append(a[1]), launch(*a, **k)))
+    for setting, value in {"MOST_SPLITS": 1, "FEWEST_RESTORED": 7, "RESTORED_BYTES": 10**4}.items():
+        monkeypatch.setattr(step, setting, value)
+    server = Server(case)
+    for counts in {2: 5, 0: len(case.hidden[0]) - 11, 1: 4}, {0: 11, 2: 1, 1: 10}:
+        server.step(counts)
+    assert restored.count(step.attend_restored) == 2
     assert_rows_close(server.rows(), expected, TOLERANCE)
 
 
@@ -103,11 +125,11 @@ def test_whole_blocks_in_16_bits_with_a_large_bias_in_the_keys(dtype, tolerance,
 @pytest.mark.parametrize(("size", "shared"), [(64, 4), (128, 7), (256, 2), (512, 8)])
 def test_long_requests_on_a_real_layout_follow_the_plain_path(size, shared):
     def run(dtype):
-        case = scored_case(granite_layouts(size)[0], shared, (2700, 300), torch.bfloat16, DEVICE)
+        case = scored_case(granite_layouts(size)[0], shared, (4700, 300), torch.bfloat16, DEVICE)
         case.rows = [[x.to(dtype) for x in row] for row in case.rows]
         case.hidden = [x.to(dtype) for x in case.hidden]
         server = Server(case, page_tokens=16, scale=size**-0.5)
-        for counts in {0: 2000}, {1: 254, 0: 687}, {0: 1, 1: 1}, {0: 4, 1: 4}, {0: 7, 1: 8}, {0: 1, 1: 33}:
+        for counts in {0: 2000}, {1: 254, 0: 2687}, {0: 1, 1: 1}, {0: 4, 1: 4}, {0: 7, 1: 8}, {0: 1, 1: 33}:
             server.step(counts)
         return server.rows()
 

@@ -144,10 +144,11 @@ class CacheLayout:
 
     def entries(self, tokens: int) -> int:
         """The quantised entries that a row of this length holds, over all KV heads."""
-        return sum(self.pages(stream, tokens) * count for stream, count in enumerate(self._page_entries))
+        return sum(self.pages(stream, tokens) * count for stream, count in enumerate(self.page_entries))
 
     @cached_property
-    def _page_entries(self) -> list[int]:
+    def page_entries(self) -> list[int]:
+        """For each stream, over all KV heads."""
         return [sum(len(head.ranks(stream)) for head in self.heads) for stream in range(STREAMS)]
 
     def exact_bytes(self, element_bytes: int) -> int:

@@ -13,6 +13,7 @@ from torch import Tensor
 
 _NOTHING = tl.constexpr(-1e30)  # a score that the softmax gives no weight
 _PROGRAMS, _MOST_SPLITS = 512, 32  # a few programs for each multiprocessor of a large GPU
+_STAGES, _TILE = 3, 64
 
 
 def decode_attention(q: Tensor, k: Tensor, v: Tensor, counts: Tensor, sink_logits: Tensor | None) -> Tensor:
@@ -24,16 +25,18 @@ def decode_attention(q: Tensor, k: Tensor, v: Tensor, counts: Tensor, sink_logit
     outs = q.new_empty(batch, groups, splits, shared, size, dtype=torch.float32)
     log_sums = outs.new_empty(outs.shape[:4])
     rows, width = (max(16, triton.next_power_of_2(each)) for each in (shared, size))
-    tile = max(16, min(64, 16384 // (width * k.element_size())))  # to fit a consumer card's shared memory
+    tile = max(16, min(_TILE, 256 * _TILE // (width * k.element_size())))  # to fit a consumer card's shared memory
     with torch.cuda.device_of(q):
         _attend_to_part[batch, groups, splits](
             q.contiguous(), k, v, *k.stride()[:2], counts.contiguous(), outs, log_sums, size**-0.5,
-            SHARED=shared, ROWS=rows, SIZE=size, WIDTH=width, TILE=tile, num_stages=2,
+            SHARED=shared, ROWS=rows, SIZE=size, WIDTH=width, TILE=tile, num_stages=_STAGES,
         )  # fmt: skip
-    whole = log_sums.logsumexp(2, keepdim=True)
-    if sink_logits is not None:
-        whole = whole.logaddexp(sink_logits.view(groups, 1, shared))
-    return (outs * (log_sums - whole).exp()[..., None]).sum(2).to(q.dtype).view(q.shape)
+        out = q.new_empty(q.shape)
+        _merge_parts[batch, groups, shared](
+            outs, log_sums, sink_logits if sink_logits is None else sink_logits.contiguous(), out, splits,
+            SIZE=size, WIDTH=width, SPLITS=_MOST_SPLITS,
+        )  # fmt: skip
+    return out
 
 
 @triton.jit
@@ -63,3 +66,23 @@ def _attend_to_part(
     rows, norm = (group * splits + split) * SHARED + heads, tl.maximum(norm, 1.0)  # less only where there are no keys
     tl.store(outs + rows[:, None] * SIZE + channels, mixed / norm[:, None], real)
     tl.store(log_sums + rows, top + tl.log(norm), heads < SHARED)
+
+
+@triton.jit(do_not_specialize=["splits"])
+def _merge_parts(
+    outs, log_sums, sink_logits, out, splits, SIZE: tl.constexpr, WIDTH: tl.constexpr, SPLITS: tl.constexpr
+):
+    """A program has one query head."""
+    g, head, shared = tl.program_id(1), tl.program_id(2), tl.num_programs(2)
+    group, each, channels = tl.program_id(0) * tl.num_programs(1) + g, tl.arange(0, SPLITS), tl.arange(0, WIDTH)
+    rows, there = (group * splits + each) * shared + head, each < splits
+    sums = tl.load(log_sums + rows, there, -float("inf"))
+    top = tl.max(sums, 0)
+    shares = tl.exp(sums - top)
+    norm = tl.sum(shares, 0)
+    if sink_logits is not None:
+        norm += tl.exp(tl.load(sink_logits + g * shared + head).to(tl.float32) - top)
+    parts = tl.load(outs + rows[:, None] * SIZE + channels[None, :], there[:, None] & (channels < SIZE)[None, :], 0.0)
+    tl.store(
+        out + (group * shared + head) * SIZE + channels, tl.sum(parts * shares[:, None], 0) / norm, channels < SIZE
+    )

@@ -56,6 +56,12 @@ def tokens_of(r, starts, totals):
 
 
 @triton.jit
+def is_long(past, count, fewest, longest):
+    """Whether a request has enough queries for its entries to be restored, and few enough tokens to fit in a slot."""
+    return (count >= fewest) & (past + count <= longest)
+
+
+@triton.jit
 def place_of(table, width, numbers, per_page, wanted):
     """The page of each of a request's tokens or blocks, and its place in that page."""
     return tl.load(table + numbers // per_page % width, wanted, 0).to(tl.int64), numbers % per_page

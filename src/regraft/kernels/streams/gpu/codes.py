@@ -62,6 +62,12 @@ def from_value_order(outputs):
 
 
 @triton.jit
+def load_halves(address, numbers, count):
+    """These `numbers` of the `count` float16 at an address, in float32. Those past them are 0."""
+    return tl.load(address.to(tl.pointer_type(tl.float16)) + numbers, numbers < count, 0.0).to(tl.float32)
+
+
+@triton.jit
 def _load_fours(page, codes, entries, runs, bits, RUN: tl.constexpr, SIZE: tl.constexpr):
     """A word for each four codes of a run, which begins with them. The run's words act as a shift register."""
     STORED: tl.constexpr = (SIZE + 7) // 8 * 8

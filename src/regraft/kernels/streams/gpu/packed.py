@@ -8,8 +8,15 @@ import triton.language as tl
 
 from regraft.kernels.gpu.attention import capped
 from regraft.kernels.streams import sections as columns
-from regraft.kernels.streams.gpu.addresses import STREAM_SIZES, find_blocks, find_tile, section_of, tokens_of
-from regraft.kernels.streams.gpu.codes import LEVEL_UNIT, from_value_order, in_key_order, load_keys, load_values
+from regraft.kernels.streams.gpu.addresses import STREAM_SIZES, find_blocks, find_tile, is_long, section_of, tokens_of
+from regraft.kernels.streams.gpu.codes import (
+    LEVEL_UNIT,
+    from_value_order,
+    in_key_order,
+    load_halves,
+    load_keys,
+    load_values,
+)
 from regraft.kernels.streams.gpu.rows import (
     LOG2_E,
     NOTHING,
@@ -24,15 +31,15 @@ _SMALLEST_HALF = tl.constexpr(2.0**-24)
 _BITS_OF_ONE = tl.constexpr(0x3F800000)  # as a float32
 
 
-@triton.jit(do_not_specialize=["requests", "few", *STREAM_SIZES])
+@triton.jit(do_not_specialize=["requests", "few", "fewest", "longest", *STREAM_SIZES])
 def attend_pages(
-    q, q_stride, starts, totals, requests,
+    q, q_stride, starts, totals, requests, fewest, longest,
     sections, steps, pools, page_strides, part_strides, parts0, parts1, parts2,
     tables, stride0, stride1, stride2, width0, width1, width2, scale, softcap, moved, few, outputs, log_sums,
     DECODING: tl.constexpr, BLOCK: tl.constexpr, MEANS: tl.constexpr, TILE: tl.constexpr,
     SHARED: tl.constexpr, ROWS: tl.constexpr, SIZE: tl.constexpr, WIDTH: tl.constexpr,
 ):  # fmt: skip
-    """One launch takes the requests that are `DECODING`, with at most `few` queries, and another takes the rest.
+    """One launch takes the requests that are `DECODING`, with at most `few` queries, and another the rest but the long.
 
     The first has scratch memory for `few` tokens of each request, so it can be split finely beside a long prompt.
     The blocks are dealt to the splits in turn, so that each has old and recent ones alike.
@@ -44,7 +51,7 @@ def attend_pages(
         count, first_slot = tl.where(count <= few, count, 0), r * few
     else:
         r, tile, start, past, count = find_tile(tl.program_id(0), starts, totals, requests, SHARED, ROWS)
-        count, first_slot = tl.where(count > few, count, 0), start
+        count, first_slot = tl.where((count <= few) | is_long(past, count, fewest, longest), 0, count), start
     g, split, splits = tl.program_id(1), tl.program_id(2), tl.num_programs(2)
     if (tile * ROWS >= count * SHARED) | (split >= busy_splits(splits, past + count, BLOCK)):
         return
@@ -119,8 +126,8 @@ def _attend_section(
         keys = load_keys(page, key_codes, first, count, key_bits, TILE, SIZE, WIDTH)
         values = load_values(page, value_codes, first, count, value_bits, TILE, SIZE, WIDTH)
         offsets = tl.load(page + at_offsets + entries, entries < count, BLOCK).to(tl.int32)
-        key_scales = key_step * _load_scales(page + at_key_scales, entries, count)
-        value_scales = tl.maximum(_load_scales(page + at_value_scales, entries, count), _SMALLEST_HALF)
+        key_scales = key_step * load_halves(page + at_key_scales, entries, count)
+        value_scales = tl.maximum(load_halves(page + at_value_scales, entries, count), _SMALLEST_HALF)
 
         logits = _product(queries, keys, tl.zeros([queries.shape[0], TILE], tl.float32), DECODING)
         logits = capped(logits * key_scales[None, :] + bias[:, None], softcap)
@@ -141,11 +148,6 @@ def _product(rows, others, added, DECODING: tl.constexpr):
     else:
         result = tl.dot(rows, tl.trans(others), added, input_precision="ieee")
     return result
-
-
-@triton.jit
-def _load_scales(address, entries, count):
-    return tl.load(address.to(tl.pointer_type(tl.float16)) + entries, entries < count, 0.0).to(tl.float32)
 
 
 @triton.jit

@@ -58,6 +58,13 @@ class Sizes(NamedTuple):
         # A lone warp keeps the unpacked codes in its registers, and waits for no other.
         return {"ROWS": 8, "TILE": 16, "MEANS": 4, "num_warps": 1 if self.narrow else 4, **self._registers(128)}
 
+    def restore(self) -> Options:
+        return {"TILE": self._keys, "CHUNK": self._chunk, "PRECISION": self._precision}
+
+    def restored(self) -> Options:
+        tile = max(16, min(64, 16384 // self._row_bytes))
+        return {"ROWS": self._prompt_rows, "TILE": tile, "num_stages": 2 if self._row_bytes <= 512 else 1}
+
     def merge(self, splits: int, rows: int) -> Options:
         """For a step's `rows` of one KV head. Where they are few, programs share out the channels."""
         parts = 16 if splits > 8 else 4 if splits > 1 else 1

@@ -17,10 +17,11 @@ from regraft.kernels.streams.gpu.encode import seal_blocks, store_tokens
 from regraft.kernels.streams.gpu.exact import attend_exact
 from regraft.kernels.streams.gpu.merge import merge_parts
 from regraft.kernels.streams.gpu.packed import attend_pages
+from regraft.kernels.streams.gpu.restored import attend_restored, restore_entries
 from regraft.kernels.streams.gpu.sizes import Sizes
 from regraft.kernels.streams.page_tables import LayerPages, PackedBatch, PageTables
 from regraft.kernels.streams.quantiser import Transforms
-from regraft.plan.cache_layout import CacheLayout
+from regraft.plan.cache_layout import STREAMS, CacheLayout
 
 # A few programs for each multiprocessor of a large GPU. Those that decode pages are small, and of very unequal work.
 _PROGRAMS, _DECODING_PROGRAMS = 512, 8192
@@ -28,6 +29,9 @@ _FEWEST_DECODING_SPLITS, MOST_SPLITS = 4, 64
 _FEW_QUERIES = 4  # so many to a request, with drafts, are still decoding
 _SPARE_SEALERS = 4  # beyond the number of blocks that a step completes on average
 _EXACT_SPLIT = 64  # the fewest exact tokens that are worth a program
+# Entries are restored for a prompt of so many tokens, in scratch memory of at most so many times the step's queries.
+FEWEST_RESTORED, RESTORED_BYTES = 256, 8
+_NEVER = 2**30
 
 
 class Parts(NamedTuple):
@@ -86,7 +90,7 @@ class Step:
     def __init__(self, layer: Layer, batch: PackedBatch, tables: PageTables, tokens: int) -> None:
         (keys, *_), (window, sinks, *streams) = layer.pages.exact, tables.in_order()
         self._layer, self._tokens, self._requests = layer, tokens, len(batch.seq_lens)
-        self._groups, self._longest = keys.shape[1], batch.max_seq_len
+        self._groups, self._longest, self._longest_query = keys.shape[1], batch.max_seq_len, batch.max_query_len
         self._decoding = batch.max_query_len <= _FEW_QUERIES
         # Requests of up to so many queries are taken to be decoding. A lone prompt has none beside it.
         self._few = min(max(batch.max_query_len, 1), _FEW_QUERIES) if self._decoding or self._requests > 1 else 0
@@ -152,12 +156,41 @@ class Step:
         else:
             tiles = self._count(shared, sizes["ROWS"])
             parts = Parts.empty(moved, self._tokens, self._splits(shared, sizes["ROWS"]))
+        fewest = _NEVER if decoding or parts.splits > 1 else self._attend_restored(q, parts)
         self._launch(
             attend_pages, tiles, parts.splits,
-            q, q.stride(0), *self._batch, *self._streams, pages.scale, pages.softcap, moved, self._few, *parts[:2],
-            DECODING=decoding, BLOCK=pages.window, SHARED=shared, **sizes,
+            q, q.stride(0), *self._batch, fewest, self._longest, *self._streams, pages.scale, pages.softcap, moved,
+            self._few, *parts[:2], DECODING=decoding, BLOCK=pages.window, SHARED=shared, **sizes,
         )  # fmt: skip
         return parts
+
+    def _attend_restored(self, q: Tensor, parts: Parts) -> int:
+        """Fill in the `parts` of the long prompts that there is room for. Returns the fewest queries of such a one."""
+        pages, maps, width = self._layer.pages, self._layer.transforms, self._sizes.width
+        assert pages.compressed is not None and maps is not None
+        layout = pages.compressed.layout
+        added = triton.cdiv(self._longest_query, layout.block)
+        rooms = [min(layout.pages(s, self._longest) + added, self._longest // layout.block) for s in range(STREAMS)]
+        entries = sum(room * count for room, count in zip(rooms, layout.page_entries, strict=True))
+        most_slots = RESTORED_BYTES * q.numel() // (2 * width * entries) if entries else 0
+        fewest = max(FEWEST_RESTORED, self._few + 1, self._tokens // (most_slots + 1) + 1)
+        if fewest > self._longest_query:
+            return _NEVER
+
+        slots, shared, sizes = self._tokens // fewest, q.shape[1] // self._groups, self._sizes.restored()
+        keys, values = parts.outputs.new_empty(2, slots * entries, width)
+        scratch = *rooms, entries, keys, values, *(q.new_empty(slots * entries, dtype=torch.int32) for _ in range(2))
+        requests = *self._batch, fewest, self._longest
+        self._launch(
+            restore_entries, max(rooms), slots, *requests, *self._streams, pages.scale, maps.key_decoder, *scratch,
+            BLOCK=layout.block, **self._sizes.restore(),
+        )  # fmt: skip
+        self._launch(
+            attend_restored, self._count(shared, sizes["ROWS"]), 1,
+            q, q.stride(0), *requests, self._layer.streams[0], pages.softcap, *scratch, *parts[:2],
+            BLOCK=layout.block, SINKS=layout.sinks, SHARED=shared, **sizes,
+        )  # fmt: skip
+        return fewest
 
     def _merge(self, output: Tensor, exact: Parts, of_decoding: Parts, of_prompts: Parts) -> None:
         """Where no request is of a kind, other parts stand in for its own."""
