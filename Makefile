@@ -48,7 +48,7 @@ GPU_RUN := PYTHONPATH=src$${PYTHONPATH:+:$$PYTHONPATH} HF_HUB_OFFLINE=1 PYTHONUN
 # Needs a CUDA GPU. The timings come first, while nothing else runs. A test that would be skipped fails.
 test-gpu:
 	$(GPU_RUN) -m benchmarks.gpu --out build/gpu.json; timed=$$?; \
-	REGRAFT_TEST_DEVICE=cuda $(GPU_RUN) -m pytest --quiet --numprocesses auto --maxprocesses 12 \
+	REGRAFT_TEST_DEVICE=cuda $(GPU_RUN) -m pytest --quiet --numprocesses auto --maxprocesses 12 --dist worksteal \
 		--junitxml build/gpu-tests.xml tests/kernels/test_gpu*.py tests/*/test_on_device.py && exit $$timed
 
 # The GPU kernels on a CPU, under Triton's interpreter. It needs an older numpy, so these packages are kept apart.

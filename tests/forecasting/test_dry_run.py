@@ -5,6 +5,7 @@ import pytest
 
 import regraft
 from regraft import UserError
+from regraft.perf.cost import GPU_TOKEN_COST
 from tests.forecasting.conftest import LLAMA_8B
 
 WEIGHTS, TOKEN = 2 * 8_030_261_248, 2 * 32 * 8 * 128 * 2  # bytes
@@ -24,8 +25,14 @@ def test_a_config_alone_gives_the_roofline_s_figures_and_nothing_is_written(cli,
     assert status == 0 and [path.name for path in config.iterdir()] == ["config.json"]
     assert (found["weight_bytes"], found["teacher_cache_bytes"]) == (WEIGHTS, cache)
     assert 0.24 < found["cache_ratio"] == found["cache_bytes"] / cache <= 0.25
-    for key, share in (("speedup", found["cache_ratio"]), ("kv8_speedup", 0.5), ("max_speedup", 133 / 32000)):
-        assert found[key] == pytest.approx((READ + 8 * cache) / (READ + 8 * cache * share), rel=0.01)
+
+    def speedup(share):
+        return (READ + 8 * cache) / (READ + 8 * cache * share)
+
+    for key, share in ("kv8_speedup", 0.5), ("max_speedup", 133 / 32000):
+        assert found[key] == pytest.approx(speedup(share), rel=0.01)
+    # The hybrid's time goes by its tokens. It has more than would fit in 8 bits, and no more than the teacher.
+    assert speedup(GPU_TOKEN_COST) < found["speedup"] < speedup(GPU_TOKEN_COST * 2 * found["cache_ratio"])
     assert [found[key] for key in ("teacher_requests", "kv8_requests")] == [14, 28] and 50 <= found["requests"] < 58
     assert found["seconds"] > found["device_seconds"] > 0 and found["peak_memory_bytes"] > 0
 

@@ -1,11 +1,18 @@
 """`regraft forecast`, against figures that are worked out here. tests_serving/ checks its counts against vLLM's."""
 
 import json
+from pathlib import Path
 
 import pytest
 
 import regraft
+from benchmarks.gpu import with_a_real_layout
 from regraft import UserError
+from regraft.forecasting.deployment import Deployment
+from regraft.forecasting.host import Host
+from regraft.forecasting.server import Server
+from regraft.perf.goal import Goal
+from regraft.surgery.outline import outline
 from tests.forecasting.conftest import HEAD
 from tests.tiny_stock import tiny_overlay, tiny_stock
 
@@ -117,7 +124,7 @@ def test_a_request_that_only_the_hybrid_holds(hybrid):
 def test_every_forecast_for_a_gpu_says_that_it_is_not_measured(hybrid):
     folder = hybrid()
     for device in ({"device": "t4", "weights": "int4"}, {"memory": "48GB", "bandwidth": "900GB/s"}):
-        assert "have not been measured on any GPU" in regraft.forecast(folder, **device).notes[-1]
+        assert "have not been measured in vLLM on any GPU" in regraft.forecast(folder, **device).notes[-1]
     assert "for this machine" in regraft.forecast(folder).notes[-1]
 
 
@@ -149,3 +156,15 @@ def test_a_model_that_is_no_hybrid_or_another_s_teacher_is_refused(hybrid, teach
         regraft.forecast(other, device="h100")
     with pytest.raises(UserError, match="not its teacher"):
         regraft.forecast(hybrid(), teacher=other, device="h100")
+
+
+@pytest.mark.parametrize(("context", "requests", "timed"), [(8000, (32, 282), 4.62), (32000, (8, 88), 5.86)])
+def test_an_h100_s_forecast_follows_its_timings(context, requests, timed):
+    """`benchmarks.gpu` timed these, in equal memory."""
+    teacher = outline(Path(__file__).parents[2] / "examples/llama-8b")
+    host = Host.of(Goal(device="h100"), Deployment.of(context), teacher)
+    theirs, ours = (
+        batch / Server(model.architecture, host).step_seconds(batch, context)
+        for model, batch in zip((teacher, with_a_real_layout(teacher)), requests, strict=True)
+    )
+    assert ours / theirs == pytest.approx(timed, rel=0.1)

@@ -73,7 +73,7 @@ def test_the_kernels_are_timed_at_every_batch(tiny_llama, monkeypatch):
     assert list(costs) == [1, 4, 8, 32] and costs[32] > costs[1] > 0
 
 
-def test_a_cpu_pays_for_a_compressed_cache_by_its_tokens_and_a_gpu_by_its_bytes(tiny_llama):
+def test_a_compressed_cache_costs_time_by_its_tokens_and_not_by_their_bits(tiny_llama):
     teacher = open_model(tiny_llama)
 
     def speedup(bits, on_cpu):
@@ -82,4 +82,4 @@ def test_a_cpu_pays_for_a_compressed_cache_by_its_tokens_and_a_gpu_by_its_bytes(
         return Cost(teacher.architecture, 512, 8, 2, 1, on_cpu).speedup(hybrid.architecture)
 
     assert speedup(2, on_cpu=True) == speedup(8, on_cpu=True) < speedup(2, on_cpu=False)
-    assert speedup(2, on_cpu=False) > speedup(8, on_cpu=False)
+    assert speedup(2, on_cpu=False) == speedup(8, on_cpu=False)

@@ -35,7 +35,7 @@ In vLLM, with regraft installed beside it:
 
     regraft eval {argument} --overlay OVERLAY --task mine=FILE
 
-Nothing of regraft has been run on a GPU.
+regraft's plugin for vLLM has not been run on a GPU.
 """
 
 

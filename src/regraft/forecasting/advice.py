@@ -67,8 +67,9 @@ def notes_on(loads: Mapping[Contender, Load], light: Speedups, goal: Goal, host:
         notes.append(f"This device's arithmetic is taken to be a usual GPU's: {USUAL_FLOPS_A_BYTE} FLOPs a byte read.")
     return [
         *notes,
-        "These figures are calculated, and have not been measured on any GPU. They assume that every cache is read at "
-        f"the speed of the memory, and that the hybrid's prefill is as fast as the teacher's.{_on_slack(loads)}",
+        "These figures are calculated, and have not been measured in vLLM on any GPU. They assume that the hybrid's "
+        "cache is read as our kernels read it on an H100, the others at the speed of the memory, and that the hybrid's "
+        f"prefill is as fast as the teacher's.{_on_slack(loads)}",
     ]
 
 

@@ -6,16 +6,17 @@ from regraft.mixers.attention.spec import AttentionSpec
 from regraft.mixers.spec import MixerSpec
 from regraft.surgery.architecture import Architecture
 
-# Arithmetic limits a CPU's reading of a quantised token. Whatever its bits, it takes this share of a 16-bit one's time.
+# Arithmetic limits the reading of a quantised token. Its bits matter little: it takes these shares of a 16-bit one's time.
 CPU_TOKEN_COST = 2 / 3
+GPU_TOKEN_COST = 0.6  # timed on an H100
 
 
 def cache_cost(spec: MixerSpec, context: int, itemsize: int, on_cpu: bool) -> float:
     """Return the time to read one sequence's cache, in bytes of an ordinary KV cache."""
-    cost = 0.0
+    cost, token_cost = 0.0, CPU_TOKEN_COST if on_cpu else GPU_TOKEN_COST
     for member in spec.main.members:
-        if on_cpu and isinstance(member, AttentionSpec) and (layout := member.cache_layout):
-            cost += layout.exact_bytes(itemsize) + CPU_TOKEN_COST * 4 * member.head_size * layout.entries(context)
+        if isinstance(member, AttentionSpec) and (layout := member.cache_layout):
+            cost += layout.exact_bytes(itemsize) + token_cost * 4 * member.head_size * layout.entries(context)
         else:
             cost += member.cache_bytes(context, itemsize)
     return cost

@@ -13,7 +13,6 @@ from torch import Tensor
 
 _NOTHING = tl.constexpr(-1e30)  # a score that the softmax gives no weight
 _PROGRAMS, _MOST_SPLITS = 512, 32  # a few programs for each multiprocessor of a large GPU
-_STAGES, _TILE = 3, 64
 
 
 def decode_attention(q: Tensor, k: Tensor, v: Tensor, counts: Tensor, sink_logits: Tensor | None) -> Tensor:
@@ -25,11 +24,11 @@ def decode_attention(q: Tensor, k: Tensor, v: Tensor, counts: Tensor, sink_logit
     outs = q.new_empty(batch, groups, splits, shared, size, dtype=torch.float32)
     log_sums = outs.new_empty(outs.shape[:4])
     rows, width = (max(16, triton.next_power_of_2(each)) for each in (shared, size))
-    tile = max(16, min(_TILE, 256 * _TILE // (width * k.element_size())))  # to fit a consumer card's shared memory
+    tile = max(16, min(64, 16384 // (width * k.element_size())))  # to fit a consumer card's shared memory
     with torch.cuda.device_of(q):
         _attend_to_part[batch, groups, splits](
             q.contiguous(), k, v, *k.stride()[:2], counts.contiguous(), outs, log_sums, size**-0.5,
-            SHARED=shared, ROWS=rows, SIZE=size, WIDTH=width, TILE=tile, num_stages=_STAGES,
+            SHARED=shared, ROWS=rows, SIZE=size, WIDTH=width, TILE=tile, num_stages=2,
         )  # fmt: skip
         out = q.new_empty(q.shape)
         _merge_parts[batch, groups, shared](

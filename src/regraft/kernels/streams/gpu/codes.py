@@ -6,7 +6,7 @@ passes through shared memory. Triton deals the first axes of an address to a war
 """
 
 # Triton evaluates the annotations of a kernel's arguments, so only its constants have any.
-# mypy: allow-untyped-defs, allow-incomplete-defs
+# mypy: allow-untyped-defs, allow-incomplete-defs, disable-error-code="annotation-unchecked"
 
 import triton
 import triton.language as tl

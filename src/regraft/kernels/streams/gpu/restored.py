@@ -1,6 +1,6 @@
-"""The kernels for a long prompt. Its entries are restored once, and its queries then meet them as plain keys and values.
+"""The kernels for a long prompt, whose entries are restored once and then read as plain keys and values.
 
-Unpacking them again for every tile of queries takes three times as long. The scratch memory has a few slots, each with
+Unpacking them again for every tile of queries would take most of the time. The scratch memory has slots, each with
 room for one request: its heads in order, and for each head its streams, with `rooms[stream]` blocks of entries.
 """
 
@@ -97,7 +97,7 @@ def attend_restored(
 ):  # fmt: skip
     """Leaves one part for each row, as `attend_pages` would."""
     # The latest tokens have most to do, so they start first.
-    r, tile, start, past, count = find_tile(
+    _, tile, start, past, count = find_tile(
         tl.num_programs(0) - 1 - tl.program_id(0), starts, totals, requests, SHARED, ROWS
     )
     if (tile * ROWS >= count * SHARED) | (not is_long(past, count, fewest, longest)):
@@ -149,7 +149,7 @@ def attend_restored(
 
 @triton.jit
 def _extent(section, past, complete, BLOCK: tl.constexpr):
-    """A section's entries in a page, its lifetime in blocks, and the oldest block that any query of the request sees."""
+    """A section's entries in a page, its lifetime in blocks, and the oldest block that the request sees."""
     lifetime = tl.minimum(tl.load(section + columns.LIVE_BLOCKS), complete)
     return tl.load(section + columns.COUNT), lifetime, tl.maximum(past // BLOCK - lifetime, 0)
 

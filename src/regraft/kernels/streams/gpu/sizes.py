@@ -1,7 +1,7 @@
 """Each kernel's tiles, warps and registers. They were timed on an H100, for heads of 128 in 16 bits.
 
 All fit in the 99 KB of shared memory that a consumer card gives one program. A cap on the registers lets more programs
-share a multiprocessor. No program has over four warps: with eight, Triton 3.6 miscompiles narrow products for an H100.
+share a multiprocessor. With eight warps, Triton 3.6 miscompiles a product that is only 16 wide for an H100.
 """
 
 from typing import Any, NamedTuple
@@ -62,6 +62,8 @@ class Sizes(NamedTuple):
         return {"TILE": self._keys, "CHUNK": self._chunk, "PRECISION": self._precision}
 
     def restored(self) -> Options:
+        if self.narrow and self.width <= 128:
+            return {"ROWS": 128, "TILE": 64, "num_warps": 8, "num_stages": 2, "maxnreg": 128}
         tile = max(16, min(64, 16384 // self._row_bytes))
         return {"ROWS": self._prompt_rows, "TILE": tile, "num_stages": 2 if self._row_bytes <= 512 else 1}
 
