@@ -6,7 +6,7 @@ from regraft.mixers.attention.spec import AttentionSpec
 from regraft.mixers.spec import MixerSpec
 from regraft.surgery.architecture import Architecture
 
-# Arithmetic limits the reading of a quantised token. Its bits matter little: it takes these shares of a 16-bit one's time.
+# Arithmetic limits the reading of a quantised token, so its bits matter little. It costs this share of a 16-bit one.
 CPU_TOKEN_COST = 2 / 3
 GPU_TOKEN_COST = 0.6  # timed on an H100
 
