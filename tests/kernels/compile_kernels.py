@@ -2,7 +2,7 @@
 
     python -m tests.kernels.compile_kernels [--all]
 
-Each kernel must fit in the shared memory of its card. Without --all, each card gets one head size.
+Each kernel must fit in the shared memory of its card. Without --all, each card gets one or two head sizes.
 """
 
 import argparse
@@ -90,6 +90,7 @@ if __name__ == "__main__":
     else:
         build(80, served_steps, 64, torch.bfloat16, prompt=False, sink_logits=True, softcap=30)
         build(86, served_steps, 128, torch.bfloat16)  # it takes the most shared memory
+        build(90, served_steps, 64, torch.bfloat16)  # a prompt's products take other instructions on this card
         build(90, served_steps, 256, torch.bfloat16, prompt=False)
         build(86, windows_and_their_gradients, 256, torch.bfloat16)
     build(80, served_steps, 64, torch.float16, prompt=False, window=1000)

@@ -27,8 +27,8 @@ def load_keys(page, codes, first, count, bits, TILE: tl.constexpr, SIZE: tl.cons
     entries = tl.minimum(first + tl.arange(0, TILE), count - 1)[None, :, None]
     low = _load_fours(page, codes, entries, runs, bits, RUN, SIZE)
     high = _load_fours(page, codes, entries, runs + 4, bits, RUN, SIZE)
-    levels = tl.reshape(_paired_levels(low, high, bits), [4, TILE, WIDTH // 16, 4])
-    return tl.reshape(tl.permute(levels, 1, 2, 0, 3), [TILE, WIDTH])
+    halves = tl.reshape(_paired_codes(low, high, bits), [4, TILE, WIDTH // 16, 4])
+    return _levels(tl.reshape(tl.permute(halves, 1, 2, 0, 3), [TILE, WIDTH]), bits)
 
 
 @triton.jit
@@ -49,8 +49,8 @@ def load_values(page, codes, first, count, bits, TILE: tl.constexpr, SIZE: tl.co
     entries = first + pairs // 2 * 16 + 4 * tl.arange(0, 4)[:, None, None] + pairs % 2 * 2
     low = _load_fours(page, codes, tl.minimum(entries, count - 1), runs, bits, RUN, SIZE)
     high = _load_fours(page, codes, tl.minimum(entries + 1, count - 1), runs, bits, RUN, SIZE)
-    levels = tl.reshape(_paired_levels(low, high, bits), [4, WIDTH // RUN, TILE // 16, 2, RUN, 2])
-    return tl.reshape(tl.permute(levels, 4, 1, 2, 0, 3, 5), [WIDTH, TILE])
+    halves = tl.reshape(_paired_codes(low, high, bits), [4, WIDTH // RUN, TILE // 16, 2, RUN, 2])
+    return _levels(tl.reshape(tl.permute(halves, 4, 1, 2, 0, 3, 5), [WIDTH, TILE]), bits)
 
 
 @triton.jit
@@ -96,11 +96,18 @@ def _shifted(low, high, bits):
 
 
 @triton.jit
-def _paired_levels(low, high, bits):
-    """[..., 2, 2, 2]: the levels of the four codes of each word, with those of `low` and of `high` side by side."""
+def _paired_codes(low, high, bits):
+    """[..., 2, 2, 2]: the four codes of each word as the bits of float16, those of `low` and `high` side by side."""
     twos = (tl.join(low, low >> 2 * bits) & 0xFFFF) | (tl.join(high, high >> 2 * bits) << 16)
-    largest = (1 << bits) - 1
-    pairs = tl.join(twos, twos >> bits) & (largest * 0x10001)
-    halves = tl.join(pairs.to(tl.uint16), (pairs >> 16).to(tl.uint16)).to(tl.float16, bitcast=True)
-    # A float16 with the bits n is n · 2⁻²⁴, so one exact product and sum do the conversion.
-    return halves * tl.full([], 2**24 / LEVEL_UNIT, tl.float16) - (largest / (2 * LEVEL_UNIT)).to(tl.float16)
+    pairs = tl.join(twos, twos >> bits) & (((1 << bits) - 1) * 0x10001)
+    return tl.join(pairs.to(tl.uint16), (pairs >> 16).to(tl.uint16)).to(tl.float16, bitcast=True)
+
+
+@triton.jit
+def _levels(halves, bits):
+    """A float16 with the bits n is n · 2⁻²⁴, so one exact product and sum turn codes into levels.
+
+    This follows the reshaping, since Triton 3.9 fails on an H100 when these reshapes feed a product directly.
+    """
+    middle = ((1 << bits) - 1) / (2 * LEVEL_UNIT)
+    return halves * tl.full([], 2**24 / LEVEL_UNIT, tl.float16) - middle.to(tl.float16)
