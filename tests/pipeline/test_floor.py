@@ -92,10 +92,10 @@ def test_with_no_aim_a_forecast_promises_no_large_gain(deep, flags):
     [
         ({"mixer": "gdn", "cache": 0.5}, "69%"),
         ({"mixer": "gdn", "speedup": 2}, "69%"),
-        ({"recurrent": 0.5}, "62% of its GSM8K"),
+        ({"recurrent": 0.5}, "72% of its GSM8K"),
         ({"recipe": "apriel-h1", "layers": 8}, "50% of its GSM8K"),
-        ({"recurrent": 0.3}, "84% of its GSM8K"),
-        ({"recurrent": 0.125}, "88% of its GSM8K"),
+        ({"recurrent": 0.3}, "89% of its GSM8K"),
+        ({"recurrent": 0.125}, "92% of its GSM8K"),
         ({"recurrent": 0.1}, None),
         ({"mixer": "window", "layers": 14}, "17 times"),
         ({"max_kl": 0.05, "mixer": "gdn"}, "0.013"),

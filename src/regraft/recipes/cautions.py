@@ -7,9 +7,9 @@ _ADVICE = "Leave out the aim to stay within the quality floor, or choose on your
 # Each limit lies at a measured loss, or a little toward the nearest run that had none.
 _CACHE_SHARE, _RECURRENT_SHARE, _WINDOW_SHARE, _MAX_KL = 0.08, 0.6, 0.4, 0.013
 _BY_RECURRENT_HEADS = {
-    1 / 8: "with GDN in an eighth of its KV heads and 201,000 tokens, Granite 350M kept 88% of its GSM8K score",
-    1 / 4: "with GDN in a quarter of its KV heads and 201,000 tokens, Granite 350M kept 84% of its GSM8K score",
-    1 / 2: "with GDN in half of its KV heads and 203,000 tokens, Granite 350M kept 62% of its GSM8K score",
+    1 / 8: "with GDN in an eighth of its KV heads and 538,000 tokens, Granite 350M kept 92% of its GSM8K score",
+    1 / 4: "with GDN in a quarter of its KV heads and 538,000 tokens, Granite 350M kept 89% of its GSM8K score",
+    1 / 2: "with GDN in half of its KV heads and 543,000 tokens, Granite 350M kept 72% of its GSM8K score",
 }
 
 
