@@ -11,8 +11,17 @@ passes through shared memory. Triton deals the first axes of an address to a war
 import triton
 import triton.language as tl
 
-LEVEL_UNIT = tl.constexpr(512.0)
+from regraft.kernels.streams import sections as columns
+
+_LEVEL_UNIT = tl.constexpr(512.0)
 """A level is a code less the middle of its grid. They are given divided by this."""
+
+
+@triton.jit
+def grids_of(head, steps):
+    """The bits of a head's keys and of its values, and then the step that each one's levels are multiplied by."""
+    key_bits, value_bits = tl.load(head + columns.KEY_BITS), tl.load(head + columns.VALUE_BITS)
+    return key_bits, value_bits, tl.load(steps + key_bits) * _LEVEL_UNIT, tl.load(steps + value_bits) * _LEVEL_UNIT
 
 
 @triton.jit
@@ -109,5 +118,5 @@ def _levels(halves, bits):
 
     This follows the reshaping, since Triton 3.9 fails on an H100 when these reshapes feed a product directly.
     """
-    middle = ((1 << bits) - 1) / (2 * LEVEL_UNIT)
-    return halves * tl.full([], 2**24 / LEVEL_UNIT, tl.float16) - middle.to(tl.float16)
+    middle = ((1 << bits) - 1) / (2 * _LEVEL_UNIT)
+    return halves * tl.full([], 2**24 / _LEVEL_UNIT, tl.float16) - middle.to(tl.float16)

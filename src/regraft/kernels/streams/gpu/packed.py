@@ -10,8 +10,8 @@ from regraft.kernels.gpu.attention import capped
 from regraft.kernels.streams import sections as columns
 from regraft.kernels.streams.gpu.addresses import STREAM_SIZES, find_blocks, find_tile, is_long, section_of, tokens_of
 from regraft.kernels.streams.gpu.codes import (
-    LEVEL_UNIT,
     from_value_order,
+    grids_of,
     in_key_order,
     load_halves,
     load_keys,
@@ -62,8 +62,7 @@ def attend_pages(
     own_tables = tables[0] + r * stride0, tables[1] + r * stride1, tables[2] + r * stride2
     streams = pools, page_strides, part_strides, own_tables, (width0, width1, width2), (parts0, parts1, parts2)
     head = section_of(sections, g, 0)
-    key_bits, value_bits = tl.load(head + columns.KEY_BITS), tl.load(head + columns.VALUE_BITS)
-    key_step, value_step = tl.load(steps + key_bits) * LEVEL_UNIT, tl.load(steps + value_bits) * LEVEL_UNIT
+    key_bits, value_bits, key_step, value_step = grids_of(head, steps)
     # The longest-lived stream holds the mean keys. A head that keeps nothing has none.
     home = tl.load(head + columns.MEAN_STREAM)
     home_section = section_of(sections, g, tl.maximum(home, 0))

@@ -22,8 +22,8 @@ from regraft.kernels.streams.gpu.addresses import (
     tokens_of,
 )
 from regraft.kernels.streams.gpu.codes import (
-    LEVEL_UNIT,
     from_value_order,
+    grids_of,
     in_key_order,
     load_halves,
     load_keys,
@@ -53,8 +53,7 @@ def restore_entries(
     own_tables = tables[0] + r * stride0, tables[1] + r * stride1, tables[2] + r * stride2
     streams = pools, page_strides, part_strides, own_tables, (width0, width1, width2), (parts0, parts1, parts2)
     head, complete, channels = section_of(sections, g, 0), (past + count - 1) // BLOCK, tl.arange(0, WIDTH)
-    key_bits, value_bits = tl.load(head + columns.KEY_BITS), tl.load(head + columns.VALUE_BITS)
-    key_step, value_step = tl.load(steps + key_bits) * LEVEL_UNIT, tl.load(steps + value_bits) * LEVEL_UNIT
+    key_bits, value_bits, key_step, value_step = grids_of(head, steps)
     home = tl.load(head + columns.MEAN_STREAM)
     for stream in range(home + 1):
         section = section_of(sections, g, stream)
