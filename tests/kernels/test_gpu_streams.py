@@ -58,7 +58,7 @@ def test_long_prompts_meet_their_restored_entries(name, use_triton, monkeypatch)
     layout, shared = (LAYOUTS | {"long lives": LONG_LIVES})[name]
     case = scored_case(layout, shared, (30 + 60 * (name == "long lives"), 14, 6), torch.float32, DEVICE, softcap=3)
     expected, restored = expected_rows(case, torch.float32, 0.3), []
-    use_triton(splits=1)
+    use_triton()
     step = import_module("regraft.kernels.streams.gpu.step")
     launch = step.Step._launch
     monkeypatch.setattr(step.Step, "_launch", lambda *a, **k: (restored.append(a[1]), launch(*a, **k)))

@@ -25,7 +25,7 @@ RETROFITS = {"default": {}, "gdn": {"mixer": "gdn"}, "recurrent heads": {"recurr
 def use(cli, out, teacher):
     """Run the commands that follow a retrofit."""
     status, reply, said = cli("generate", out, "Hello there. " * 20, "--max-new-tokens", 12)
-    assert status == 0 and reply and "without CUDA graphs" not in said
+    assert status == 0 and reply.removesuffix("\n") and "without CUDA graphs" not in said
     kl = regraft.eval(out, teacher, tasks=["likelihood"], context=512, tokens=512)["long_context"]["kl"]["value"]
     assert 0 < kl < 2
     assert regraft.bench(out, teacher, batches=[2], contexts=[500])["cache_ratio"] < 0.8
